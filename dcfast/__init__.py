@@ -1,0 +1,1 @@
+"""Pre-train an image encoder without labels, by Direct Coloring."""
