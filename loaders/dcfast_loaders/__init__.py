@@ -1,0 +1,23 @@
+"""Data sources and four loaders that give the same views from one seed."""
+
+from dcfast_loaders.batch import Batch
+from dcfast_loaders.choose import make_loader
+from dcfast_loaders.errors import DataError
+from dcfast_loaders.loader import Loader
+from dcfast_loaders.plain import plain_batches
+from dcfast_loaders.sources import open_dataset, open_images
+from dcfast_loaders.split import Dataset, Split
+from dcfast_loaders.views import ViewSpec
+
+__all__ = [
+    "Batch",
+    "DataError",
+    "Dataset",
+    "Loader",
+    "Split",
+    "ViewSpec",
+    "make_loader",
+    "open_dataset",
+    "open_images",
+    "plain_batches",
+]

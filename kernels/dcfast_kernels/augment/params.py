@@ -1,0 +1,71 @@
+"""What happens to each sample after its crop."""
+
+from dataclasses import dataclass, fields
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+Interpolation = Literal["bicubic", "bilinear"]
+
+# The columns of `ViewParams.jitter`, numbered as in torchvision's ColorJitter.
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+NEUTRAL_JITTER = (1.0, 1.0, 1.0, 0.0)
+LUMA = (0.2989, 0.587, 0.114)
+# The Triton kernel blurs within one tile, which must hold three sigmas on either side.
+MAX_SIGMA = 8.0
+
+
+@dataclass(frozen=True)
+class ViewParams:
+    """CPU tensors with a row for each sample. The effects apply in the order of the fields."""
+
+    flip: Tensor
+    """(n,) bool: mirror left to right."""
+    jitter: Tensor
+    """(n, 4) float: the factors of brightness, contrast and saturation, and the hue shift."""
+    order: Tensor
+    """(n, 4) int: the order in which the columns of `jitter` apply."""
+    gray: Tensor
+    """(n,) bool: replace each channel by the luma."""
+    sigma: Tensor
+    """(n,) float: the Gaussian blur's width in pixels, or 0 for none."""
+    solarize: Tensor
+    """(n,) bool: invert the upper half of the range."""
+
+    @classmethod
+    def neutral(cls, count: int) -> Self:
+        """Parameters that change nothing, to be edited in place or with `dataclasses.replace`."""
+        return cls(
+            flip=torch.zeros(count, dtype=torch.bool),
+            jitter=torch.tensor(NEUTRAL_JITTER).repeat(count, 1),
+            order=torch.arange(4).repeat(count, 1),
+            gray=torch.zeros(count, dtype=torch.bool),
+            sigma=torch.zeros(count),
+            solarize=torch.zeros(count, dtype=torch.bool),
+        )
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def check(self, count: int) -> None:
+        """Raise ValueError unless these are valid parameters for `count` images."""
+        for field in fields(self):
+            value = getattr(self, field.name)
+            shape = (count, 4) if field.name in ("jitter", "order") else (count,)
+            if value.shape != shape or not value.is_cpu:
+                raise ValueError(
+                    f"params.{field.name} must be a CPU tensor of shape {shape}, "
+                    f"not {tuple(value.shape)} on {value.device}"
+                )
+        if not (self.order.sort(1).values == torch.arange(4)).all():
+            raise ValueError("each row of params.order must be a permutation of 0, 1, 2, 3")
+        if not ((self.jitter[:, :HUE] >= 0).all() and (self.jitter[:, HUE].abs() <= 0.5).all()):
+            raise ValueError("params.jitter needs factors of 0 or more and a hue within ±0.5")
+        if not ((self.sigma >= 0) & (self.sigma <= MAX_SIGMA)).all():
+            raise ValueError(f"params.sigma must lie between 0 and {MAX_SIGMA}")
+
+
+def blur_radius(sigma: Tensor) -> Tensor:
+    """The taps on each side of the centre. Beyond three sigmas lies under 0.3% of the weight."""
+    return (3 * sigma.float()).ceil()

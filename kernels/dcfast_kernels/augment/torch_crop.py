@@ -1,0 +1,68 @@
+"""Antialiased resized crops in torch operators."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from dcfast_kernels.augment.params import Interpolation
+
+# Up to this side, two batched matrix products beat one call of `interpolate` for each image.
+MATRIX_SIDE = 64
+# Whole pixels times weights of 14 bits sum exactly in float32. The result is then the same
+# whatever order the matrix library adds in, and so whatever the batch holds.
+WEIGHT_STEPS = 2**14
+
+
+def resized_crop(
+    image: Tensor, box: Sequence[int], size: int, interpolation: Interpolation
+) -> Tensor:
+    """Resize the box (top, left, height, width) of one uint8 image (3, h, w) to a square."""
+    top, left, height, width = box
+    crop = image[None, :, top : top + height, left : left + width]
+    if image.is_cpu:
+        return interpolate(crop, (size, size), mode=interpolation, antialias=True)[0]
+    resized = interpolate(crop.float(), (size, size), mode=interpolation, antialias=True)
+    return _to_levels(resized[0]).byte()
+
+
+def resized_crops(
+    images: Tensor | Sequence[Tensor], boxes: Tensor, size: int, interpolation: Interpolation
+) -> Tensor:
+    """Return a float32 tensor (n, 3, size, size) of whole levels from 0 to 255."""
+    if isinstance(images, Tensor) and max(size, *images.shape[2:]) <= MATRIX_SIDE:
+        return _by_matrices(images, boxes.to(images.device, torch.int64), size, interpolation)
+    crops = torch.empty(len(boxes), 3, size, size, dtype=torch.float32, device=images[0].device)
+    for crop, image, box in zip(crops, images, boxes.tolist(), strict=True):
+        crop.copy_(resized_crop(image, box, size, interpolation))
+    return crops
+
+
+def _by_matrices(images: Tensor, boxes: Tensor, size: int, interpolation: Interpolation) -> Tensor:
+    count, _, height, width = images.shape
+    top, left, box_height, box_width = boxes.unbind(1)
+    across = _matrices(width, size, interpolation, images.device)[box_width, width - left]
+    down = _matrices(height, size, interpolation, images.device)[box_height, height - top]
+    pixels = images.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+    with torch.autocast(images.device.type, enabled=False):
+        # Like Pillow and torchvision, resize the rows first and round after each direction.
+        pixels = _to_levels(torch.bmm(pixels.view(count, -1, width), across))
+        pixels = _to_levels(torch.bmm(down.mT, pixels.view(count, height, -1)))
+    return pixels.view(count, size, 3, size).transpose(1, 2).contiguous()
+
+
+@lru_cache(maxsize=16)
+def _matrices(side: int, size: int, interpolation: Interpolation, device: torch.device) -> Tensor:
+    """Entry [length, side - start] is the (side, size) matrix that resizes that span of a line."""
+    padded = torch.zeros(side + 1, 2 * side, size, dtype=torch.float32)
+    for length in range(1, side + 1):
+        impulses = torch.eye(length, dtype=torch.float64)[None, None]
+        weights = interpolate(impulses, (length, size), mode=interpolation, antialias=True)[0, 0]
+        padded[length, side : side + length] = (weights * WEIGHT_STEPS).round() / WEIGHT_STEPS
+    return padded.to(device).unfold(1, side, 1).mT
+
+
+def _to_levels(pixels: Tensor) -> Tensor:
+    return pixels.add_(0.5).floor_().clamp_(0, 255)

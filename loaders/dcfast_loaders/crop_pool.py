@@ -1,0 +1,70 @@
+"""Workers that decode and crop straight into shared memory, a few batches ahead."""
+
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dcfast_loaders.split import Split
+from dcfast_loaders.workers import Workers
+
+Indices = NDArray[np.int64]
+Fill = Callable[..., tuple[list[int], dict[int, str]]]
+"""(crops for each view, indices, *context) -> (the index read for each row, the bad samples)."""
+
+SLOTS = 3
+
+
+class CropPool:
+    """All workers share each batch, so memory does not grow with their number."""
+
+    def __init__(
+        self, split: Split, fill: Fill, sizes: Sequence[int], rows: int, workers: int
+    ) -> None:
+        self._split = split
+        self._slots = slots = [[_shared(rows, size) for size in sizes] for _ in range(SLOTS)]
+
+        def work(slot: int, start: int, indices: Indices, *context: Any) -> Any:
+            crops = [view[start : start + len(indices)] for view in slots[slot]]
+            return fill(crops, indices, *context)
+
+        self._workers = Workers(work, min(workers, rows))
+        self.close = self._workers.close
+
+    def run(
+        self, batches: Iterable[Indices], *context: Any
+    ) -> Iterator[tuple[Indices, list[Tensor]]]:
+        """Yield the indices read and their uint8 crops, which last until the next are asked for."""
+        while self._workers.pending:  # Left by an iterator that was abandoned.
+            self._workers.collect()
+        upcoming = enumerate(batches)
+        step = 0
+        while True:
+            for number, indices in islice(upcoming, SLOTS - self._workers.pending):
+                self._submit(number % SLOTS, indices, context)
+            if not self._workers.pending:
+                return
+            read: list[int] = []
+            for part, faults in self._workers.collect():
+                read += part
+                self._split.report(faults)
+            yield np.array(read, np.int64), [v[: len(read)] for v in self._slots[step % SLOTS]]
+            step += 1
+
+    def _submit(self, slot: int, indices: Indices, context: tuple) -> None:
+        parts = np.array_split(indices, self._workers.width)
+        starts = np.cumsum([0, *map(len, parts)]).tolist()
+        self._workers.submit(
+            [(slot, start, part, *context) for start, part in zip(starts, parts, strict=False)]
+        )
+
+
+def _shared(rows: int, size: int) -> Tensor:
+    """Anonymous shared memory, which a container's small /dev/shm does not limit."""
+    memory = mmap.mmap(-1, max(1, rows) * size * size * 3)
+    return torch.frombuffer(memory, dtype=torch.uint8).view(-1, size, size, 3).permute(0, 3, 1, 2)

@@ -1,0 +1,108 @@
+"""The one definition of how a file becomes an upright RGB picture."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from dcfast_loaders.errors import BadImageError
+
+Pixels = NDArray[np.uint8]
+"""An image as (height, width, 3)."""
+
+MAX_PIXELS = 128_000_000
+MAX_FILE_BYTES = 2**30
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
+# A file's contents decide its format, but only among these: others start outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+
+
+def read_file(name: str) -> bytes:
+    """Return the bytes of an image file."""
+    path = Path(name)
+    with _blame(name):
+        if not path.is_file():  # Opening a named pipe would wait for ever.
+            raise ValueError("it is not a file" if path.exists() else "it does not exist")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError(f"it has more than the limit of {MAX_FILE_BYTES:,} bytes")
+        return path.read_bytes()
+
+
+def decode(data: bytes, name: str) -> Pixels:
+    """Decode the first frame, turned as its EXIF tag says, with transparency laid over white."""
+    with _blame(name):
+        image = _open(data)
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return np.array(_to_rgb(image))
+
+
+def header_extent(data: bytes, name: str) -> tuple[int, int]:
+    """Return the stored height and width without decoding."""
+    with _blame(name):
+        return _open(data).size[::-1]
+
+
+def plain_jpeg_extent(data: bytes, name: str) -> tuple[int, int] | None:
+    """Return the height and width of a JPEG on which all decoders agree, or else None.
+
+    That is a complete, upright file in gray or YCbCr. DALI and FFCV decode only these.
+    """
+    with _blame(name):
+        image = _open(data)
+        plain = (
+            image.format == "JPEG"
+            and image.mode in ("RGB", "L")
+            and image.info.get("adobe_transform", 1) == 1
+            and data.endswith(b"\xff\xd9")
+            and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        )
+        return (image.height, image.width) if plain else None
+
+
+def _open(data: bytes) -> Image.Image:
+    if not data:
+        raise ValueError("it is empty")
+    Image.init()
+    image = Image.open(BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(_TOO_LARGE)
+    return image
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips these at 255, which turns 16-bit images white.
+        levels = np.asarray(image)
+        white = 1 if image.mode == "F" else 65535
+        if not 0 <= levels.min() <= levels.max() <= white:
+            raise ValueError(f"its values leave the range from 0 to {white}; save it in 8 bits")
+        image = Image.fromarray((levels * np.float32(255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextmanager
+def _blame(name: str) -> Iterator[None]:
+    """Turn whatever a damaged file makes Pillow raise, which is nearly anything, into one error."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        reason = {
+            UnidentifiedImageError: "it is not an image in a known format",
+            Image.DecompressionBombError: _TOO_LARGE,
+        }.get(type(error), getattr(error, "strerror", None) or error)
+        raise BadImageError(f"Cannot read {name}: {reason}.") from error

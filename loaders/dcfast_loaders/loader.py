@@ -1,0 +1,117 @@
+"""What the four loaders share: the sample order, the view parameters and the augmentation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from dcfast_kernels.augment import augment
+from dcfast_loaders.batch import Batch
+from dcfast_loaders.order import epoch_order
+from dcfast_loaders.split import Split
+from dcfast_loaders.views import ViewSampler, ViewSpec
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one rank's loader is asked for."""
+
+    split: Split
+    views: tuple[ViewSpec, ...]
+    batch_size: int
+    seed: int
+    mean: Sequence[float]
+    std: Sequence[float]
+    device: torch.device
+    rank: int
+    world_size: int
+    workers: int
+
+    @property
+    def rows(self) -> int:
+        """This rank's share of a batch."""
+        return len(range(self.rank, self.batch_size, self.world_size))
+
+    @cached_property
+    def samplers(self) -> list[ViewSampler]:
+        return [ViewSampler(spec, self.seed, view) for view, spec in enumerate(self.views)]
+
+    def boxes(self, epoch: int, indices: ArrayLike, extents: ArrayLike) -> NDArray[np.int64]:
+        """The crop boxes as (view, sample, 4)."""
+        return np.stack([sampler.boxes(epoch, indices, extents) for sampler in self.samplers])
+
+
+class Loaded(NamedTuple):
+    """One step's uint8 images on the device."""
+
+    indices: NDArray[np.int64]
+    """The samples that were read: those asked for, with stand-ins for the bad ones."""
+    images: Sequence[Tensor | Sequence[Tensor]]
+    """For each view, either finished crops or whole images."""
+    boxes: NDArray[np.int64] | None = None
+    """(view, sample, 4) for whole images."""
+
+
+class Loader(ABC):
+    """Yields augmented batches. It serves one epoch at a time: starting one ends the last."""
+
+    name: ClassVar[str]
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.steps_per_epoch = len(job.split) // job.batch_size
+        self._running: Generator[Loaded, None, None] | None = None
+
+    @abstractmethod
+    def _load(self, epoch: int, steps: NDArray[np.int64]) -> Generator[Loaded, None, None]:
+        """Read the samples in each row of `steps`."""
+
+    def epoch(self, epoch: int, start_step: int = 0) -> Iterator[Batch]:
+        """Yield this rank's batches from `start_step` on, without reading the earlier ones."""
+        job = self.job
+        order = epoch_order(len(job.split), job.seed, epoch)
+        steps = order[: self.steps_per_epoch * job.batch_size].reshape(-1, job.batch_size)
+        steps = steps[start_step:, job.rank :: job.world_size]
+        self._stop()
+        self._running = running = self._load(epoch, steps)
+        for asked in steps:
+            if self._running is not running:
+                raise RuntimeError("This epoch's loader was closed, or has started another epoch.")
+            yield self._augment(epoch, asked, next(running))
+
+    def close(self) -> None:
+        """Release the workers and buffers."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _stop(self) -> None:
+        if self._running is not None:
+            self._running.close()
+            self._running = None
+
+    def _augment(self, epoch: int, asked: NDArray[np.int64], loaded: Loaded) -> Batch:
+        # A stand-in takes the parameters of the sample it replaces, so no view appears twice.
+        views = [
+            augment(
+                loaded.images[view],
+                sampler.params(epoch, asked),
+                size=sampler.spec.size,
+                boxes=None if loaded.boxes is None else torch.from_numpy(loaded.boxes[view]),
+                interpolation=sampler.spec.interpolation,
+                mean=self.job.mean,
+                std=self.job.std,
+            )
+            for view, sampler in enumerate(self.job.samplers)
+        ]
+        return Batch.of(self.job.split, loaded.indices, views)

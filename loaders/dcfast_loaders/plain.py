@@ -1,0 +1,102 @@
+"""Unaugmented batches, for evaluation and embedding."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from dcfast_kernels.augment import ViewParams, augment
+from dcfast_loaders import memory
+from dcfast_loaders.batch import Batch, to_device
+from dcfast_loaders.crop_pool import CropPool, Indices
+from dcfast_loaders.errors import BadImageError
+from dcfast_loaders.split import Split
+from dcfast_loaders.workers import default_workers
+
+# A sliver's ends are cut off before it is enlarged: its centre crop is the same, and far cheaper.
+MAX_ASPECT = 16
+
+
+def plain_batches(
+    split: Split,
+    *,
+    size: int,
+    crop_fraction: float = 1.0,
+    batch_size: int,
+    mean: Sequence[float],
+    std: Sequence[float],
+    device: torch.device | str,
+    rank: int = 0,
+    world_size: int = 1,
+    workers: int | None = None,
+) -> Iterator[Batch]:
+    """Yield samples `rank::world_size` once each, in order, without the bad ones.
+
+    The short side is resized to `size / crop_fraction` (bicubic) and the centre is cropped.
+    `batch_size` is this rank's own.
+    """
+    if not 0 < crop_fraction <= 1:
+        raise ValueError(f"crop_fraction must be above 0 and at most 1, not {crop_fraction}")
+    share = np.arange(rank, len(split), world_size)
+    batches = [share[start : start + batch_size] for start in range(0, len(share), batch_size)]
+    if not batches:
+        return
+    workers = default_workers() if workers is None else workers
+    read = _from_memory if memory.is_small(split) else _from_workers
+    for indices, crops in read(split, batches, size, round(size / crop_fraction), workers):
+        if len(indices):
+            crops = to_device(crops, torch.device(device))
+            view = augment(crops, ViewParams.neutral(len(crops)), size=size, mean=mean, std=std)
+            yield Batch.of(split, indices, [view])
+
+
+def centre_crop(image: Tensor, size: int, short_side: int) -> Tensor:
+    """torchvision's Resize(short_side) and CenterCrop(size), on a uint8 image (3, h, w)."""
+    if image.shape[1:] == (size, size) and short_side == size:
+        return image
+    short = min(image.shape[1:])
+    image = _centre(image, *(min(side, MAX_ASPECT * short) for side in image.shape[1:]))
+    resized = [short_side * side // short for side in image.shape[1:]]
+    return _centre(interpolate(image[None], resized, mode="bicubic", antialias=True)[0], size, size)
+
+
+def _centre(image: Tensor, height: int, width: int) -> Tensor:
+    top, left = round((image.shape[1] - height) / 2), round((image.shape[2] - width) / 2)
+    return image[:, top : top + height, left : left + width]
+
+
+def _from_memory(
+    split: Split, batches: list[Indices], size: int, short_side: int, workers: int
+) -> Iterator[tuple[Indices, Tensor]]:
+    images = memory.load(split, np.concatenate(batches), workers)
+    for batch in batches:
+        if found := [index for index in batch.tolist() if index in images]:
+            crops = [centre_crop(memory.as_tensor(images[i]), size, short_side) for i in found]
+            yield np.array(found), torch.stack(crops)
+
+
+def _from_workers(
+    split: Split, batches: list[Indices], size: int, short_side: int, workers: int
+) -> Iterator[tuple[Indices, Tensor]]:
+    pool = CropPool(split, partial(_fill, split, short_side), [size], len(batches[0]), workers)
+    try:
+        for indices, (crops,) in pool.run(batches):
+            found = indices >= 0
+            yield indices[found], crops if found.all() else crops[torch.from_numpy(found)]
+    finally:
+        pool.close()
+
+
+def _fill(
+    split: Split, short_side: int, crops: list[Tensor], asked: Indices
+) -> tuple[list[int], dict[int, str]]:
+    faults = {}
+    for crop, index in zip(crops[0], asked.tolist(), strict=True):
+        try:
+            crop.copy_(centre_crop(split.read(index), crop.shape[-1], short_side))
+        except BadImageError as error:
+            faults[index] = str(error)
+    return [-1 if index in faults else index for index in asked.tolist()], faults

@@ -1,0 +1,127 @@
+"""Find the images under a folder, with a cache that notices changes."""
+
+import hashlib
+import json
+import logging
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import platformdirs
+
+from dcfast_loaders.decode import SUFFIXES
+from dcfast_loaders.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+CACHE_VERSION = 1
+# Fewer files are listed faster than anyone notices.
+MIN_CACHED_FILES = 1000
+# Some file systems stamp in steps of two seconds, so a folder as fresh may change unnoticed.
+SETTLE_NS = 2 * 10**9
+CLUTTER = {
+    *("__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information"),
+    *("lost+found", "__pycache__"),
+}
+UNREADABLE_SUFFIXES = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".dcm")
+
+Entry = tuple[list[int] | None, list[str], list[str]]
+"""A folder's stamp, its image files and its folders."""
+
+
+def is_clutter(name: str) -> bool:
+    """Whether an operating system or an editor left this behind."""
+    return name.startswith((".", "~$")) or name.lower() in CLUTTER
+
+
+def list_images(root: Path) -> list[str]:
+    """Return the images' paths relative to `root`, in an order that depends on names alone."""
+    real = root.resolve()
+    cache = _cache_file(real)
+    known = _read_cache(cache)
+    seen: dict[str, Entry] = {}
+    names: list[str] = []
+    # A link to a folder above itself would bring in the other splits, and then itself again.
+    stack = [("", frozenset(_stamp(parent.stat())[:2] for parent in real.parents))]
+    while stack:
+        prefix, above = stack.pop()
+        try:
+            stamp = _stamp((root / prefix).stat())
+            if stamp[:2] in above:
+                continue
+            entry = known.get(prefix)
+            if entry is None or entry[0] != list(stamp[1:]):
+                entry = _scan(root / prefix, stamp)
+        except OSError as error:
+            raise DataError(f"Cannot list {root / prefix}: {error.strerror}.") from error
+        seen[prefix] = entry
+        names += [prefix + name for name in entry[1]]
+        stack += [(f"{prefix}{name}/", above | {stamp[:2]}) for name in reversed(entry[2])]
+    if len(names) >= MIN_CACHED_FILES and seen != known:
+        _write_cache(cache, seen)
+    return _readable(names, root)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    # tar and rsync set the modification time back, but nothing can set the change time.
+    return status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _scan(folder: Path, stamp: tuple[int, ...]) -> Entry:
+    trusted = time.time_ns() - stamp[-1] > SETTLE_NS
+    files, folders = [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_clutter(entry.name):
+                continue
+            if entry.name.lower().endswith(SUFFIXES + UNREADABLE_SUFFIXES):
+                # A broken link stays in, to be named when it is read.
+                is_folder = entry.is_dir(follow_symlinks=False)
+                (folders if is_folder else files).append(entry.name)
+            elif entry.is_symlink() and not Path(entry).exists():
+                logger.warning("%s is a broken link. It is left out.", entry.path)
+                trusted = False
+            elif entry.is_dir():
+                folders.append(entry.name)
+    return list(stamp[1:]) if trusted else None, sorted(files), sorted(folders)
+
+
+def _readable(names: list[str], root: Path) -> list[str]:
+    readable = [name for name in names if not name.lower().endswith(UNREADABLE_SUFFIXES)]
+    if len(readable) < len(names):
+        example = next(name for name in names if name.lower().endswith(UNREADABLE_SUFFIXES))
+        message = (
+            f"{len(names) - len(readable):,} images, such as {root / example}, are in a format "
+            "that dcfast does not read. Convert them to JPEG or PNG."
+        )
+        if not readable:
+            raise DataError(message)
+        logger.warning(message)
+    return readable
+
+
+def _cache_file(root: Path) -> Path:
+    folder = Path(os.environ.get("DCFAST_CACHE") or platformdirs.user_cache_dir("dcfast"))
+    key = hashlib.sha256(os.fsencode(root)).hexdigest()[:32]
+    return folder / "listings" / f"v{CACHE_VERSION}-{key}.json"
+
+
+def _read_cache(cache: Path) -> dict[str, Entry]:
+    try:
+        stored = json.loads(cache.read_bytes())
+        return {key: (stamp, files, folders) for key, (stamp, files, folders) in stored.items()}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def _write_cache(cache: Path, entries: dict[str, Entry]) -> None:
+    """Several ranks may write at once: each renames a whole file of its own into place."""
+    try:
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
+            draft = Path(scratch, cache.name)
+            draft.write_text(json.dumps(entries))
+            draft.replace(cache)
+    except OSError as error:
+        logger.warning("The file listing is not cached (%s). Set DCFAST_CACHE to move it.", error)

@@ -1,0 +1,91 @@
+"""A data set and its splits."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from dcfast_loaders.decode import Pixels
+from dcfast_loaders.errors import DataError
+from dcfast_loaders.stores import Names, Store
+
+logger = logging.getLogger(__name__)
+
+
+class Split:
+    """Images in a fixed order, with a label for each or with none."""
+
+    def __init__(
+        self,
+        path: Path,
+        store: Store,
+        labels: ArrayLike | None = None,
+        rows: NDArray[np.int64] | None = None,
+    ) -> None:
+        self.path = path
+        self.store = store
+        self.labels = None if labels is None else np.asarray(labels, np.int64)
+        self.rows = np.arange(len(store.names)) if rows is None else rows
+        """Each sample's number in the store."""
+        self._named: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def names(self) -> Names:
+        """Each sample's path."""
+        if np.array_equal(self.rows, np.arange(len(self.store.names))):
+            return self.store.names
+        return Names(self.store.names[row] for row in self.rows.tolist())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the samples and their order, but not when the data is moved or copied."""
+        return hashlib.sha256(self.store.digest() + self.rows.astype("<i8").tobytes()).hexdigest()
+
+    def subset(self, indices: ArrayLike) -> "Split":
+        """The samples at these positions, in this order."""
+        chosen = np.asarray(indices)
+        chosen = chosen if chosen.size else chosen.astype(np.int64)
+        labels = None if self.labels is None else self.labels[chosen]
+        subset = Split(self.path, self.store, labels, self.rows[chosen])
+        subset._named = self._named
+        return subset
+
+    def pixels(self, index: int) -> Pixels:
+        """One sample as an array (height, width, 3)."""
+        return self.store.pixels(int(self.rows[index]))
+
+    def read(self, index: int) -> torch.Tensor:
+        """One sample as an upright RGB uint8 tensor (3, height, width)."""
+        return torch.from_numpy(self.pixels(index)).permute(2, 0, 1)
+
+    def report(self, faults: Mapping[int, str]) -> None:
+        """Name each bad sample once, and stop when there are too many to be accidents."""
+        total = len(self.store.names)
+        limit = min(max(10, total // 100), total // 2, 1000)
+        for index, message in faults.items():
+            if (row := int(self.rows[index])) not in self._named:
+                self._named.add(row)
+                logger.warning("%s It is left out.", message)
+            if len(self._named) > limit:
+                raise DataError(
+                    f"Too many of the {total:,} images in {self.path} are bad: the limit is "
+                    f"{limit:,}. Repair or remove them. {message}"
+                )
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`classes` names the labels, and is empty where there are none."""
+
+    train: Split
+    val: Split | None
+    classes: tuple[str, ...]
