@@ -1,0 +1,20 @@
+"""Fused whitening, coloring and VICReg losses. Needs only torch, and Triton on a GPU."""
+
+from dcfast_kernels import reference
+from dcfast_kernels.accumulator import CorrelationAccumulator
+from dcfast_kernels.losses import coloring_loss, vicreg_loss, whitening_loss
+from dcfast_kernels.modules import ColoringLoss, WhiteningLoss
+from dcfast_kernels.steps import Backend
+from dcfast_kernels.target import ColoringTarget
+
+__all__ = [
+    "Backend",
+    "ColoringLoss",
+    "ColoringTarget",
+    "CorrelationAccumulator",
+    "WhiteningLoss",
+    "coloring_loss",
+    "reference",
+    "vicreg_loss",
+    "whitening_loss",
+]

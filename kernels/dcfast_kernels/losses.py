@@ -1,0 +1,137 @@
+"""The public loss functions.
+
+Each takes (rows, width) embeddings and returns an fp32 scalar, or a float64 one for float64 inputs.
+With `group`, every rank returns the loss of all the ranks' rows, and parameter gradients averaged
+over ranks equal one process's.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dcfast_kernels import checks, operators, reference
+from dcfast_kernels.precision import sum_dtype, without_autocast
+from dcfast_kernels.ranks import Group, join_for_autograd
+from dcfast_kernels.steps import Backend, check_backend
+from dcfast_kernels.target import ColoringTarget, check_square
+
+
+def whitening_loss(
+    z1: Tensor,
+    z2: Tensor | None = None,
+    *,
+    alpha: float = 0.005,
+    eps: float = 1e-5,
+    group: Group = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Barlow Twins' loss, Σᵢ (1 − Wᵢᵢ)² + α Σᵢ≠ⱼ Wᵢⱼ².
+
+    W is the correlation of `z1` with `z2`, or with itself when `z2` is None.
+    """
+    z1, z2, group = _checked(z1, z2, group, backend)
+    checks.check_not_negative(alpha=alpha, eps=eps)
+    if backend == "reference":
+        return _as_written(reference.whitening_loss, z1, z2, group, alpha=alpha, eps=eps)
+    return _fused(operators.whitening, z1, z2, group, backend, alpha, eps)
+
+
+def coloring_loss(
+    z1: Tensor,
+    z2: Tensor | None = None,
+    *,
+    target: Tensor | ColoringTarget,
+    eps: float = 1e-5,
+    group: Group = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Direct Coloring's loss, Σᵢⱼ (Cᵢⱼ − Eᵢⱼ)², for a constant target E.
+
+    C is the correlation of `z1` with `z2`, or with itself when `z2` is None.
+    """
+    z1, z2, group = _checked(z1, z2, group, backend)
+    checks.check_not_negative(eps=eps)
+    u, v, norm = _checked_target(target, z1)
+    if backend == "reference":
+        dtype = sum_dtype(z1)
+        with without_autocast(z1):
+            dense = u.to(dtype) if v is None else u.to(dtype) @ v.to(dtype).T
+        return _as_written(reference.coloring_loss, z1, z2, group, target=dense, eps=eps)
+    return _fused(operators.coloring, z1, z2, group, backend, u, v, norm, eps)
+
+
+def vicreg_loss(
+    z1: Tensor,
+    z2: Tensor,
+    *,
+    invariance_weight: float = 25.0,
+    variance_weight: float = 25.0,
+    covariance_weight: float = 1.0,
+    eps: float = 1e-4,
+    group: Group = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """VICReg in lightly's convention: unbiased variances, and the mean of the views' hinges."""
+    checks.check_matrix("z2", z2)
+    z1, second, group = _checked(z1, z2, group, backend)
+    settings = {
+        "invariance_weight": invariance_weight,
+        "variance_weight": variance_weight,
+        "covariance_weight": covariance_weight,
+        "eps": eps,
+    }
+    checks.check_not_negative(**settings)
+    if backend == "reference":
+        return _as_written(reference.vicreg_loss, z1, second, group, **settings)
+    return _fused(operators.vicreg, z1, second, group, backend, *settings.values())
+
+
+def _checked(
+    z1: Tensor, z2: Tensor | None, group: Group, backend: str
+) -> tuple[Tensor, Tensor | None, Group]:
+    check_backend(backend)
+    z1, z2 = checks.checked_views(z1, z2)
+    if group is not None and group.size() > 1:
+        return z1, z2, group
+    checks.check_enough_rows(z1.shape[0], "z1")
+    return z1, z2, None
+
+
+def _checked_target(
+    target: Tensor | ColoringTarget, z1: Tensor
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    if isinstance(target, ColoringTarget):
+        u, v, norm = target.operands
+    else:
+        check_square("target", target)
+        if target.requires_grad:
+            raise ValueError("target is a constant and gets no gradient; pass target.detach()")
+        u, v, norm = target, None, None
+    if u.shape[0] != z1.shape[1]:
+        raise ValueError(f"target has width {u.shape[0]} but z1 has width {z1.shape[1]}")
+    checks.check_same_device("z1", z1, "target", u)
+    return u, v, norm
+
+
+def _fused(
+    operator: operators.Operator,
+    z1: Tensor,
+    z2: Tensor | None,
+    group: Group,
+    backend: str,
+    *settings: Any,
+) -> Tensor:
+    wanted = z1.requires_grad or (z2 is not None and z2.requires_grad)
+    group_name = None if group is None else group.group_name
+    return operator(z1, z2, backend, group_name, wanted and torch.is_grad_enabled(), *settings)[0]
+
+
+def _as_written(
+    formula: Callable[..., Tensor], z1: Tensor, z2: Tensor | None, group: Group, **settings: Any
+) -> Tensor:
+    dtype = sum_dtype(z1)
+    with without_autocast(z1):
+        views = join_for_autograd(z1.to(dtype), None if z2 is None else z2.to(dtype), group)
+        return formula(*views, **settings)
