@@ -115,7 +115,14 @@ def steps_for(backend: str, device: torch.device, dtype: torch.dtype) -> Steps:
         from dcfast_kernels import torch_steps
 
         return torch_steps
-    raise NotImplementedError
+    if backend != "triton":
+        raise ValueError(f"backend must be auto, triton or torch here, not {backend!r}")
+    if importlib.util.find_spec("triton") is None:
+        raise ImportError('backend="triton" needs Triton: pip install triton')
+    from dcfast_kernels import triton_steps
+
+    triton_steps.check_can_run(device, dtype)
+    return triton_steps
 
 
 def _triton_suits(device: torch.device, dtype: torch.dtype) -> bool:
