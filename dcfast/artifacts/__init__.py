@@ -1,0 +1,1 @@
+"""The files of a run. Each says what made it, is written whole or not at all, and is checked."""

@@ -1,0 +1,47 @@
+"""Writing a file so that a crash leaves the old one or the new one, and never a part."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from dcfast.errors import UserError
+
+
+def prepare_output(path: Path, *, force: bool) -> None:
+    """Find out before the work, and not after it, whether its result can go to `path`."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file to write.")
+    if path.exists() and not force:
+        raise UserError(f"{path} exists. Name another file, or replace it with --force.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise UserError(f"{path} cannot be written, because its folder is read-only.")
+
+
+def partial_path(path: Path) -> Path:
+    """Where `path` is assembled. The name is fixed, so a retry clears what a crash left."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    partial = partial_path(path)
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    # The new name must reach the disk before anything older is pruned.
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())

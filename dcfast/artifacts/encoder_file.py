@@ -1,0 +1,52 @@
+"""`encoder.safetensors`: the trained weights, with what is needed to rebuild and feed them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from dcfast.artifacts.run_folder import RunFolder
+from dcfast.artifacts.tensor_file import load_tensors, save_tensors
+from dcfast.errors import UserError
+from dcfast.models.backbone import Backbone
+from dcfast.models.spec import EncoderSpec
+
+
+@dataclass(frozen=True)
+class StoredEncoder:
+    network: Backbone
+    spec: EncoderSpec
+    step: int
+    total_steps: int
+
+
+def save_encoder(
+    path: Path, weights: Mapping[str, Tensor], spec: EncoderSpec, *, step: int, total_steps: int
+) -> None:
+    record = {"spec": spec.model_dump(), "step": step, "total_steps": total_steps}
+    save_tensors(path, "encoder", weights, record)
+
+
+def load_encoder(path: Path) -> StoredEncoder:
+    weights, record = load_tensors(path, "encoder")
+    spec = EncoderSpec.model_validate(record["spec"])
+    return StoredEncoder(spec.restore(weights), spec, record["step"], record["total_steps"])
+
+
+def open_encoder(run: Path) -> StoredEncoder:
+    """The encoder of a finished run's folder, or the one in an encoder file, finished or not."""
+    if run.is_file():
+        return load_encoder(run)
+    folder = RunFolder(run)
+    if not folder.encoder.is_file():
+        if folder.record.is_file():
+            raise UserError(f"{run} has not finished. Run its training command again to resume it.")
+        raise UserError(f"{run} is neither a run folder nor an encoder file.")
+    encoder = load_encoder(folder.encoder)
+    if encoder.step < encoder.total_steps:
+        raise UserError(
+            f"{run} has not finished: its encoder is from step {encoder.step} of "
+            f"{encoder.total_steps}. Resume it, or name {folder.encoder} to use that as it is."
+        )
+    return encoder

@@ -1,0 +1,43 @@
+"""The log of a stage, as one JSON object a line."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dcfast.artifacts.atomic import write_bytes
+from dcfast.artifacts.stamp import DamagedFile
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The rows, less a last one that a crash left without its line end."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise DamagedFile(f"{path} has a line that is not JSON ({error}). Remove it.") from None
+
+
+def rewind_metrics(path: Path, step: int) -> None:
+    """Drop the rows after `step`, which a resumed run is about to log again."""
+    rows = [row for row in read_metrics(path) if row["step"] <= step]
+    write_bytes(path, "".join(map(_line, rows)).encode())
+
+
+def append_metrics(path: Path, row: Mapping[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(_line(row))
+        file.flush()
+        # A row must be on the disk before any checkpoint that follows it.
+        os.fsync(file.fileno())
+
+
+def _line(row: Mapping[str, Any]) -> str:
+    # JSON has no NaN.
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in row.items()
+    }
+    return json.dumps(finite) + "\n"

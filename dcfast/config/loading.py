@@ -1,0 +1,113 @@
+"""From a recipe and `--section.key VALUE` flags to checked settings, and back to TOML."""
+
+import json
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import TypeAdapter, ValidationError
+
+from dcfast.config.keys import FIELDS, SECTIONS, require_known
+from dcfast.config.recipes import find_class_list, find_recipe
+from dcfast.config.schema import Config
+from dcfast.config.section import NamedSection
+from dcfast.errors import UserError, nearest
+
+MAX_RECIPE_BYTES = 1 << 20
+
+Tables = dict[str, dict[str, Any]]
+
+
+def load_config(recipe: str, flags: Sequence[str] = ()) -> Config:
+    """The settings of `recipe`, a file or a bundled name, with command-line `flags` on top."""
+    path = find_recipe(recipe)
+    tables = read_toml(path)
+    tables.setdefault("run", {}).setdefault("dir", f"runs/{path.stem}")
+    return build_config(tables, parse_flags(flags))
+
+
+def read_toml(path: Path) -> Tables:
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise UserError(f"{path} is larger than 1 MiB, the limit for a file of settings.")
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None
+    for section, values in tables.items():
+        if section in SECTIONS and not isinstance(values, dict):
+            raise UserError(f"{path}: '{section}' must be a [{section}] section, not a value.")
+        keys = [f"{section}.{name}" for name in values] if isinstance(values, dict) else [section]
+        for key in keys:
+            require_known(key)
+        if section not in SECTIONS:
+            raise UserError(
+                f"{path}: there is no section '{section}'. "
+                f"Did you mean '{nearest(section, SECTIONS)}'?"
+            )
+    return tables
+
+
+def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
+    """Typed values by dotted key, from `--key VALUE` and `--key=VALUE`."""
+    overrides = {}
+    words = iter(flags)
+    for word in words:
+        if not word.startswith("--"):
+            raise UserError(f"'{word}' is not a flag. Write settings as --section.key VALUE.")
+        key, equals, joined = word[2:].partition("=")
+        require_known(key)
+        text = joined if equals else next(words, "--")
+        if text.startswith("--"):
+            raise UserError(f"--{key} needs a value.")
+        overrides[key] = _typed(key, text)
+    return overrides
+
+
+def build_config(tables: Tables, overrides: Mapping[str, Any]) -> Config:
+    merged = {section: dict(tables.get(section, {})) for section in SECTIONS}
+    for section, model in SECTIONS.items():
+        if issubclass(model, NamedSection):
+            current = merged[section].get("name", model.model_fields["name"].default)
+            if overrides.get(f"{section}.name", current) != current:
+                # One optimiser's rate, or one method's head, would be a trap for another.
+                merged[section] = {}
+    for key, value in overrides.items():
+        section, name = key.split(".")
+        merged[section][name] = value
+    if isinstance(merged["data"].get("classes"), str):
+        merged["data"]["classes"] = find_class_list(merged["data"]["classes"])
+    try:
+        # Strict JSON takes a list for a pair and text for a path, but not "10" for a number.
+        return Config.model_validate_json(json.dumps(merged, default=str), strict=True)
+    except ValidationError as error:
+        raise _explain(error) from None
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
+
+
+def _typed(key: str, text: str) -> Any:
+    adapter: TypeAdapter[Any] = TypeAdapter(FIELDS[key].annotation)
+    is_list = adapter.json_schema().get("type") == "array"
+    try:
+        value = adapter.validate_python(text.strip("[]()").split(",") if is_list else text)
+    except ValidationError as error:
+        raise UserError(f"{key} cannot be '{text}'. {error.errors()[0]['msg']}.") from None
+    # Path("") would be the working folder, where the user meant no path at all.
+    return adapter.dump_python(value, mode="json") if text else text
+
+
+def _explain(error: ValidationError) -> UserError:
+    fault = error.errors()[0]
+    key = ".".join(str(part) for part in fault["loc"][:2])
+    reason = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "missing" and len(fault["loc"]) == 2:
+        return UserError(f"{key} is not set. Give it in the recipe, or as --{key} VALUE.")
+    if key not in FIELDS:
+        return UserError(f"In [{key}], {reason}." if key else f"{reason}.")
+    return UserError(f"{key} cannot be {fault['input']!r}. {reason[0].upper()}{reason[1:]}.")

@@ -1,0 +1,198 @@
+"""Every setting, with its default, its range and its meaning."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from dcfast.config.evaluation import EvalSettings
+from dcfast.config.section import (
+    Location,
+    NamedSection,
+    OptionalLocation,
+    Positive,
+    Probability,
+    Section,
+    setting,
+)
+
+MAX_WIDTH = 65_536
+
+
+def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("the smaller bound comes first")
+    return pair
+
+
+Fraction = Annotated[float, Field(gt=0, le=1)]
+
+
+class RunSettings(Section):
+    dir: Location = setting(..., "The run folder. Unset, `runs/` and the recipe's name.", free=True)
+    seed: int = setting(0, "Fixes the weights, the sample order and every view.", ge=0, lt=2**32)
+    log_every: int = setting(50, "Steps between lines of the log.", ge=1, free=True)
+    stop_after_steps: int = setting(
+        0, "Checkpoint and stop at this step, schedule unchanged. 0: run on.", ge=0, free=True
+    )
+
+
+class DataSettings(Section):
+    root: Location = setting(..., "The images: a folder, a list or packed data.", free=True)
+    classes: OptionalLocation = setting(
+        None, "A file that lists the classes to keep, or the name of a bundled list.", free=True
+    )
+    loader: Literal["auto", "resident", "folder", "dali", "ffcv"] = setting(
+        "auto", "How images are read. All loaders give the same views.", free=True
+    )
+    workers: int | None = setting(
+        None, "Decoding workers for each rank. Unset, its share of the cores.", ge=0, free=True
+    )
+    image_size: int = setting(224, "The side of a view, in pixels.", ge=16, le=2048)
+    eval_crop: Fraction = setting(0.875, "The share of the short side that evaluation keeps.")
+    mean: tuple[float, float, float] = setting((0.485, 0.456, 0.406), "Subtracted from RGB in 0–1.")
+    std: tuple[Positive, Positive, Positive] = setting((0.229, 0.224, 0.225), "Divides RGB next.")
+
+
+class ViewSettings(Section):
+    crop_scale: Annotated[tuple[Fraction, Fraction], AfterValidator(_ascending)] = setting(
+        (0.08, 1.0), "The least and greatest share of the area that a crop keeps."
+    )
+    interpolation: Literal["bicubic", "bilinear"] = setting("bicubic", "How crops are resized.")
+    flip: Probability = setting(0.5, "The chance of a left-right flip.")
+    jitter: Probability = setting(0.8, "The chance of colour jitter.")
+    brightness: Probability = setting(0.4, "The jitter's range in brightness.")
+    contrast: Probability = setting(0.4, "The jitter's range in contrast.")
+    saturation: Probability = setting(0.2, "The jitter's range in saturation.")
+    hue: float = setting(0.1, "The jitter's range in hue.", ge=0, le=0.5)
+    gray: Probability = setting(0.2, "The chance of turning gray.")
+    blur: tuple[Probability, Probability] = setting((1.0, 0.1), "Each view's chance of a blur.")
+    blur_sigma: Annotated[tuple[Positive, Positive], AfterValidator(_ascending)] = setting(
+        (0.1, 2.0), "The range of the blur's σ, in pixels."
+    )
+    solarize: tuple[Probability, Probability] = setting(
+        (0.0, 0.2), "Each view's chance of being solarised."
+    )
+
+
+class ModelSettings(Section):
+    backbone: Literal["resnet18", "resnet50", "small"] = setting("resnet18", "The encoder.")
+    stem: Literal["auto", "small", "standard"] = setting(
+        "auto", "`small` is a ResNet's 3×3 stem with no pooling. `auto` picks it up to 64 pixels."
+    )
+
+
+class HeadSettings(Section):
+    width: int = setting(2048, "The head's output width.", ge=2, le=MAX_WIDTH)
+    hidden_width: int | None = setting(
+        None, "The width of its hidden layers. Unset, the output's.", ge=2, le=MAX_WIDTH
+    )
+    layers: int = setting(3, "Its linear layers, with BatchNorm and ReLU between.", ge=1, le=8)
+    correlation: Literal["cross", "auto"] = setting(
+        "cross", "Correlate its outputs on two views, or those on one view with themselves."
+    )
+
+    @property
+    def view_count(self) -> int:
+        return 2 if self.correlation == "cross" else 1
+
+
+class MethodSettings(NamedSection, HeadSettings):
+    name: Literal["barlow"] = setting("barlow", "The method that coloring is added to.")
+    alpha: float = setting(0.0051, "α, the weight of W's off-diagonal entries.", ge=0)
+
+
+class ColoringSettings(HeadSettings):
+    weight: float = setting(0.002, "λ, the weight of the coloring loss. 0 turns it off.", ge=0)
+    tap: int | str | None = setting(
+        None, "A layer number or a module name. Unset, the last block's first convolution."
+    )
+    target: OptionalLocation = setting(None, "A target file. Unset, the run builds one.", free=True)
+
+
+class TargetSettings(Section):
+    epochs: int = setting(5, "Epochs of training for the VAEs.", ge=1)
+    lr: Positive = setting(1e-3, "Their AdamW rate, for each 256 samples of a batch.")
+    kl_weight: float = setting(0.02, "The KL term's weight against the squared error.", ge=0)
+    rank: int = setting(0, "Store E as factors of this rank. 0 keeps it whole.", ge=0)
+
+
+class TrainSettings(Section):
+    epochs: int = setting(100, "Passes over the training images.", ge=1)
+    warmup_epochs: float = setting(10.0, "The rate's linear rise: half the run at most.", ge=0)
+    batch_size: int = setting(256, "Images in a step, over all ranks.", ge=2)
+    micro_batch_size: int = setting(
+        0, "Images held in memory at once, over all ranks. 0: the whole batch.", ge=0
+    )
+    activation_checkpointing: bool = setting(
+        False, "Recompute the encoder's blocks in the backward pass, to save memory.", free=True
+    )
+    precision: Literal["auto", "fp32", "bf16"] = setting(
+        "auto", "`auto` is bf16 autocast on a GPU that has it, and fp32 elsewhere.", free=True
+    )
+
+    @model_validator(mode="after")
+    def _micro_batches_fill_the_batch(self) -> Self:
+        size = self.micro_batch_size
+        if size and (size < 2 or self.batch_size % size):
+            raise ValueError(
+                f"micro_batch_size is {size}, but must be at least 2 "
+                f"and divide batch_size, which is {self.batch_size}"
+            )
+        return self
+
+
+class OptimizerSettings(NamedSection):
+    defaults_by_name: ClassVar[dict[str, dict[str, Any]]] = {
+        "adamw": {"lr": 1e-3, "weight_decay": 0.05},
+        "sgd": {"lr": 0.03},
+    }
+
+    name: Literal["lars", "adamw", "sgd"] = setting(
+        "lars", "Switching it by a flag brings that optimiser's defaults for this whole section."
+    )
+    lr: Positive = setting(0.3, "The peak rate for each 256 samples of a batch.")
+    weight_decay: float = setting(1e-4, "Never applied to biases and norms.", ge=0)
+    momentum: float = setting(0.9, "The momentum of LARS and SGD, and AdamW's β₁.", ge=0, lt=1)
+    eta: Positive = setting(0.02, "LARS's trust coefficient.")
+    clip: bool = setting(True, "Keep each tensor's LARS rate under the global rate.")
+    loss_scale: Positive = setting(0.1, "Multiplies the gradient. The log shows the plain loss.")
+
+
+class EngineSettings(Section):
+    zero_stage: int = setting(0, "DeepSpeed's ZeRO stage.", ge=0, le=3, free=True)
+    kernels: Literal["auto", "triton", "torch", "reference"] = setting(
+        "auto", "The back end of the losses and of E's accumulator.", free=True
+    )
+    rendezvous: OptionalLocation = setting(
+        None, "A shared folder where several nodes meet. Unset, `MASTER_ADDR`.", free=True
+    )
+
+
+class CheckpointSettings(Section):
+    every_minutes: Positive = setting(10.0, "The longest time between checkpoints.", free=True)
+    every_steps: int = setting(0, "Also save at multiples of this. 0: never.", ge=0, free=True)
+    keep: int = setting(2, "How many are kept. The older ones are spares.", ge=2, free=True)
+
+
+class Config(Section):
+    run: RunSettings
+    data: DataSettings
+    views: ViewSettings = ViewSettings()
+    model: ModelSettings = ModelSettings()
+    method: MethodSettings = MethodSettings()
+    coloring: ColoringSettings = ColoringSettings()
+    target: TargetSettings = TargetSettings()
+    train: TrainSettings = TrainSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    engine: EngineSettings = EngineSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    eval: EvalSettings = EvalSettings()
+
+    @model_validator(mode="after")
+    def _rank_fits_the_width(self) -> Self:
+        if self.target.rank > self.coloring.width:
+            raise ValueError(
+                f"target.rank is {self.target.rank}, "
+                f"which is more than coloring.width, {self.coloring.width}"
+            )
+        return self

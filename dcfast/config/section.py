@@ -1,0 +1,35 @@
+"""What every section of the settings is made of."""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+# Absolute, so that a run's saved settings mean the same from any working folder.
+Location = Annotated[Path, Field(strict=False), AfterValidator(lambda p: p.expanduser().absolute())]
+# TOML has no null, so an empty string takes back a recipe's path.
+OptionalLocation = Annotated[Location | None, BeforeValidator(lambda value: value or None)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+def setting(default: Any, description: str, *, free: bool = False, **limits: Any) -> Any:
+    """A documented field. A `free` one may change when a run resumes: it keeps its meaning."""
+    return Field(default, description=description, json_schema_extra={"free": free}, **limits)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class NamedSection(Section):
+    """A section whose `name` brings defaults of its own."""
+
+    defaults_by_name: ClassVar[dict[str, dict[str, Any]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bring_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return cls.defaults_by_name.get(str(values.get("name")), {}) | values

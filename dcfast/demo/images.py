@@ -1,0 +1,72 @@
+"""The demo's images, written as class folders of 32×32 PNG files."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_digits
+
+from dcfast.runtime.console import track
+from dcfast_loaders import Dataset, Split, plain_batches
+
+SIZE = 32
+DIGIT_SIZE = 24
+COPIES_OF_A_DIGIT = 3
+MAX_TURN_DEGREES, MAX_SHIFT_PIXELS = 25, 5
+# So that a folder of any size gives a demo of the same length.
+MAX_TRAINING_IMAGES, MAX_VALIDATION_IMAGES = 6000, 2000
+BATCH = 64
+
+Picture = tuple[Path, Image.Image]
+
+
+def digit_pictures() -> Iterator[Picture]:
+    """Handwritten digits (Alpaydin and Kaynak, UCI), moved about until pixels no longer tell."""
+    digits = load_digits()
+    random = np.random.RandomState(0)
+    for number, (cells, label) in enumerate(zip(digits.images, digits.target, strict=True)):
+        # All the copies of one digit stay on one side of the split.
+        split = "val" if number % 4 == 0 else "train"
+        glyph = Image.fromarray((cells * 255 / 16).astype(np.uint8))
+        canvas = Image.new("L", (SIZE, SIZE))
+        corner = (SIZE - DIGIT_SIZE) // 2
+        canvas.paste(glyph.resize((DIGIT_SIZE,) * 2, Image.Resampling.BICUBIC), (corner, corner))
+        for copy in range(COPIES_OF_A_DIGIT):
+            turn = random.uniform(-MAX_TURN_DEGREES, MAX_TURN_DEGREES)
+            across, down = random.uniform(-MAX_SHIFT_PIXELS, MAX_SHIFT_PIXELS, 2)
+            moved = canvas.rotate(turn, Image.Resampling.BILINEAR, translate=(across, down))
+            yield Path(split, str(label), f"{number}-{copy}.png"), moved
+
+
+def thumbnails(data: Dataset) -> Iterator[Picture]:
+    """Small copies of an even sample of the user's images."""
+    trained_classes = set()
+    for label, index, picture in _sample(data.train, MAX_TRAINING_IMAGES):
+        trained_classes.add(label)
+        yield Path("train", label, f"{index}.png"), picture
+    if data.val is not None:
+        for label, index, picture in _sample(data.val, MAX_VALIDATION_IMAGES):
+            if label in trained_classes:  # The sample may have missed a rare class.
+                yield Path("val", label, f"{index}.png"), picture
+
+
+def _sample(whole: Split, most: int) -> Iterator[tuple[str, int, Image.Image]]:
+    split = whole.subset(np.unique(np.linspace(0, len(whole) - 1, most, dtype=int)))
+    batches = plain_batches(
+        split, size=SIZE, batch_size=BATCH, mean=(0, 0, 0), std=(1 / 255,) * 3, device="cpu"
+    )
+    for batch in track(batches, "thumbnails", -(-len(split) // BATCH)):
+        pixels = batch.views[0].round().byte().permute(0, 2, 3, 1).numpy()
+        for index, picture in zip(batch.indices.tolist(), pixels, strict=True):
+            label = "" if split.labels is None else str(split.labels[index])
+            yield label, index, Image.fromarray(picture)
+
+
+def write_pictures(pictures: Iterable[Picture], folder: Path) -> None:
+    """The folder appears only when it is whole."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    for name, picture in pictures:
+        (partial / name).parent.mkdir(parents=True, exist_ok=True)
+        picture.save(partial / name, compress_level=1)
+    partial.rename(folder)

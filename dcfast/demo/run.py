@@ -1,0 +1,62 @@
+"""Running the demo: the `small_cpu` recipe, cut down to a set number of steps."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from dcfast.artifacts.atomic import write_bytes
+from dcfast.artifacts.run_folder import RunFolder
+from dcfast.config import build_config, read_toml
+from dcfast.config.recipes import bundled_recipes
+from dcfast.demo.images import digit_pictures, thumbnails, write_pictures
+from dcfast.errors import UserError
+from dcfast.pretrain import pretrain
+from dcfast.reports.correlations import run_correlations
+from dcfast.reports.matrices import draw_matrices
+from dcfast.runtime.world import World
+from dcfast_loaders import open_dataset
+
+log = logging.getLogger(__name__)
+
+BATCH_SIZE = 128
+FEWEST_IMAGES = 8
+TARGET_SHARE = 0.15
+# Digits have no colour, and a mirrored one is another shape.
+DIGIT_VIEWS = {"views.flip": 0.0, "views.jitter": 0.0, "views.gray": 0.0, "views.solarize": [0, 0]}
+
+
+def run_demo(data: Path | None, out: Path | None, steps: int, world: World) -> None:
+    if data is None:
+        pictures, name, views = digit_pictures(), "demo", DIGIT_VIEWS
+    else:
+        own = open_dataset(data)
+        if len(own.train) < FEWEST_IMAGES:
+            raise UserError(
+                f"{data} holds {len(own.train)} images. The demo needs {FEWEST_IMAGES}."
+            )
+        pictures, name, views = thumbnails(own), f"demo-{own.train.fingerprint[:8]}", {}
+    folder = RunFolder(out or Path("runs", name))
+    images = folder.path / f"{name}-images"
+    if not images.exists():
+        write_pictures(pictures, images)
+
+    count = len(open_dataset(images).train)
+    batch_size = min(BATCH_SIZE, count)
+    epochs = max(1, round(steps / (count // batch_size)))
+    overrides: dict[str, Any] = {
+        "run.dir": str(folder.path),
+        "data.root": str(images),
+        "train.batch_size": batch_size,
+        "train.epochs": epochs,
+        "train.warmup_epochs": epochs / 10,
+        "target.epochs": max(1, round(TARGET_SHARE * epochs)),
+        **views,
+    }
+    summary = pretrain(build_config(read_toml(bundled_recipes()["small_cpu"]), overrides), world)
+
+    drawing = folder.path / "matrices.png"
+    write_bytes(drawing, draw_matrices(run_correlations(folder)))
+    if summary["knn_top1"] is not None:
+        before, after = summary["knn_top1_untrained"], summary["knn_top1"]
+        log.info("\nkNN accuracy: %.1f%% before training, %.1f%% after.", before, after)
+    log.info("C, E and W are drawn in %s.", drawing)

@@ -1,0 +1,1 @@
+"""One training loop for every task, on plain torch or on DeepSpeed."""

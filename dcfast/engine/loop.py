@@ -1,0 +1,137 @@
+"""The training loop: resume, step, log, save, and stop when asked."""
+
+import errno
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from dcfast.artifacts.checkpoints import Checkpoint
+from dcfast.engine.learner import Learner, StepResult
+from dcfast.engine.plan import Plan
+from dcfast.engine.reporter import Reporter
+from dcfast.engine.task import Batches, Task
+from dcfast.errors import UserError
+from dcfast.runtime.signals import Interrupted, StopRequest
+from dcfast.runtime.world import World
+
+log = logging.getLogger(__name__)
+
+MAX_SKIPS_IN_A_ROW = 10
+
+Watcher = Callable[[Learner, StepResult, Any], Mapping[str, float]]
+"""Called on every rank after each step, with its batch. What it returns is logged."""
+
+
+def train(
+    task: Task, batches: Batches, plan: Plan, world: World, watchers: Sequence[Watcher] = ()
+) -> Learner:
+    """Train from the newest checkpoint to the plan's last step, which is then checkpointed."""
+    with _explained(plan):
+        learner = Learner(task, plan, world, _starting_point(plan, world))
+        log.info(
+            "%s: %d steps of %d images on %d × %s, in %s, ZeRO stage %d%s.",
+            plan.name,
+            plan.total_steps,
+            plan.train.batch_size,
+            learner.backend.world_size,
+            world.device.type,
+            learner.precision,
+            learner.backend.zero_stage,
+            f", resuming after step {learner.step}" if learner.step else "",
+        )
+        _run(learner, batches, plan, world, watchers)
+    return learner
+
+
+def _run(
+    learner: Learner, batches: Batches, plan: Plan, world: World, watchers: Sequence[Watcher]
+) -> None:
+    skips = 0
+    saved_at = time.monotonic()
+    reporter = Reporter(plan, world, learner.step, batches.steps_per_epoch)
+    with StopRequest() as stop, reporter:
+        for batch in _remaining(batches, learner.step, plan.last_step):
+            result = learner.learn(batch)
+            step = learner.step
+            skips = skips + 1 if result.fault else 0
+            if result.fault:
+                _report_skip(plan, step, result.fault, skips)
+            measures = {k: v for w in watchers for k, v in w(learner, result, batch).items()}
+            reporter.advance(step, result)
+            if measures or result.fault or reporter.is_due(step):
+                reporter.record(step, result, measures)
+
+            # Clocks and signals differ between ranks, which must all act on the same step.
+            overdue = time.monotonic() - saved_at >= plan.saving.every_minutes * 60
+            signal_number, is_time = world.largest(stop.signal_number, int(overdue))
+            is_step = plan.saving.every_steps and step % plan.saving.every_steps == 0
+            if signal_number or is_time or is_step or step == plan.last_step:
+                _save(learner, plan, world)
+                saved_at = time.monotonic()
+            if signal_number:
+                log.info("Stopped and saved at step %d. The same command resumes.", step)
+                raise Interrupted(signal_number)
+    # A signal during the last save came too late for the loop, but must not be swallowed.
+    if signal_number := world.largest(stop.signal_number)[0]:
+        raise Interrupted(signal_number)
+
+
+def _starting_point(plan: Plan, world: World) -> Checkpoint | None:
+    checkpoint = plan.checkpoints.newest_whole() if world.is_main else None
+    (step,) = world.largest(checkpoint.step if checkpoint else 0)
+    return plan.checkpoints.load(step) if step and not world.is_main else checkpoint
+
+
+def _remaining(batches: Batches, step: int, last_step: int) -> Iterator[Any]:
+    while step < last_step:
+        for batch in batches.epoch(*divmod(step, batches.steps_per_epoch)):
+            yield batch
+            step += 1
+            if step == last_step:
+                return
+
+
+def _save(learner: Learner, plan: Plan, world: World) -> None:
+    checkpoint = learner.checkpoint()
+    if world.is_main:
+        plan.checkpoints.save(checkpoint, keep=plan.saving.keep)
+    world.barrier()
+
+
+def _report_skip(plan: Plan, step: int, fault: str, skips: int) -> None:
+    if skips >= MAX_SKIPS_IN_A_ROW:
+        raise UserError(
+            f"{skips} steps in a row were not finite, and at step {step} it was {fault}. "
+            f"The usual cause is too high a learning rate. {_last_good(plan)}"
+        )
+    log.warning("Step %d is skipped, because %s is not finite.", step, fault)
+
+
+@contextmanager
+def _explained(plan: Plan) -> Iterator[None]:
+    """Say what to do when the machine runs out of something."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(
+            "The GPU ran out of memory. Try --train.activation_checkpointing true, a "
+            "--train.micro_batch_size under the batch size, or a higher --engine.zero_stage."
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"The disk is full, so {error.filename or plan.metrics} could not be written "
+            f"({error.strerror}). {_last_good(plan)} Free some space and run the same command."
+        ) from None
+
+
+def _last_good(plan: Plan) -> str:
+    steps = plan.checkpoints.steps()
+    if not steps:
+        return "There is no checkpoint yet."
+    return f"The last good checkpoint, {plan.checkpoints.path(steps[0])}, is kept."

@@ -1,0 +1,16 @@
+"""The learning rate, as a function of the step alone, so that resuming cannot disturb it."""
+
+import math
+
+from dcfast.engine.plan import Plan
+
+BASE_BATCH_SIZE = 256
+
+
+def learning_rate(plan: Plan, step: int) -> float:
+    """A linear rise, then half a cosine towards zero. `step` counts from 0."""
+    peak = plan.optimizer.lr * plan.train.batch_size / BASE_BATCH_SIZE
+    warmup = min(plan.warmup_steps, plan.total_steps // 2)
+    if step < warmup:
+        return peak * (step + 1) / warmup
+    return peak * (1 + math.cos(math.pi * (step - warmup) / (plan.total_steps - warmup))) / 2

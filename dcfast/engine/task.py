@@ -1,0 +1,41 @@
+"""What the loop needs from the thing that it trains, and from the data that feeds it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+Tensors = dict[str, Tensor]
+
+
+class Task(nn.Module, ABC):
+    """The networks and the loss of one kind of training.
+
+    The two are kept apart because a correlation loss does not add up over samples. The loop can
+    then run the networks on one micro-batch at a time and still take the loss of the whole batch.
+    """
+
+    def inputs(self, batch: Any, step: int) -> list[Any]:
+        """The arguments of `forward`. Each has one entry for each of this rank's samples."""
+        return list(batch.views)
+
+    @abstractmethod
+    def forward(self, *inputs: Any) -> Tensors:
+        """Named outputs, each with a row for each sample. Every parameter is used here."""
+
+    @abstractmethod
+    def losses(self, outputs: Tensors) -> Tensors:
+        """`loss` and each term of it, for the batch of all ranks.
+
+        Gradients are averaged over ranks afterwards. The kernels' `group` and
+        `World.mean_of_rows` both allow for that.
+        """
+
+
+class Batches(Protocol):
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def epoch(self, epoch: int, start_step: int = 0) -> Iterator[Any]:
+        """This rank's share of each batch: rows `rank::world_size` of the whole one."""

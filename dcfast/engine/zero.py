@@ -1,0 +1,106 @@
+"""The DeepSpeed back end. All that dcfast knows of DeepSpeed's internals is in this file."""
+
+import logging
+import os
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+from torch import Tensor, nn
+
+from dcfast.engine.shards import Shard, SlicedShard, whole_shards
+from dcfast.engine.task import Tensors
+from dcfast.runtime.world import World
+
+# DeepSpeed's default buckets take 2 GB each. These hold a 4096×4096 layer, and take 80 MB.
+BUCKET_VALUES = 20_000_000
+# Stage 3 keeps tensors up to this size whole: gathering them costs more time than it saves memory.
+PERSISTENT_VALUES = 100_000
+
+
+class DeepSpeedBackend:
+    def __init__(
+        self, network: nn.Module, optimizer: torch.optim.Optimizer, world: World, stage: int
+    ) -> None:
+        # On a CPU, DeepSpeed would spend over a minute compiling an all-reduce that gloo has.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        os.environ.setdefault("LOCAL_RANK", "0")
+        self._engine, zero, _, _ = deepspeed.initialize(
+            model=network, optimizer=optimizer, config=_settings(network, stage)
+        )
+        self.world_size: int = self._engine.world_size
+        self.zero_stage = int(self._engine.zero_optimization_stage())
+        locate = _parameter_slice if stage == 3 else _optimizer_slice
+        self.shards: list[Shard] = whole_shards(network)
+        if stage:
+            self.shards = [locate(zero, s.name, s.holder, world) for s in self.shards]
+
+    def forward(self, *inputs: Any) -> Tensors:
+        return self._engine(*inputs)
+
+    def backward(self, loss: Tensor, *, last: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(last)
+        self._engine.backward(loss)
+        if not last:
+            self._engine.step()  # Off the boundary this only counts the micro-batch.
+
+    def step(self) -> None:
+        self._engine.step()
+
+    def close(self) -> None:
+        # ZeRO's hooks form cycles through autograd, which the garbage collector cannot see.
+        self._engine.destroy()
+
+
+def _settings(network: nn.Module, stage: int) -> dict[str, Any]:
+    bucket = min(BUCKET_VALUES, sum(parameter.numel() for parameter in network.parameters()))
+    return {
+        # The loop owns the batch, the accumulation and the precision.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": 0.0,
+        "timers": {"throughput": {"enabled": False}},
+        "zero_optimization": {
+            "stage": stage,
+            "reduce_bucket_size": bucket,
+            "stage3_prefetch_bucket_size": bucket,
+            "stage3_param_persistence_threshold": PERSISTENT_VALUES,
+            # The loop has its own norms already. Stage 3 cannot be told so.
+            "compute_grad_norm": stage not in (1, 2),
+        },
+    }
+
+
+def _optimizer_slice(zero: Any, name: str, parameter: Any, world: World) -> SlicedShard:
+    """Stages 1 and 2 join a group's tensors and cut the result, so a rank may hold none of one."""
+    mapping = parameter._hp_mapping
+    if mapping is None:
+        holder = zero.single_partition_of_fp32_groups[0]
+        return SlicedShard(name, holder, parameter.shape, partial(holder.new_zeros, 0), 0, 0, 0)
+    return SlicedShard(
+        name,
+        holder=zero.single_partition_of_fp32_groups[mapping.param_group_index],
+        shape=parameter.shape,
+        gradient=lambda: mapping.get_lp_grad_fragment(parameter._index_in_param_group).view(-1),
+        start_in_holder=mapping.hp_fragment_address.start,
+        start_in_parameter=mapping.lp_fragment_address.start,
+        count=mapping.lp_fragment_address.numel,
+    )
+
+
+def _parameter_slice(zero: Any, name: str, parameter: Any, world: World) -> SlicedShard:
+    """Stage 3 cuts each tensor into equal parts, and pads the last ones."""
+    group, offset, padded = zero.grad_position[zero.get_param_id(parameter)]
+    start = world.rank * padded
+    count = max(0, min(padded, parameter.ds_numel - start))
+    return SlicedShard(
+        name,
+        holder=zero.fp32_partitioned_groups_flat[group],
+        shape=parameter.ds_shape,
+        gradient=lambda: deepspeed.utils.safe_get_local_grad(parameter)[:count],
+        start_in_holder=offset,
+        start_in_parameter=start,
+        count=count,
+    )

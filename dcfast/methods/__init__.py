@@ -1,0 +1,1 @@
+"""Self-supervised methods, and coloring as an add-on to them."""

@@ -1,0 +1,1 @@
+"""The networks: encoders and their taps, heads, and the VAE."""

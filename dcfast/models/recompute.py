@@ -1,0 +1,16 @@
+"""Activation checkpointing: keep only each block's input, and redo the block in the backward pass."""
+
+from functools import partial
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from dcfast.models.resnet import BLOCKS
+from dcfast.models.small import ConvBlock
+
+
+def recompute_blocks(network: nn.Module) -> None:
+    """Change the blocks in place. A wrapper module would rename the weights in a checkpoint."""
+    for block in network.modules():
+        if isinstance(block, (*BLOCKS, ConvBlock)):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)

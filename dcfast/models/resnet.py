@@ -1,0 +1,62 @@
+"""torchvision's ResNets as encoders, under torchvision's own parameter names."""
+
+from torch import nn
+from torchvision.models import resnet
+
+from dcfast.models.backbone import Backbone, Layer
+
+LAYOUTS = {
+    "resnet18": (resnet.BasicBlock, [2, 2, 2, 2]),
+    "resnet50": (resnet.Bottleneck, [3, 4, 6, 3]),
+}
+BLOCKS = (resnet.BasicBlock, resnet.Bottleneck)
+
+
+class ResNet(resnet.ResNet, Backbone):
+    def __init__(self, name: str, *, small_stem: bool) -> None:
+        super().__init__(*LAYOUTS[name])
+        self.feature_width = self.fc.in_features
+        self.fc: nn.Module = nn.Identity()
+        if small_stem:
+            self.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+            nn.init.kaiming_normal_(self.conv1.weight, mode="fan_out", nonlinearity="relu")
+            self.maxpool = nn.Identity()
+
+    def layers(self) -> list[Layer]:
+        layers = [Layer(1, "conv1", "bn1", self.conv1.out_channels)]
+        for name, block in self._blocks():
+            steps = _steps(block)
+            for index, (conv, _) in enumerate(steps, start=1):
+                # A block's last convolution is activated after the shortcut joins it.
+                source = name if index == len(steps) else f"{name}.bn{index}"
+                layers.append(
+                    Layer(len(layers) + 1, f"{name}.conv{index}", source, conv.out_channels)
+                )
+        return layers
+
+    def default_tap(self) -> int:
+        return len(self.layers()) - len(_steps(self.layer4[-1])) + 1
+
+    def trunk(self, tap: Layer) -> nn.Sequential:
+        trunk = nn.Sequential(self.conv1, self.bn1, self.relu)
+        remaining = tap.number - 1
+        if remaining:
+            trunk.append(self.maxpool)
+        for _, block in self._blocks():
+            steps = _steps(block)
+            if remaining < len(steps):
+                for conv, norm in steps[:remaining]:
+                    trunk.extend([conv, norm, nn.ReLU(inplace=True)])
+                break
+            trunk.append(block)
+            remaining -= len(steps)
+        return trunk
+
+    def _blocks(self) -> list[tuple[str, nn.Module]]:
+        return [(name, block) for name, block in self.named_modules() if isinstance(block, BLOCKS)]
+
+
+def _steps(block: nn.Module) -> list[tuple[nn.Conv2d, nn.Module]]:
+    """The convolutions of a block's main path, each with its norm."""
+    count = 3 if isinstance(block, resnet.Bottleneck) else 2
+    return [(getattr(block, f"conv{n}"), getattr(block, f"bn{n}")) for n in range(1, count + 1)]

@@ -1,0 +1,51 @@
+"""All that is needed to rebuild an encoder and to feed it."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from dcfast.config import Config
+from dcfast.models.backbone import Backbone
+from dcfast.models.resnet import ResNet
+from dcfast.models.small import SmallNet
+
+# The standard stem shrinks its input four times, which leaves too little of an image this small.
+LARGEST_SMALL_IMAGE = 64
+
+
+class EncoderSpec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    backbone: str
+    small_stem: bool
+    image_size: int
+    eval_crop: float
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        stem, data = config.model.stem, config.data
+        small_image = data.image_size <= LARGEST_SMALL_IMAGE
+        return cls(
+            backbone=config.model.backbone,
+            small_stem=stem == "small" or (stem == "auto" and small_image),
+            image_size=data.image_size,
+            eval_crop=data.eval_crop,
+            mean=data.mean,
+            std=data.std,
+        )
+
+    def build(self) -> Backbone:
+        """A new encoder, initialised from torch's global generator."""
+        if self.backbone == "small":
+            return SmallNet()
+        return ResNet(self.backbone, small_stem=self.small_stem)
+
+    def restore(self, weights: Mapping[str, Tensor]) -> Backbone:
+        """An encoder that holds exactly `weights`, ready for inference."""
+        encoder = self.build()
+        encoder.load_state_dict(weights)
+        return encoder.eval()

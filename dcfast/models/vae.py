@@ -1,0 +1,82 @@
+"""A variational autoencoder whose encoder and decoder are each as deep as the coloring tap."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dcfast.models.backbone import Backbone, Layer
+from dcfast.models.small import ConvBlock
+
+# The latents read a 2×2 grid of the tap. One average would lose where things are in the image,
+# which the decoder needs, and a finer grid would make this the largest layer of all.
+LATENT_GRID = 2
+SMALLEST_SIDE = 4
+FINEST_WIDTH, GREATEST_WIDTH = 16, 256
+# Keeps exp() of a log-variance finite in half precision.
+LOG_VARIANCE_LIMIT = 10.0
+
+
+class Vae(nn.Module):
+    def __init__(self, backbone: Backbone, tap: Layer, width: int, image_size: int) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(
+            backbone.trunk(tap),
+            nn.AdaptiveAvgPool2d(LATENT_GRID),
+            nn.Flatten(),
+            nn.Linear(tap.channels * LATENT_GRID**2, 2 * width),
+        )
+        self.decoder = Decoder(width, tap.number, image_size)
+
+    def posterior(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the log-variance of each image's latents."""
+        mean, log_variance = self.encoder(images).float().chunk(2, dim=1)
+        return mean, log_variance.clamp(-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT)
+
+    def forward(self, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image's squared error and KL divergence, both divided by its number of values."""
+        mean, log_variance = self.posterior(images)
+        rebuilt = self.decoder(mean + noise * (log_variance / 2).exp())
+        error = (rebuilt.float() - images).square().mean((1, 2, 3))
+        divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
+        return error, divergence / images[0].numel()
+
+
+class Decoder(nn.Module):
+    """`depth` convolutions, spread over grids that double up to half the image's side."""
+
+    def __init__(self, latent_width: int, depth: int, image_size: int) -> None:
+        super().__init__()
+        self.image_size = image_size
+        sides = [math.ceil(image_size / 2)]
+        while sides[-1] > SMALLEST_SIDE:
+            sides.append(math.ceil(sides[-1] / 2))
+        widths = [min(FINEST_WIDTH << level, GREATEST_WIDTH) for level in range(len(sides))]
+        width, side = widths[-1], sides[-1]
+        self.grid = nn.Sequential(
+            nn.Linear(latent_width, width * side**2), nn.Unflatten(1, (width, side, side))
+        )
+        self.blocks = nn.ModuleList()
+        self.sides = []
+        for index in range(depth - 1):
+            level = len(sides) - 1 - index * len(sides) // (depth - 1)
+            self.blocks.append(ConvBlock(width, widths[level]))
+            self.sides.append(sides[level])
+            width = widths[level]
+        # Four pixels from each cell, so that no convolution runs at the full size.
+        self.pixels = nn.Sequential(nn.Conv2d(width, 3 * 4, 3, padding=1), nn.PixelShuffle(2))
+        self.finest_side = sides[0]
+
+    def forward(self, latents: Tensor) -> Tensor:
+        grid = self.grid(latents)
+        for block, side in zip(self.blocks, self.sides, strict=True):
+            grid = _resized(grid, side)
+            output = block(grid)
+            # Without shortcuts, a decoder as deep as ResNet-50's tap hardly trains.
+            grid = grid + output if output.shape == grid.shape else output
+        pixels = self.pixels(_resized(grid, self.finest_side))
+        return pixels[..., : self.image_size, : self.image_size]
+
+
+def _resized(grid: Tensor, side: int) -> Tensor:
+    return grid if grid.shape[-1] == side else F.interpolate(grid, size=side)

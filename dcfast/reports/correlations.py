@@ -1,0 +1,45 @@
+"""A run's matrices C, E and W, as its last checkpoint gives them."""
+
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from dcfast.artifacts.run_folder import RunFolder
+from dcfast.data import open_data, training_loader
+from dcfast.engine.learner import under
+from dcfast.errors import UserError
+from dcfast.pretrain_task import PretrainTask, view_count
+from dcfast.runtime.world import World
+from dcfast.targets.stage import load_target
+from dcfast_kernels import CorrelationAccumulator
+
+# Enough for the noise in an entry, 1/√n, to be too faint to see.
+IMAGES = 2048
+
+
+@torch.no_grad()
+def run_correlations(folder: RunFolder) -> dict[str, Tensor]:
+    """C and E are left out for a run without coloring."""
+    config, world = folder.read_config(), World()
+    steps = folder.checkpoints.steps()
+    if not steps:
+        raise UserError(f"{folder.path} has no checkpoint to take C and W from.")
+    target = load_target(folder.target) if config.coloring.weight else None
+    task = PretrainTask(config, target, world)
+    task.load_state_dict(under("model/", folder.checkpoints.load(steps[0]).tensors))
+    task.eval()
+
+    whitening = CorrelationAccumulator(config.method.width)
+    coloring = CorrelationAccumulator(config.coloring.width)
+    split = open_data(config).train
+    with training_loader(config, split, world, views=view_count(config)) as loader:
+        for batch in islice(
+            loader.epoch(config.train.epochs), -(-IMAGES // config.train.batch_size)
+        ):
+            outputs = task(*batch.views)
+            whitening.update(*task.method.embeddings(outputs))
+            if task.coloring:
+                coloring.update(*task.coloring.embeddings(outputs))
+    colored = {"C": coloring.compute(), "E": target.dense()} if target else {}
+    return colored | {"W": whitening.compute()}

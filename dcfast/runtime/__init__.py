@@ -1,0 +1,1 @@
+"""The process around a run: its ranks, seeds, signals and console."""

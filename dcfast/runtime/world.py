@@ -1,0 +1,71 @@
+"""The ranks of a job, and the collectives that dcfast needs from them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's place in its job. The default is one process on the CPU."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 - a device is immutable
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """What the losses take as `group`: None where there is no one to talk to."""
+        return dist.group.WORLD if self.size > 1 else None
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            self.largest(0)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over ranks. Its gradient is summed too, which averaging over ranks undoes."""
+        return _Sum.apply(tensor) if self.size > 1 else tensor
+
+    def mean_of_rows(self, rows: Tensor) -> Tensor:
+        """The mean of a value for each sample, over the samples of every rank."""
+        total, count = self.sum(torch.stack([rows.sum(), rows.new_full((), len(rows))]))
+        return total / count
+
+    def largest(self, *numbers: int) -> list[int]:
+        """The largest of each number over ranks, which is how they agree on a flag or a step."""
+        if self.size == 1:
+            return list(numbers)
+        agreed = torch.tensor(numbers, device=self.device)
+        dist.all_reduce(agreed, dist.ReduceOp.MAX)
+        return agreed.tolist()
+
+    def gather_rows(self, rows: Tensor) -> Tensor:
+        """Every rank's rows, in rank order and without a gradient. Their numbers may differ."""
+        if self.size == 1:
+            return rows
+        counts = self.largest(*(len(rows) * (rank == self.rank) for rank in range(self.size)))
+        padded = rows.new_zeros((max(counts), *rows.shape[1:]), device=self.device)
+        padded[: len(rows)] = rows.detach()
+        parts = [torch.empty_like(padded) for _ in counts]
+        dist.all_gather(parts, padded)
+        joined = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+        return joined.to(rows.device)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _Sum.apply(gradient)

@@ -1,0 +1,1 @@
+"""The target stage: train the VAEs, and take E from their latents."""

@@ -1,0 +1,90 @@
+"""Building a target: train the VAEs, then correlate their latents over the whole data set."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dcfast.artifacts.run_folder import RunFolder
+from dcfast.artifacts.stamp import stamp
+from dcfast.config import Config
+from dcfast.config.keys import flatten, shapes_target
+from dcfast.config.schema import OptimizerSettings
+from dcfast.data import training_loader
+from dcfast.engine.loop import train
+from dcfast.engine.plan import Plan
+from dcfast.runtime.console import track
+from dcfast.runtime.world import World
+from dcfast.targets.statistics import describe
+from dcfast.targets.task import VaeTask
+from dcfast_kernels import ColoringTarget, CorrelationAccumulator
+from dcfast_loaders import Loader, Split
+
+WARMUP_SHARE = 0.1
+
+
+def build_target(
+    config: Config, split: Split, loader: Loader, folder: RunFolder, world: World
+) -> ColoringTarget:
+    steps = config.target.epochs * loader.steps_per_epoch
+    plan = Plan(
+        name="target",
+        total_steps=steps,
+        warmup_steps=round(WARMUP_SHARE * steps),
+        train=config.train,
+        optimizer=OptimizerSettings(
+            name="adamw", lr=config.target.lr, weight_decay=0.0, loss_scale=1.0
+        ),
+        checkpoints=folder.target_checkpoints,
+        metrics=folder.target_metrics,
+        saving=config.checkpoint,
+        seed=config.run.seed,
+        log_every=config.run.log_every,
+        zero_stage=config.engine.zero_stage,
+    )
+    with train(VaeTask(config, world), loader, plan, world) as learner:
+        weights = learner.weights()
+    vaes = VaeTask(config, world)
+    vaes.load_state_dict(weights)
+    matrix = correlate(vaes.to(world.device).eval(), config, split, loader, world)
+
+    settings = {key: value for key, value in flatten(config).items() if shapes_target(key)}
+    provenance = {
+        **stamp("target"),
+        "settings": settings,
+        "images": len(split),
+        "data_fingerprint": split.fingerprint,
+        "statistics": describe(matrix, len(split), auto=config.coloring.correlation == "auto"),
+    }
+    target = ColoringTarget(matrix, provenance=provenance)
+    return target.truncated(config.target.rank) if config.target.rank else target
+
+
+@torch.no_grad()
+def correlate(vaes: VaeTask, config: Config, split: Split, loader: Loader, world: World) -> Tensor:
+    accumulator = CorrelationAccumulator(config.coloring.width, backend=config.engine.kernels)
+    rows = -(-(config.train.micro_batch_size or config.train.batch_size) // world.size)
+    for views in _every_sample(config, split, loader, world):
+        for part in zip(*(view.split(rows) for view in views), strict=True):
+            accumulator.update(*vaes.latents(list(part)))
+    return accumulator.compute(world.group)
+
+
+def _every_sample(
+    config: Config, split: Split, loader: Loader, world: World
+) -> Iterator[list[Tensor]]:
+    """This rank's views of an epoch that the VAEs have not seen, the odd samples at its end too."""
+    epoch = config.target.epochs
+    seen = torch.zeros(len(split), dtype=torch.int32)
+    for batch in track(loader.epoch(epoch), "E", loader.steps_per_epoch):
+        seen[batch.indices] = 1
+        yield batch.views
+    order = np.argsort(world.sum(seen.to(world.device)).cpu().numpy() > 0, kind="stable")
+    if missing := len(split) % config.train.batch_size:
+        # Loaders give only full batches, so samples already seen fill this one and are dropped.
+        filled = split.subset(order[: config.train.batch_size])
+        with training_loader(config, filled, world, views=config.coloring.view_count) as last:
+            for batch in last.epoch(epoch):
+                if (wanted := batch.indices < missing).any():
+                    yield [view[wanted] for view in batch.views]

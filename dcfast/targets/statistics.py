@@ -1,0 +1,68 @@
+"""What a target looks like, and whether it carries any signal."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dcfast_kernels import ColoringTarget
+
+log = logging.getLogger(__name__)
+
+# Unrelated latents over n images give ‖E‖² of d²/n on average. Where the latents have few true
+# dimensions that figure scatters widely, and it passes five times its mean in 3% of draws at most.
+NOISE_MARGIN = 5.0
+# With no image count to go by, only a matrix that is as good as zero is called empty.
+ASSUMED_IMAGES = 10**7
+
+
+def effective_rank(matrix: Tensor) -> float:
+    """exp of the entropy of the normalised singular values (Roy and Vetterli, 2007)."""
+    # The Gram matrix's eigenvalues take a third of the time of an SVD.
+    wide = matrix.double()
+    spectrum = torch.linalg.eigvalsh(wide.T @ wide).clamp(min=0).sqrt()
+    if not spectrum.any():
+        return 0.0
+    return float(torch.special.entr(spectrum / spectrum.sum()).sum().exp())
+
+
+def describe(matrix: Tensor, images: int | None, *, auto: bool) -> dict[str, Any]:
+    energy = matrix.double().square().sum()
+    # An auto-correlation's diagonal is 1 whatever the data.
+    informative = energy - matrix.diagonal().double().square().sum() if auto else energy
+    noise = matrix.numel() / (images or ASSUMED_IMAGES)
+    return {
+        "norm": float(energy.sqrt()),
+        "mean_diagonal": float(matrix.diagonal().mean()),
+        "effective_rank": effective_rank(matrix),
+        "noise_norm": noise**0.5,
+        "has_signal": bool(informative > NOISE_MARGIN * noise),
+    }
+
+
+def statistics_of(target: ColoringTarget) -> dict[str, Any]:
+    """Those recorded when dcfast built the target, or else new ones."""
+    if target.provenance.get("kind") == "target":
+        return target.provenance["statistics"]
+    return describe(target.dense(), None, auto=False)
+
+
+def report(target: ColoringTarget) -> dict[str, Any]:
+    statistics = statistics_of(target)
+    log.info(
+        "Target E: %d×%d, norm %.4g, mean diagonal %.3f, effective rank %.1f.",
+        target.dim,
+        target.dim,
+        *(statistics[name] for name in ("norm", "mean_diagonal", "effective_rank")),
+    )
+    if target.truncation_error:
+        log.info("It is stored at rank %s, %.2g from E.", target.rank, target.truncation_error)
+    if not statistics["has_signal"]:
+        log.warning(
+            "The target carries no signal: chance alone gives a norm near %.3g. Coloring towards "
+            "it only pushes the views apart. Use more images, more target.epochs or a lower "
+            "target.kl_weight.",
+            statistics["noise_norm"],
+        )
+    return statistics
