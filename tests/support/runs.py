@@ -1,0 +1,107 @@
+"""Tiny image folders, tiny runs, and the command line in this process or a new one."""
+
+import contextlib
+import io
+import logging
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from PIL import Image
+from safetensors.torch import load_file
+
+from dcfast.cli import main
+from dcfast.config import load_config
+from dcfast.runtime.world import World
+
+REPOSITORY = Path(__file__).parents[2]
+SCRIPTS = Path(sys.executable).parent
+
+# On the 64 training images of `write_images`, a run is 8 steps of a few milliseconds.
+TINY = {
+    "train.batch_size": 16,
+    "train.epochs": 2,
+    "train.warmup_epochs": 0.5,
+    "target.epochs": 1,
+    "method.width": 24,
+    "coloring.width": 20,
+    "run.log_every": 1,
+    "data.workers": 0,
+}
+
+
+def write_images(root, *, classes=4, train=16, val=4, size=32):
+    """Class folders of noisy colour gradients, with `train` and `val` images of each class."""
+    random = np.random.RandomState(0)
+    palettes = random.uniform(0, 255, (classes, 2, 2, 3))
+    for split, count in {"train": train, "val": val}.items():
+        for label in range(classes):
+            for number in range(count):
+                corners = (palettes[label] + random.normal(0, 50, (2, 2, 3))).clip(0, 255)
+                smooth = Image.fromarray(corners.astype(np.uint8)).resize((size, size))
+                pixels = (np.asarray(smooth) + random.normal(0, 15, (size, size, 3))).clip(0, 255)
+                path = Path(root, split, f"class{label}", f"{number}.png")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(pixels.astype(np.uint8)).save(path)
+    return Path(root)
+
+
+def flags(settings):
+    return [word for key, value in settings.items() for word in (f"--{key}", str(value))]
+
+
+def tiny_flags(images, folder, settings=None):
+    return flags({**TINY, "data.root": images, "run.dir": folder, **(settings or {})})
+
+
+def tiny_config(images, folder, settings=None):
+    return load_config("small_cpu", tiny_flags(images, folder, settings))
+
+
+def this_world():
+    """The world of a function that `run_ranks` started, or of a lone process."""
+    return World(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else World()
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def dcfast(*words):
+    """Run the command line in this process. A traceback would propagate and fail the test."""
+    out, err = io.StringIO(), io.StringIO()
+    try:
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            main([str(word) for word in words])
+    except SystemExit as stop:
+        return Outcome(stop.code or 0, out.getvalue(), err.getvalue())
+    finally:
+        for name in ("dcfast", "dcfast_kernels", "dcfast_loaders"):
+            logging.getLogger(name).handlers.clear()
+            logging.getLogger(name).setLevel(logging.NOTSET)
+    raise AssertionError("the command line always exits")
+
+
+def train_tiny(images, folder, settings=None):
+    return dcfast("train", "--cfg", "small_cpu", *tiny_flags(images, folder, settings))
+
+
+def last_checkpoint(folder):
+    return load_file(max(Path(folder, "checkpoints").glob("pretrain-*.safetensors")))
+
+
+def largest_gap(first, second):
+    """The largest absolute difference between two sets of named tensors."""
+    assert first.keys() == second.keys()
+    gaps = [(first[name].double() - second[name].double()).abs().max() for name in first]
+    return torch.stack(gaps).max().item()
+
+
+def snapshot(folder):
+    """Every file's bytes, to show that a refused command changed nothing."""
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
