@@ -4,6 +4,7 @@ from dcfast_loaders.batch import Batch
 from dcfast_loaders.choose import make_loader
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.loader import Loader
+from dcfast_loaders.packing.writing import pack
 from dcfast_loaders.plain import plain_batches
 from dcfast_loaders.sources import open_dataset, open_images
 from dcfast_loaders.split import Dataset, Split
@@ -19,5 +20,6 @@ __all__ = [
     "make_loader",
     "open_dataset",
     "open_images",
+    "pack",
     "plain_batches",
 ]

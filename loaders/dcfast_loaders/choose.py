@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from dcfast_loaders import memory
+from dcfast_loaders import extras, memory
 from dcfast_loaders.backends.folder import FolderLoader
 from dcfast_loaders.backends.resident import ResidentLoader
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.loader import Job, Loader
+from dcfast_loaders.packing.reading import PackStore
 from dcfast_loaders.split import Split
+from dcfast_loaders.stores import FileStore
 from dcfast_loaders.views import ViewSpec
 from dcfast_loaders.workers import default_workers
 
@@ -46,6 +48,60 @@ def make_loader(
     device = torch.device(device)
     job = Job(split, tuple(views), batch_size, seed, mean, std, device, rank, world_size, workers)
     if name == "auto":
-        name = "resident" if memory.is_small(split) else "folder"
-        logger.info("Using the %s loader.", name)
-    return {"resident": ResidentLoader, "folder": FolderLoader}[name](job)
+        name, reason = _choose(job)
+        logger.info("Using the %s loader: %s.", name, reason)
+    return _backend(name, split)(job)
+
+
+def _choose(job: Job) -> tuple[str, str]:
+    if memory.is_small(job.split):
+        return "resident", "the images are small, and all fit in memory"
+    if isinstance(job.split.store, PackStore):
+        if extras.is_installed("ffcv"):
+            return "ffcv", "the data is packed"
+        return "folder", "the data is packed, but FFCV is not installed"
+    if job.device.type != "cuda":
+        return "folder", "the images are too large or many to keep, and there is no GPU for DALI"
+    if not extras.is_installed("dali"):
+        return "folder", "the images are too large or many to keep, and DALI is not installed"
+    if not _mostly_plain_jpegs(job.split):
+        return "folder", "the images are too large or many to keep, and few are plain JPEGs"
+    return "dali", "the images are JPEGs, which it decodes on the GPU"
+
+
+def _backend(name: str, split: Split) -> type[Loader]:
+    if name == "resident":
+        return ResidentLoader
+    if name == "folder":
+        return FolderLoader
+    if name == "dali":
+        extras.require(name)
+        from dcfast_loaders.backends.dali import DaliLoader
+
+        if not isinstance(split.store, FileStore):
+            raise DataError(
+                f"The dali loader reads image files, which {split.path} does not hold. "
+                "Set data.loader to auto."
+            )
+        if not _mostly_plain_jpegs(split):
+            logger.warning(
+                "Most images in %s are not plain JPEGs, so Pillow decodes them and not DALI.",
+                split.path,
+            )
+        return DaliLoader
+    if name == "ffcv":
+        extras.require(name)
+        from dcfast_loaders.backends.ffcv import FfcvLoader
+
+        if not isinstance(split.store, PackStore):
+            raise DataError(
+                f"The ffcv loader reads packed data, which {split.path} is not. "
+                "Run `dcfast pack ROOT --out DIR`, and set data.root to DIR."
+            )
+        return FfcvLoader
+    raise DataError(f"There is no loader {name!r}. Choose auto, resident, folder, dali or ffcv.")
+
+
+def _mostly_plain_jpegs(split: Split) -> bool:
+    plain = [jpeg is not None for jpeg in split.probe(split.store.plain_jpeg)]
+    return 2 * sum(plain) > len(plain)

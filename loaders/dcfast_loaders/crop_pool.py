@@ -14,8 +14,8 @@ from dcfast_loaders.split import Split
 from dcfast_loaders.workers import Workers
 
 Indices = NDArray[np.int64]
-Fill = Callable[..., tuple[list[int], dict[int, str]]]
-"""(crops for each view, indices, *context) -> (the index read for each row, the bad samples)."""
+Fill = Callable[..., tuple[list[Any], dict[int, str]]]
+"""(crops for each view, indices, *context) -> (integers for each row, the bad samples)."""
 
 SLOTS = 3
 
@@ -39,7 +39,7 @@ class CropPool:
     def run(
         self, batches: Iterable[Indices], *context: Any
     ) -> Iterator[tuple[Indices, list[Tensor]]]:
-        """Yield the indices read and their uint8 crops, which last until the next are asked for."""
+        """Yield the rows' integers and uint8 crops. The crops last until the next are asked for."""
         while self._workers.pending:  # Left by an iterator that was abandoned.
             self._workers.collect()
         upcoming = enumerate(batches)
@@ -49,7 +49,7 @@ class CropPool:
                 self._submit(number % SLOTS, indices, context)
             if not self._workers.pending:
                 return
-            read: list[int] = []
+            read: list[Any] = []
             for part, faults in self._workers.collect():
                 read += part
                 self._split.report(faults)

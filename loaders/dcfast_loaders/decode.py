@@ -63,7 +63,7 @@ def plain_jpeg_extent(data: bytes, name: str) -> tuple[int, int] | None:
             image.format == "JPEG"
             and image.mode in ("RGB", "L")
             and image.info.get("adobe_transform", 1) == 1
-            and data.endswith(b"\xff\xd9")
+            and data.rfind(b"\xff\xd9") > data.rfind(b"\xff\xda")  # The last scan ends.
             and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
         )
         return (image.height, image.width) if plain else None

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
@@ -37,6 +38,10 @@ class Job:
     def rows(self) -> int:
         """This rank's share of a batch."""
         return len(range(self.rank, self.batch_size, self.world_size))
+
+    @property
+    def sizes(self) -> list[int]:
+        return [view.size for view in self.views]
 
     @cached_property
     def samplers(self) -> list[ViewSampler]:
@@ -80,10 +85,11 @@ class Loader(ABC):
         steps = steps[start_step:, job.rank :: job.world_size]
         self._stop()
         self._running = running = self._load(epoch, steps)
-        for asked in steps:
-            if self._running is not running:
-                raise RuntimeError("This epoch's loader was closed, or has started another epoch.")
-            yield self._augment(epoch, asked, next(running))
+        with closing(running):
+            for asked in steps:
+                if self._running is not running:
+                    raise RuntimeError("The loader was closed, or has started another epoch.")
+                yield self._augment(epoch, asked, next(running))
 
     def close(self) -> None:
         """Release the workers and buffers."""

@@ -1,6 +1,6 @@
 """Small data sets, decoded once in a process and then kept in memory."""
 
-from contextlib import suppress
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,24 +11,20 @@ from torch import Tensor
 from dcfast_loaders.decode import Pixels
 from dcfast_loaders.errors import BadImageError
 from dcfast_loaders.split import Split
-from dcfast_loaders.stores import Store, spread
-from dcfast_loaders.workers import Workers
+from dcfast_loaders.stores import Store
+from dcfast_loaders.workers import parallel_map
 
 # A split is small if it is within both. Tiny ImageNet takes 1.2 GB and labelled STL-10 0.1 GB.
 SMALL_IMAGE_PIXELS = 128 * 128
 SMALL_SPLIT_BYTES = 2 * 2**30
 IMAGES_PER_TASK = 256
-PROBED_IMAGES = 64
 
 _decoded: WeakKeyDictionary[Store, dict[int, Pixels | str]] = WeakKeyDictionary()
 
 
 def mean_pixels(split: Split) -> float:
     """Estimate an image's area from a few headers."""
-    areas = []
-    for index in spread(len(split), PROBED_IMAGES):
-        with suppress(BadImageError):
-            areas.append(np.prod(split.store.extent(int(split.rows[index]))))
+    areas = [height * width for height, width in split.probe(split.store.extent)]
     return float(np.mean(areas)) if areas else 0.0
 
 
@@ -43,20 +39,11 @@ def load(split: Split, indices: NDArray[np.int64], workers: int) -> dict[int, Pi
     known = _decoded.setdefault(store, {})
     rows = split.rows[indices].tolist()
     missing = [row for row in rows if row not in known]
-    pool = Workers(
-        lambda part: {row: _pixels_or_fault(store, row) for row in part.tolist()},
-        min(workers, len(missing) // IMAGES_PER_TASK) if workers > 1 else 0,
-    )
-    try:
-        step = IMAGES_PER_TASK * pool.width
-        for start in range(0, len(missing) + step, step):
-            # One round stays in flight while the one before it is collected.
-            parts = np.array_split(np.array(missing[start : start + step], np.int64), pool.width)
-            pool.submit([(part,) for part in parts])
-            for part in pool.collect() if start else []:
-                known.update(part)
-    finally:
-        pool.close()
+    # One worker is no faster than none, and a few images are not worth a fork.
+    workers = min(workers, len(missing) // IMAGES_PER_TASK)
+    read = partial(_pixels_or_fault, store)
+    images = parallel_map(read, missing, workers if workers > 1 else 0, IMAGES_PER_TASK)
+    known.update(zip(missing, images, strict=True))
     found = {index: known[row] for index, row in zip(indices.tolist(), rows, strict=True)}
     split.report({index: fault for index, fault in found.items() if isinstance(fault, str)})
     return {index: image for index, image in found.items() if not isinstance(image, str)}

@@ -2,20 +2,25 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from dcfast_loaders.decode import Pixels
-from dcfast_loaders.errors import DataError
-from dcfast_loaders.stores import Names, Store
+from dcfast_loaders.errors import BadImageError, DataError
+from dcfast_loaders.stores import Names, Store, spread
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+PROBED_IMAGES = 64
 
 
 class Split:
@@ -41,14 +46,17 @@ class Split:
     @cached_property
     def names(self) -> Names:
         """Each sample's path."""
-        if np.array_equal(self.rows, np.arange(len(self.store.names))):
+        if self._is_whole():
             return self.store.names
         return Names(self.store.names[row] for row in self.rows.tolist())
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the samples and their order, but not when the data is moved or copied."""
-        return hashlib.sha256(self.store.digest() + self.rows.astype("<i8").tobytes()).hexdigest()
+        digest = self.store.digest()
+        if self._is_whole():
+            return digest.hex()
+        return hashlib.sha256(digest + self.rows.astype("<i8").tobytes()).hexdigest()
 
     def subset(self, indices: ArrayLike) -> "Split":
         """The samples at these positions, in this order."""
@@ -59,13 +67,15 @@ class Split:
         subset._named = self._named
         return subset
 
-    def pixels(self, index: int) -> Pixels:
-        """One sample as an array (height, width, 3)."""
-        return self.store.pixels(int(self.rows[index]))
-
     def read(self, index: int) -> torch.Tensor:
         """One sample as an upright RGB uint8 tensor (3, height, width)."""
-        return torch.from_numpy(self.pixels(index)).permute(2, 0, 1)
+        return torch.from_numpy(self.store.pixels(int(self.rows[index]))).permute(2, 0, 1)
+
+    def probe(self, ask: Callable[[int], T]) -> Iterator[T]:
+        """Put a question about a row of the store to a few readable samples, evenly spaced."""
+        for index in spread(len(self), PROBED_IMAGES):
+            with suppress(BadImageError):
+                yield ask(int(self.rows[index]))
 
     def report(self, faults: Mapping[int, str]) -> None:
         """Name each bad sample once, and stop when there are too many to be accidents."""
@@ -80,6 +90,9 @@ class Split:
                     f"Too many of the {total:,} images in {self.path} are bad: the limit is "
                     f"{limit:,}. Repair or remove them. {message}"
                 )
+
+    def _is_whole(self) -> bool:
+        return np.array_equal(self.rows, np.arange(len(self.store.names)))
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Names(Sequence[str]):
         if isinstance(row, range):
             return [self[each] for each in row]
         name = os.fsdecode(self.joined[self._ends[row - 1] + 1 if row else 0 : self._ends[row]])
-        return name if name.startswith("/") else self._prefix + name
+        return self._prefix + name
 
 
 class Store(ABC):
@@ -99,6 +99,32 @@ class ArrayStore(Store):
 
     def digest(self) -> bytes:
         return hashlib.sha256(np.ascontiguousarray(self.images).data).digest()
+
+
+class JoinedStore(Store):
+    """Several stores, end to end."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self.names = Names(name for store in stores for name in store.names)
+        self._stores = stores
+
+    def pixels(self, row: int) -> Pixels:
+        store, row = self._find(row)
+        return store.pixels(row)
+
+    def extent(self, row: int) -> tuple[int, int]:
+        store, row = self._find(row)
+        return store.extent(row)
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(b"".join(store.digest() for store in self._stores)).digest()
+
+    def _find(self, row: int) -> tuple[Store, int]:
+        for store in self._stores:
+            if row < len(store.names):
+                return store, row
+            row -= len(store.names)
+        raise IndexError(row)
 
 
 def spread(count: int, most: int) -> list[int]:

@@ -6,17 +6,20 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
+from itertools import chain
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from dcfast_loaders.errors import DataError
+
+T = TypeVar("T")
 
 PARENT_POLL_SECONDS = 0.1
 
@@ -90,6 +93,23 @@ class Workers:
             ) from None
 
 
+def parallel_map(
+    function: Callable[[int], T], items: list[int], workers: int, per_task: int
+) -> Generator[T, None, None]:
+    """Yield `function` of each item in order, with at most two rounds in memory."""
+    pool = Workers(lambda part: [function(item) for item in part], workers)
+    try:
+        for start in range(0, len(items), per_task * pool.width):
+            starts = range(start, start + per_task * pool.width, per_task)
+            pool.submit([(items[first : first + per_task],) for first in starts])
+            if pool.pending > 1:
+                yield from chain.from_iterable(pool.collect())
+        if pool.pending:
+            yield from chain.from_iterable(pool.collect())
+    finally:
+        pool.close()
+
+
 def _kill(processes: list[BaseProcess], pipes: list[Connection]) -> None:
     for process in processes:
         process.kill()
@@ -117,7 +137,7 @@ def _drop_inherited_files() -> None:
     """A lock on a file lasts for as long as any process holds its descriptor."""
     null = os.open(os.devnull, os.O_RDWR)
     for entry in list(Path("/dev/fd").iterdir()):
-        if int(entry.name) > 2 and entry.is_file():
+        if int(entry.name) > 2 and (entry.is_file() or entry.is_dir()):
             os.dup2(null, int(entry.name))
 
 

@@ -57,17 +57,20 @@ def augment(
 
 def _measure(images: Tensor | Sequence[Tensor]) -> tuple[Tensor, torch.device]:
     """Return each image's height and width, and the device that holds them all."""
-    if isinstance(images, Tensor):
-        kinds = {(images.dtype, images.ndim - 1, images.shape[1:2], images.device)}
-        extents = torch.tensor(images.shape[2:]).expand(len(images), -1)
-    else:
-        kinds = {(image.dtype, image.ndim, image.shape[:1], image.device) for image in images}
-        extents = torch.tensor([image.shape[-2:] for image in images])
-    if {kind[:3] for kind in kinds} != {(torch.uint8, 3, (3,))} or (extents < 1).any():
+    dense = isinstance(images, Tensor)
+    tensors = [images] if isinstance(images, Tensor) else images
+    if not tensors or not all(
+        tensor.dtype == torch.uint8
+        and tensor.ndim == 3 + dense
+        and tensor.shape[-3] == 3
+        and min(tensor.shape[-2:]) > 0
+        for tensor in tensors
+    ):
         raise ValueError("images must be a uint8 tensor (n, 3, h, w), or uint8 tensors (3, h, w)")
-    if len(kinds) > 1:
-        raise ValueError(f"images lie on several devices: {sorted(str(k[3]) for k in kinds)}")
-    return extents, kinds.pop()[3]
+    if len(devices := {tensor.device for tensor in tensors}) > 1:
+        raise ValueError(f"images lie on several devices: {sorted(map(str, devices))}")
+    extents = torch.tensor([tensor.shape[-2:] for tensor in tensors])
+    return extents.expand(len(images), 2), devices.pop()
 
 
 def _check_boxes(boxes: Tensor, extents: Tensor) -> None:

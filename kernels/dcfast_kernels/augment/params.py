@@ -1,5 +1,6 @@
 """What happens to each sample after its crop."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Literal, Self
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 Interpolation = Literal["bicubic", "bilinear"]
+# How far each filter reaches, in pixels.
+FILTER_SUPPORT = {"bicubic": 2, "bilinear": 1}
 
 # The columns of `ViewParams.jitter`, numbered as in torchvision's ColorJitter.
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
@@ -45,9 +48,6 @@ class ViewParams:
             solarize=torch.zeros(count, dtype=torch.bool),
         )
 
-    def __getitem__(self, rows: slice | Tensor) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
-
     def check(self, count: int) -> None:
         """Raise ValueError unless these are valid parameters for `count` images."""
         for field in fields(self):
@@ -66,6 +66,6 @@ class ViewParams:
             raise ValueError(f"params.sigma must lie between 0 and {MAX_SIGMA}")
 
 
-def blur_radius(sigma: Tensor) -> Tensor:
+def blur_radius(sigma: float) -> int:
     """The taps on each side of the centre. Beyond three sigmas lies under 0.3% of the weight."""
-    return (3 * sigma.float()).ceil()
+    return math.ceil(3 * sigma)

@@ -3,36 +3,53 @@
 import torch
 from torch import Tensor
 
-from dcfast_kernels.augment.params import LUMA, NEUTRAL_JITTER
+from dcfast_kernels.augment.params import LUMA, NEUTRAL_JITTER, ViewParams
+
+_IDLE = 4
+
+Turns = list[list[tuple[int, float]]]
+"""For each image, the operator and its amount at each of four turns."""
 
 
-def jitter(pixels: Tensor, amounts: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
-    """Adjust each image in its own order. Returns the images shuffled, and where each came from.
+def plan_jitter(params: ViewParams) -> Turns:
+    """Lists, because on a few dozen numbers Python is faster than a torch operator."""
+    return [
+        [(_IDLE if amounts[op] == NEUTRAL_JITTER[op] else op, amounts[op]) for op in order]
+        for amounts, order in zip(params.jitter.tolist(), params.order.tolist(), strict=True)
+    ]
 
-    At each of the four turns the images are sorted by the operator that is due, so an operator
-    runs in place on one slice and no image pays for another's work. `pixels` is overwritten.
+
+def jitter(pixels: Tensor, turns: Turns) -> Tensor:
+    """Adjust each image in its own order. `pixels` is overwritten.
+
+    At each turn the images are sorted by the operator that is due, so an operator runs in place
+    on one slice and no image pays for another's work.
     """
-    idle = len(_OPERATORS)
-    due = torch.where(amounts == torch.tensor(NEUTRAL_JITTER), idle, torch.arange(idle))
-    due, amounts = due.gather(1, order.long()), amounts.float().gather(1, order.long())
-    origin = torch.arange(len(pixels))
+    origin = list(range(len(turns)))
     for turn in range(4):
-        operators, shuffle = due[origin, turn].sort(stable=True)
-        counts = operators.bincount(minlength=idle + 1).tolist()
-        if max(counts) < len(pixels):
-            pixels, origin = pixels.index_select(0, shuffle.to(pixels.device)), origin[shuffle]
-        amount = amounts[origin, turn].view(-1, 1, 1, 1).to(pixels.device)
+        pixels, origin = _sort(pixels, origin, [plan[turn][0] for plan in turns])
+        due, amounts = zip(*(turns[image][turn] for image in origin), strict=True)
+        amount = pixels.new_tensor(amounts).view(-1, 1, 1, 1)
         start = 0
-        for operator, count in zip(_OPERATORS, counts, strict=False):
-            if count:
-                operator(pixels[start : start + count], amount[start : start + count])
-            start += count
-    return pixels, origin
+        for op, operator in enumerate((_brightness, _contrast, _saturation, _hue)):
+            if (stop := start + due.count(op)) > start:
+                operator(pixels[start:stop], amount[start:stop])
+            start = stop
+    return _sort(pixels, origin, list(range(len(turns))))[0]
 
 
 def luma(pixels: Tensor) -> Tensor:
-    red, green, blue = pixels.split(1, 1)
+    red, green, blue = pixels.chunk(3, 1)
     return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
+
+
+def _sort(pixels: Tensor, origin: list[int], keys: list[int]) -> tuple[Tensor, list[int]]:
+    """Sort by `keys`, which are indexed by each image's first place, as `origin` records it."""
+    held = [keys[image] for image in origin]
+    if held == sorted(held):
+        return pixels, origin
+    rows = sorted(range(len(held)), key=held.__getitem__)
+    return pixels.index_select(0, torch.tensor(rows).to(pixels.device)), [origin[r] for r in rows]
 
 
 def _brightness(pixels: Tensor, factor: Tensor) -> None:
@@ -55,7 +72,7 @@ def _hue(pixels: Tensor, shift: Tensor) -> None:
     A turn keeps a pixel's highest and lowest level. With the hue counted in sixths of a circle
     and multiplied by their difference, each channel is a clipped triangle wave of it.
     """
-    red, green, blue = pixels.split(1, 1)
+    red, green, blue = pixels.chunk(3, 1)
     high = torch.maximum(red, green).clamp_(min=blue)
     low = torch.minimum(red, green).clamp_(max=blue)
     chroma = high - low
@@ -65,6 +82,3 @@ def _hue(pixels: Tensor, shift: Tensor) -> None:
     offset = (6 * shift + shift.new_tensor([3.0, 1.0, 5.0]).view(3, 1, 1)).remainder_(6).sub_(3)
     torch.mul(chroma, offset, out=pixels).add_(hue).abs_().sub_(chroma, alpha=3).abs_()
     pixels.add_(foot).clamp_(low, high)
-
-
-_OPERATORS = (_brightness, _contrast, _saturation, _hue)

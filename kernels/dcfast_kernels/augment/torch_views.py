@@ -1,18 +1,24 @@
 """The whole augmentation in batched torch operators, for machines with no GPU."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from dcfast_kernels.augment.params import Interpolation, ViewParams, blur_radius
-from dcfast_kernels.augment.torch_color import jitter, luma
+from dcfast_kernels.augment.torch_color import jitter, luma, plan_jitter
 from dcfast_kernels.augment.torch_crop import resized_crops
 
 # A CPU makes some thirty passes over each pixel, so it takes as many as stay in its cache.
 CPU_CHUNK_PIXELS = 2**18
+# Past this side, sorting a few images by their next operator costs more than the calls it saves.
+MAX_CHUNKED_SIDE = 128
 
 
+@torch.inference_mode()  # Small operators spend much of their time on autograd's records.
 def render(
     images: Tensor | Sequence[Tensor],
     boxes: Tensor | None,
@@ -24,8 +30,14 @@ def render(
 ) -> None:
     """Fill `views`. `boxes` is None where `images` is a tensor of finished crops."""
     count, _, size, _ = views.shape
-    step = max(1, CPU_CHUNK_PIXELS // size**2) if views.is_cpu else count
+    step = count
+    if views.is_cpu:
+        step = CPU_CHUNK_PIXELS // size**2 if size <= MAX_CHUNKED_SIDE else 1
     gain, bias = views.new_tensor([scale, shift]).view(2, 3, 1, 1)
+    turns = plan_jitter(params)
+    flip, gray, sigma, solarize = (
+        column.tolist() for column in (params.flip, params.gray, params.sigma, params.solarize)
+    )
     for start in range(0, count, step):
         rows = slice(start, start + step)
         chunk = images[rows]
@@ -34,41 +46,48 @@ def render(
             pixels = chunk.to(torch.float32, memory_format=torch.contiguous_format)
         else:
             pixels = resized_crops(chunk, boxes[rows], size, interpolation)
-        pixels = _apply_effects(pixels, params[rows]).mul_(gain).add_(bias)
-        torch.stack(pixels.unbind(1), -1, out=views[rows].permute(0, 2, 3, 1))
+        pixels = _where(flip[rows], pixels, lambda chosen: chosen.flip(-1))
+        pixels = jitter(pixels, turns[rows])
+        pixels = _where(gray[rows], pixels, lambda chosen: luma(chosen).repeat(1, 3, 1, 1))
+        pixels = _where(sigma[rows], pixels, partial(_blur, sigmas=[s for s in sigma[rows] if s]))
+        pixels = _where(solarize[rows], pixels, lambda chosen: chosen.clamp_(max=255 - chosen))
+        views[rows] = pixels.mul_(gain).add_(bias)
 
 
-def _apply_effects(pixels: Tensor, params: ViewParams) -> Tensor:
-    _update(pixels, params.flip, lambda chosen: chosen.flip(-1))
-    pixels, origin = jitter(pixels, params.jitter, params.order)
-    if len(pixels) > 1:
-        pixels = pixels.index_select(0, origin.argsort().to(pixels.device))
-    _update(pixels, params.gray, lambda chosen: luma(chosen).expand_as(chosen))
-    blurred = params.sigma > 0
-    _update(pixels, blurred, lambda chosen: _blur(chosen, params.sigma[blurred]))
-    _update(pixels, params.solarize, lambda chosen: torch.minimum(chosen, 255 - chosen))
-    return pixels
-
-
-def _update(pixels: Tensor, chosen: Tensor, change: Callable[[Tensor], Tensor]) -> None:
-    rows = chosen.nonzero()[:, 0].to(pixels.device)
-    if len(rows):
+def _where(chosen: Sequence[float], pixels: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    if all(chosen):
+        return change(pixels)
+    if any(chosen):
+        rows = torch.tensor([row for row, on in enumerate(chosen) if on]).to(pixels.device)
         pixels.index_copy_(0, rows, change(pixels.index_select(0, rows)))
-
-
-def _blur(pixels: Tensor, sigma: Tensor) -> Tensor:
-    radii = blur_radius(sigma)
-    radius, size = int(radii.max()), pixels.shape[-1]
-    taps = torch.arange(-radius, radius + 1, dtype=torch.float64)[:, None]
-    weights = (-0.5 * (taps / sigma) ** 2).exp() * (taps.abs() <= radii)
-    weights = (weights / weights.sum(0)).to(pixels)[..., None, None, None]
-    # Mirrored edges. Unlike torch's own padding, this allows a radius past the image's side.
-    last = size - 1
-    mirror = last - (torch.arange(-radius, size + radius) % max(2 * last, 1) - last).abs()
-    for _ in range(2):
-        padded = pixels.index_select(2, mirror.to(pixels.device))
-        pixels = padded[:, :, :size] * weights[0]
-        for tap in range(1, len(weights)):
-            pixels.addcmul_(padded[:, :, tap : tap + size], weights[tap])
-        pixels = pixels.mT.contiguous()
     return pixels
+
+
+def _blur(pixels: Tensor, sigmas: list[float]) -> Tensor:
+    """A row is a weighted sum of its neighbours, which `embedding_bag` takes in a single pass."""
+    count, size, radius = len(sigmas), pixels.shape[-1], blur_radius(max(sigmas))
+    neighbours = _neighbours(3 * count, size, radius, pixels.device)
+    weights = pixels.new_tensor([_gaussian(sigma, radius) for sigma in sigmas])
+    weights = weights[:, None].expand(-1, 3 * size, -1).reshape(neighbours.shape)
+    for _ in range(2):
+        lines = pixels.reshape(-1, size)
+        lines = embedding_bag(neighbours, lines, mode="sum", per_sample_weights=weights)
+        pixels = lines.view(count, 3, size, size).mT
+    return pixels
+
+
+def _gaussian(sigma: float, radius: int) -> list[float]:
+    """Zero past this sigma's own radius, so that a wider blur in the batch changes nothing."""
+    own = blur_radius(sigma)
+    bell = [math.exp(-0.5 * (tap / sigma) ** 2) for tap in range(-own, own + 1)]
+    total, padding = sum(bell), [0.0] * (radius - own)
+    return padding + [weight / total for weight in bell] + padding
+
+
+@lru_cache(maxsize=32)
+def _neighbours(planes: int, size: int, radius: int, device: torch.device) -> Tensor:
+    """The rows within `radius` of each row in a stack of planes, mirrored at a plane's edges."""
+    last = size - 1
+    near = torch.arange(size)[:, None] + torch.arange(-radius, radius + 1)
+    mirrored = last - (near % max(2 * last, 1) - last).abs()
+    return (torch.arange(planes)[:, None, None] * size + mirrored).flatten(0, 1).to(device)

@@ -4,6 +4,7 @@ from collections.abc import Generator
 from functools import partial
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -22,8 +23,7 @@ class FolderLoader(Loader):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        sizes = [view.size for view in job.views]
-        self._pool = CropPool(job.split, partial(_fill, job), sizes, job.rows, job.workers)
+        self._pool = CropPool(job.split, partial(fill, job), job.sizes, job.rows, job.workers)
 
     def _load(self, epoch: int, steps: NDArray[np.int64]) -> Generator[Loaded, None, None]:
         for indices, crops in self._pool.run(steps, epoch):
@@ -34,9 +34,18 @@ class FolderLoader(Loader):
         self._pool.close()
 
 
-def _fill(
+def crop_alone(job: Job, asked: int, epoch: int) -> tuple[int, list[Tensor]]:
+    """Crop, in this process, a sample that DALI or FFCV could not: (1, size, size, 3) a view."""
+    crops = [torch.empty(1, size, size, 3, dtype=torch.uint8) for size in job.sizes]
+    (index,), faults = fill(job, [c.permute(0, 3, 1, 2) for c in crops], np.array([asked]), epoch)
+    job.split.report(faults)
+    return index, crops
+
+
+def fill(
     job: Job, crops: list[Tensor], asked: NDArray[np.int64], epoch: int
 ) -> tuple[list[int], dict[int, str]]:
+    """Write the crops of each view. Return the index read for each row, and the bad samples."""
     read: list[int] = []
     faults: dict[int, str] = {}
     while (start := len(read)) < len(asked):

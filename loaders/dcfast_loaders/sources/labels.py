@@ -1,15 +1,21 @@
 """Turn class names into numbers, so that labels follow names in every split."""
 
+import logging
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.stores import Store
+
+logger = logging.getLogger(__name__)
+
+TRAIN_NAMES = ("train", "training")
+# In order of preference.
+VAL_NAMES = ("val", "valid", "validation", "test", "testing")
 
 
 @dataclass(frozen=True)
@@ -21,57 +27,54 @@ class Found:
     classes: Sequence[str] | None
 
 
-def build_dataset(train: Found, val: Found | None, order: Sequence[str] | None = None) -> Dataset:
-    """Number the classes in `order`, or else in the sorted order of the training split's."""
-    if train.classes is None:
-        unlabelled = Split(val.path, val.store) if val else None
-        return Dataset(Split(train.path, train.store), unlabelled, ())
-    classes = tuple(order or _sorted(set(train.classes)))
-    return Dataset(_number(train, classes), _number(val, classes) if val else None, classes)
+class ClassIndex:
+    """Finds a class by name, and by any letter case or Unicode form that fits only one."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        spellings = Counter(map(_fold, classes))
+        self._exact = {name: number for number, name in enumerate(classes)}
+        self._loose = {_fold(n): i for n, i in self._exact.items() if spellings[_fold(n)] == 1}
+        self.lookalikes = [name for name in classes if spellings[_fold(name)] > 1]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._exact or _fold(name) in self._loose
+
+    def numbers(self, names: Sequence[str], source: Path) -> list[int]:
+        if unknown := sorted(name for name in set(names) if name not in self):
+            more = f" and {len(unknown) - 5} more" if len(unknown) > 5 else ""
+            raise DataError(
+                f"{source} has classes that the training images lack: "
+                f"{', '.join(repr(name[:80]) for name in unknown[:5])}{more}."
+            )
+        return [self._exact[n] if n in self._exact else self._loose[_fold(n)] for n in names]
 
 
-def keep_classes(dataset: Dataset, wanted: Sequence[str], source: Path) -> Dataset:
-    """Keep the classes that the file `source` lists, numbered in the data set's own order."""
-    if not dataset.classes:
-        raise DataError(f"{source} lists classes, but {dataset.train.path} has no labels.")
-    kept = sorted(set(_look_up(wanted, dataset.classes, source).values()))
-    renumber = np.full(len(dataset.classes), -1)
-    renumber[kept] = np.arange(len(kept))
+def build_dataset(train: Found, held_out: Iterable[Found]) -> Dataset:
+    """Number the classes, and validate on the first held-out split that has labels."""
+    classes = _sorted(set(train.classes or ()))
+    val = None
+    for candidate in held_out:
+        if candidate.classes or len(classes) < 2:
+            val = candidate
+            break
+        logger.warning("%s has held-out images without labels. They are not used.", candidate.path)
+    # A folder or an id for each image is no labelling, unless another split shares the names.
+    if len(classes) < 2 or (len(classes) == len(train.store.names) and val is None):
+        return Dataset(Split(train.path, train.store), val and Split(val.path, val.store), ())
+    index = ClassIndex(classes)
+    if index.lookalikes:
+        logger.warning("%s: %s count as different classes.", train.path, index.lookalikes[:4])
 
-    def narrow(split: Split) -> Split:
-        labels = renumber[split.labels]
-        return Split(split.path, split.store, labels).subset(np.flatnonzero(labels >= 0))
+    def number(found: Found) -> Split:
+        return Split(found.path, found.store, index.numbers(found.classes or (), found.path))
 
-    val = narrow(dataset.val) if dataset.val else None
-    return Dataset(narrow(dataset.train), val or None, tuple(dataset.classes[i] for i in kept))
+    return Dataset(number(train), number(val) if val else None, tuple(classes))
 
 
 def _sorted(names: set[str]) -> list[str]:
     """Sort as torchvision does, except that the classes 0 to n - 1 keep their own numbers."""
     numbers = [str(number) for number in range(len(names))]
     return numbers if names == set(numbers) else sorted(names)
-
-
-def _number(found: Found, classes: Sequence[str]) -> Split:
-    assert found.classes is not None
-    numbers = _look_up(found.classes, classes, found.path)
-    return Split(found.path, found.store, [numbers[name] for name in found.classes])
-
-
-def _look_up(names: Sequence[str], classes: Sequence[str], source: Path) -> dict[str, int]:
-    """Match exactly, or else regardless of letter case and Unicode form if one class fits."""
-    exact = {name: number for number, name in enumerate(classes)}
-    loose: dict[str, list[int]] = {}
-    for name, number in exact.items():
-        loose.setdefault(_fold(name), []).append(number)
-    matches = {n: [exact[n]] if n in exact else loose.get(_fold(n), []) for n in set(names)}
-    if unknown := sorted(name for name, numbers in matches.items() if len(numbers) != 1):
-        more = f" and {len(unknown) - 5} more" if len(unknown) > 5 else ""
-        raise DataError(
-            f"{source} has classes that the training images lack: "
-            f"{', '.join(map(repr, unknown[:5]))}{more}."
-        )
-    return {name: numbers[0] for name, numbers in matches.items()}
 
 
 def _fold(name: str) -> str:

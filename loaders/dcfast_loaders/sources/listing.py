@@ -35,6 +35,11 @@ def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in CLUTTER
 
 
+def subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        return sorted(folder / e.name for e in entries if e.is_dir() and not is_clutter(e.name))
+
+
 def list_images(root: Path) -> list[str]:
     """Return the images' paths relative to `root`, in an order that depends on names alone."""
     real = root.resolve()
@@ -46,15 +51,12 @@ def list_images(root: Path) -> list[str]:
     stack = [("", frozenset(_stamp(parent.stat())[:2] for parent in real.parents))]
     while stack:
         prefix, above = stack.pop()
-        try:
-            stamp = _stamp((root / prefix).stat())
-            if stamp[:2] in above:
-                continue
-            entry = known.get(prefix)
-            if entry is None or entry[0] != list(stamp[1:]):
-                entry = _scan(root / prefix, stamp)
-        except OSError as error:
-            raise DataError(f"Cannot list {root / prefix}: {error.strerror}.") from error
+        stamp = _stamp((root / prefix).stat())
+        if stamp[:2] in above:
+            continue
+        entry = known.get(prefix)
+        if entry is None or entry[0] != list(stamp[1:]):
+            entry = _scan(root / prefix, stamp)
         seen[prefix] = entry
         names += [prefix + name for name in entry[1]]
         stack += [(f"{prefix}{name}/", above | {stamp[:2]}) for name in reversed(entry[2])]

@@ -1,0 +1,1 @@
+"""Packed data: FFCV files, and a manifest that says what they hold."""

@@ -1,0 +1,75 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from support.triton_compile import TARGETS, compile_launches, recorded_launches
+
+from dcfast_kernels.augment import ViewParams, augment
+
+IMAGES = torch.zeros(2, 3, 8, 10, dtype=torch.uint8)
+NEUTRAL = ViewParams.neutral(2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"images": IMAGES.float()}, "uint8"),
+        ({"images": IMAGES[:, :1]}, "uint8 tensor"),
+        ({"images": IMAGES[0]}, "uint8 tensor"),
+        ({"images": [IMAGES[0], IMAGES[0, 0]]}, "uint8 tensor"),
+        ({"images": [IMAGES[0], IMAGES[0].to("meta")]}, "several devices"),
+        ({"boxes": torch.tensor([[0, 0, 8, 10], [1, 0, 8, 10]])}, "leaves image 1"),
+        ({"boxes": torch.tensor([[0, -1, 8, 10], [0, 0, 8, 10]])}, "leaves image 0"),
+        ({"boxes": torch.tensor([[0, 0, 0, 10], [0, 0, 8, 10]])}, "empty"),
+        ({"boxes": torch.ones(2, 4)}, "integer"),
+        ({"params": ViewParams.neutral(3)}, r"shape \(2,\)"),
+        ({"params": replace(NEUTRAL, order=NEUTRAL.order * 0)}, "permutation"),
+        ({"params": replace(NEUTRAL, jitter=NEUTRAL.jitter + 1)}, "hue"),
+        ({"params": replace(NEUTRAL, sigma=NEUTRAL.sigma + 9)}, "sigma"),
+        ({"size": 0}, "size"),
+        ({"std": (1, 0, 1)}, "std"),
+        ({"interpolation": "nearest"}, "bicubic or bilinear"),
+        ({"backend": "cuda"}, "auto, triton or torch"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        augment(**{"images": IMAGES, "params": NEUTRAL, "size": 4, **changes})
+
+
+def test_views_are_channels_last_and_can_be_trained_on():
+    views = augment(IMAGES, NEUTRAL, size=4)
+    assert views.is_contiguous(memory_format=torch.channels_last)
+    torch.nn.Conv2d(3, 1, 1)(views).sum().backward()
+
+
+def test_an_empty_batch_gives_no_views():
+    assert augment(IMAGES[:0], ViewParams.neutral(0), size=4).shape == (0, 3, 4, 4)
+
+
+def test_importing_needs_only_torch():
+    code = (
+        "import sys, torch; before = set(sys.modules); import dcfast_kernels.augment;"
+        "new = {name.split('.')[0] for name in set(sys.modules) - before};"
+        "print(sorted(new & {'triton', 'torchvision', 'PIL', 'dcfast', 'dcfast_loaders'}))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_view_takes_two_launches_that_compile_for_real_gpus(device):
+    small = torch.zeros(2, 3, 32, 32, dtype=torch.uint8, device=device)
+    crops = torch.zeros(2, 224, 224, 3, dtype=torch.uint8, device=device).permute(0, 3, 1, 2)
+    boxes = torch.tensor([[1, 1, 20, 20]] * 2)
+    with recorded_launches() as launches:
+        for mode in ("bicubic", "bilinear"):
+            augment(small, NEUTRAL, size=32, boxes=boxes, interpolation=mode, backend="triton")
+        augment(crops, replace(NEUTRAL, sigma=NEUTRAL.sigma + 2), size=224, backend="triton")
+    assert len(launches) == 6
+    compiled = compile_launches(launches, ["sm_80", "sm_90"])
+    assert len(compiled) == 10
+    for kernel in compiled:
+        assert kernel.shared_bytes <= TARGETS[kernel.target].shared_limit
+        assert kernel.spilled_bytes == 0
+        assert kernel.uses_tensor_cores == kernel.launch.kwargs.get("BLUR", False)

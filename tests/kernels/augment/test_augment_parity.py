@@ -1,0 +1,181 @@
+"""Both back ends against torchvision, at fixed parameters."""
+
+from dataclasses import fields, replace
+from itertools import permutations
+
+import pytest
+import torch
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional as tv
+
+from dcfast_kernels.augment import MAX_SIGMA, ViewParams, augment, resized_crop
+
+ADJUSTMENTS = [tv.adjust_brightness, tv.adjust_contrast, tv.adjust_saturation, tv.adjust_hue]
+# Sides that are no multiple of a tile, and span two.
+SIDE = 37
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+@pytest.fixture(params=["torch", "triton"])
+def run(request, device):
+    """`augment` on this back end, in levels from 0 to 255 on the CPU."""
+
+    def run(images, params=None, **options):
+        params = params or ViewParams.neutral(len(images))
+        moved = images.to(device) if torch.is_tensor(images) else [i.to(device) for i in images]
+        return 255 * augment(moved, params, backend=request.param, **options).cpu()
+
+    return run
+
+
+def noise(*shape):
+    """The hardest input for a filter, with every hue and every kind of clipping."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randint(0, 256, shape, dtype=torch.uint8, generator=generator)
+
+
+def mixed_params(count):
+    generator = torch.Generator().manual_seed(count)
+    draw = torch.rand(count, 13, generator=generator)
+    return ViewParams(
+        flip=draw[:, 0] < 0.5,
+        jitter=torch.tensor([1.0, 1, 1, 0]) + (draw[:, 1:5] - 0.5) * (draw[:, 12:] < 0.8),
+        order=draw[:, 5:9].argsort(1),
+        gray=draw[:, 9] < 0.3,
+        sigma=(3 * draw[:, 10] - 1).clamp(min=0),
+        solarize=draw[:, 11] < 0.3,
+    )
+
+
+def rows_of(params, rows):
+    return ViewParams(*(getattr(params, field.name)[rows] for field in fields(params)))
+
+
+def torchvision_effects(images, params):
+    views = []
+    for row, image in enumerate(images):
+        image = tv.hflip(image) if params.flip[row] else image
+        for op in params.order[row].tolist():
+            image = ADJUSTMENTS[op](image, params.jitter[row, op].item())
+        image = tv.rgb_to_grayscale(image, 3) if params.gray[row] else image
+        if sigma := params.sigma[row].item():
+            image = tv.gaussian_blur(image, 23 if sigma <= 3 else 65, sigma)
+        threshold = 0.5 if image.is_floating_point() else 128
+        views.append(tv.solarize(image, threshold) if params.solarize[row] else image)
+    return torch.stack(views)
+
+
+def torchvision_crops(images, boxes, size, interpolation="bicubic"):
+    mode = InterpolationMode(interpolation)
+    pairs = zip(images, boxes.tolist(), strict=True)
+    return torch.stack([tv.resized_crop(image, *box, [size, size], mode) for image, box in pairs])
+
+
+def errors(ours, theirs):
+    """Each sample's mean error in levels."""
+    return (ours - theirs.float()).abs().mean((1, 2, 3))
+
+
+def one_jitter(op, *amounts):
+    jitter = ViewParams.neutral(len(amounts)).jitter
+    jitter[:, op] = torch.tensor(amounts)
+    return {"jitter": jitter}
+
+
+OPERATORS = {
+    "flip": {"flip": torch.tensor([True, False])},
+    "brightness": one_jitter(0, 0.0, 0.6, 1.4),
+    "contrast": one_jitter(1, 0.2, 0.6, 1.4),
+    "saturation": one_jitter(2, 0.0, 0.8, 1.9),
+    "hue": one_jitter(3, -0.5, -0.3, -0.1, 0.05, 0.2, 0.4, 0.5),
+    "gray": {"gray": torch.tensor([False, True])},
+    "blur": {"sigma": torch.tensor([0.1, 0.0, 0.66, 2.0])},
+    "widest_blur": {"sigma": torch.tensor([MAX_SIGMA])},
+    "solarize": {"solarize": torch.tensor([True, False])},
+}
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_each_operator_matches_torchvision(run, operator):
+    (values,) = OPERATORS[operator].values()
+    params = replace(ViewParams.neutral(len(values)), **OPERATORS[operator])
+    images = noise(len(values), 3, SIDE, SIDE)
+    images[:, :, :3] = images[:, :1, :3]  # Gray pixels have no hue.
+    ours = run(images, params, size=SIDE)
+    assert errors(ours, torchvision_effects(images, params)).max() < 1
+    # On uint8 torchvision rounds down at every step. On floats it shows the definition itself.
+    worst = (ours - 255 * torchvision_effects(images / 255, params)).abs().max()
+    assert worst < (0.5 if "blur" in operator else 1e-3)
+
+
+def test_jitter_follows_each_samples_order(run):
+    images = noise(1, 3, 9, 9).expand(24, -1, -1, -1)
+    params = replace(
+        ViewParams.neutral(24),
+        jitter=torch.tensor([1.4, 1.3, 0.5, 0.1]).expand(24, -1),
+        order=torch.tensor(list(permutations(range(4)))),
+    )
+    expected = 255 * torchvision_effects(images / 255, params)
+    assert errors(expected[1:], expected[0]).max() > 2
+    assert (run(images, params, size=9) - expected).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
+@pytest.mark.parametrize(
+    ("height", "width", "size"), [(32, 32, 32), (21, 50, 35), (90, 75, 17), (40, 30, 67)]
+)
+def test_resized_crop_matches_torchvision(run, interpolation, height, width, size):
+    boxes = torch.tensor([[0, 0, height, width], [3, 5, 17, 23], [height - 1, width - 2, 1, 2]])
+    images = noise(len(boxes), 3, height, width)
+    ours = run(images, size=size, boxes=boxes, interpolation=interpolation)
+    assert errors(ours, torchvision_crops(images, boxes, size, interpolation)).max() < 0.25
+
+
+def test_one_resized_crop_matches_torchvision(device):
+    images, boxes = noise(1, 3, 50, 70), torch.tensor([[3, 5, 40, 60]])
+    ours = resized_crop(images[0].to(device), boxes[0].tolist(), 33, "bicubic")
+    assert errors(ours[None].cpu(), torchvision_crops(images, boxes, 33)).max() < 1
+
+
+@pytest.mark.parametrize("size", [20, 70])
+def test_a_whole_view_of_mixed_sizes_matches_torchvision(run, size):
+    images = [noise(3, 30 + 7 * row, 64 - 5 * row) for row in range(4)]
+    boxes = torch.tensor([[row, 2, 28, 30 + row] for row in range(4)])
+    params, mean, std = mixed_params(4), (0.4, 0.5, 0.6), (0.2, 0.25, 0.3)
+    expected = torchvision_effects(torchvision_crops(images, boxes, size) / 255, params)
+    ours = run(images, params, size=size, boxes=boxes, mean=mean, std=std)
+    difference = ours - 255 * tv.normalize(expected, mean, std)
+    assert errors(difference * torch.tensor(std).view(3, 1, 1), torch.zeros(1)).max() < 0.25
+
+
+@pytest.mark.parametrize("side", [16, 19])
+def test_a_sample_does_not_depend_on_its_batch(run, side):
+    images, params = noise(9, 3, 24, 24), mixed_params(9)
+    boxes = torch.tensor([[row, 1, 15, 14 + row] for row in range(9)])
+    whole = run(images, params, size=side, boxes=boxes)
+    for rows in (slice(1, None, 3), slice(2, 3)):
+        part = run(images[rows], rows_of(params, rows), size=side, boxes=boxes[rows])
+        assert torch.allclose(part, whole[rows], rtol=0, atol=0.1)
+
+
+def test_strides_do_not_matter_and_the_input_is_kept(run):
+    images, params = noise(4, 12, 24, 3).permute(0, 3, 1, 2)[::2, :, :, ::2], mixed_params(2)
+    before = images.clone(memory_format=torch.contiguous_format)
+    for size in (12, 10):
+        assert torch.equal(run(images, params, size=size), run(before, params, size=size))
+    assert torch.equal(images, before)
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_a_blur_wider_than_the_view_keeps_a_flat_image(run, size):
+    params = replace(ViewParams.neutral(1), sigma=torch.tensor([2.0]))
+    view = run(torch.full((1, 3, 1, 1), 200, dtype=torch.uint8), params, size=size)
+    assert (view - 200).abs().max() < 0.2
+
+
+def test_autocast_changes_nothing(run, device):
+    images, params = noise(5, 3, 16, 16), mixed_params(5)
+    with torch.autocast(device.type, torch.bfloat16):
+        inside = run(images, params, size=12)
+    assert torch.equal(inside, run(images, params, size=12))
