@@ -23,6 +23,8 @@ class Plan:
     log_every: int
     zero_stage: int = 0
     stop_after_steps: int = 0
+    decay_to: float = 0.0
+    """Above 0, the rate falls exponentially to this share of its peak, in place of the cosine."""
 
     @property
     def last_step(self) -> int:

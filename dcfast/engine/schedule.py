@@ -13,4 +13,6 @@ def learning_rate(plan: Plan, step: int) -> float:
     warmup = min(plan.warmup_steps, plan.total_steps // 2)
     if step < warmup:
         return peak * (step + 1) / warmup
+    if plan.decay_to:
+        return peak * plan.decay_to ** ((step - warmup) / max(1, plan.total_steps - warmup - 1))
     return peak * (1 + math.cos(math.pi * (step - warmup) / (plan.total_steps - warmup))) / 2
