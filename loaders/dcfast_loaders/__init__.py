@@ -6,6 +6,7 @@ from dcfast_loaders.errors import DataError
 from dcfast_loaders.loader import Loader
 from dcfast_loaders.packing.writing import pack
 from dcfast_loaders.plain import plain_batches
+from dcfast_loaders.sheet import draw_sheet
 from dcfast_loaders.sources import open_dataset, open_images
 from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.views import ViewSpec
@@ -17,6 +18,7 @@ __all__ = [
     "Loader",
     "Split",
     "ViewSpec",
+    "draw_sheet",
     "make_loader",
     "open_dataset",
     "open_images",

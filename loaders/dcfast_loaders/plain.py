@@ -6,9 +6,8 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
 
-from dcfast_kernels.augment import ViewParams, augment
+from dcfast_kernels.augment import ViewParams, augment, resized_crop
 from dcfast_loaders import memory
 from dcfast_loaders.batch import Batch, to_device
 from dcfast_loaders.crop_pool import CropPool, Indices
@@ -16,7 +15,7 @@ from dcfast_loaders.errors import BadImageError
 from dcfast_loaders.split import Split
 from dcfast_loaders.workers import default_workers
 
-# A sliver's ends are cut off before it is enlarged: its centre crop is the same, and far cheaper.
+# A sliver's ends are cut off before it is enlarged: its centre stays, and memory is saved.
 MAX_ASPECT = 16
 
 
@@ -58,14 +57,16 @@ def centre_crop(image: Tensor, size: int, short_side: int) -> Tensor:
     if image.shape[1:] == (size, size) and short_side == size:
         return image
     short = min(image.shape[1:])
-    image = _centre(image, *(min(side, MAX_ASPECT * short) for side in image.shape[1:]))
-    resized = [short_side * side // short for side in image.shape[1:]]
-    return _centre(interpolate(image[None], resized, mode="bicubic", antialias=True)[0], size, size)
+    height, width = (min(side, MAX_ASPECT * short) for side in image.shape[1:])
+    box = (*_centred(image, height, width), height, width)
+    resized = (short_side * height // short, short_side * width // short)
+    image = resized_crop(image, box, resized, "bicubic")
+    top, left = _centred(image, size, size)
+    return image[:, top : top + size, left : left + size]
 
 
-def _centre(image: Tensor, height: int, width: int) -> Tensor:
-    top, left = round((image.shape[1] - height) / 2), round((image.shape[2] - width) / 2)
-    return image[:, top : top + height, left : left + width]
+def _centred(image: Tensor, height: int, width: int) -> tuple[int, int]:
+    return round((image.shape[1] - height) / 2), round((image.shape[2] - width) / 2)
 
 
 def _from_memory(

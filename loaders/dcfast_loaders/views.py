@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from dcfast_kernels.augment import Interpolation, ViewParams
+from dcfast_kernels.augment import MAX_SIGMA, Interpolation, ViewParams
+from dcfast_loaders.errors import DataError
 from dcfast_loaders.randomness import CROP, EFFECTS, uniform
 
 # The range of aspect ratios and the number of tries in torchvision's RandomResizedCrop.
@@ -32,6 +33,10 @@ class ViewSpec:
     blur: float = 0.0
     blur_sigma: tuple[float, float] = (0.1, 2.0)
     solarize: float = 0.0
+
+    def __post_init__(self) -> None:
+        if max(self.blur_sigma) > MAX_SIGMA:
+            raise DataError(f"blur_sigma is {self.blur_sigma}, but may not exceed {MAX_SIGMA}.")
 
 
 @dataclass(frozen=True)

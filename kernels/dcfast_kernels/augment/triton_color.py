@@ -1,5 +1,9 @@
 """Colour jitter on tiles held in registers, and the layout of the table that drives it."""
 
+# Triton reads annotations as types of its own, so its functions go without.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,9 @@
 """The first pass: resize each crop to uint8, and sum the luma that contrast will blend with."""
 
+# Triton reads annotations as types of its own, so its functions go without.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,9 @@
 """The second pass: flip, jitter, gray, blur, solarise and normalise, from uint8 to the view."""
 
+# Triton reads annotations as types of its own, so its functions go without.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -4,6 +4,9 @@ One file that DALI cannot read ends its pipeline, and its decoders differ from P
 kinds of image. So workers read each header first, and crop whatever is not a plain JPEG themselves.
 """
 
+# DALI makes its operators and constants when it is imported, where mypy cannot see them.
+# mypy: disable-error-code="attr-defined"
+
 import logging
 import os
 from collections import deque
@@ -162,16 +165,16 @@ def _build(job: Job) -> Any:
             adjust_orientation=False,
             jpeg_fancy_upsampling=True,  # As libjpeg does.
         )
-        crops = [
-            fn.resize(
-                # Resizing a region instead would let the filter see past the box's edge.
-                fn.slice(images, start=boxes[view, :2], shape=boxes[view, 2:], axes=[0, 1]),
-                size=[spec.size, spec.size],
-                interp_type=FILTERS[spec.interpolation],
-                antialias=True,
-            )
-            for view, spec in enumerate(job.views)
-        ]
+        crops = []
+        for view, spec in enumerate(job.views):
+            # Resizing a region instead would let the filter see past the box's edge.
+            crop = fn.slice(images, start=boxes[view, :2], shape=boxes[view, 2:], axes=[0, 1])
+            # One direction at a time, to round between them as the other loaders do.
+            for side in ({"resize_x": spec.size}, {"resize_y": spec.size}):
+                crop = fn.resize(
+                    crop, **side, mode="stretch", interp_type=FILTERS[spec.interpolation]
+                )
+            crops.append(crop)
         pipeline.set_outputs(*crops)
     pipeline.build()
     return pipeline

@@ -9,6 +9,7 @@ import numba
 import numpy as np
 import torch
 from ffcv.loader.epoch_iterator import EpochIterator
+from ffcv.memory_managers import OSCacheManager
 from ffcv.pipeline import PipelineSpec
 from numpy.typing import NDArray
 
@@ -20,8 +21,21 @@ from dcfast_loaders.loader import Job, Loaded, Loader
 from dcfast_loaders.packing.reading import PackStore
 
 BATCHES_AHEAD = 1
+# Asking Numba for more is an error.
+NUMBA_THREADS = vars(numba.config)["NUMBA_NUM_THREADS"]
 # Boxes are drawn for this many samples at a time, to bound the memory that the draws take.
 PLAN_ROWS = 2**14
+
+
+@numba.njit(nogil=True)
+def _read_allocation(start: int, storage: tuple) -> NDArray:
+    file, starts, sizes = storage
+    return file[start : start + sizes[np.searchsorted(starts, start)]]
+
+
+# FFCV's own version changes a type that Numba shares across the process. Functions compiled for
+# that type can then no longer be found, and a second loader fails with a KeyError.
+OSCacheManager.compile_reader = lambda _: _read_allocation
 
 
 class FfcvLoader(Loader):
@@ -35,7 +49,7 @@ class FfcvLoader(Loader):
         self._loader = ffcv.Loader(
             str(self._file.path),
             job.rows,
-            num_workers=min(max(1, job.workers), numba.config.NUMBA_NUM_THREADS),  # type: ignore[attr-defined]
+            num_workers=min(max(1, job.workers), NUMBA_THREADS),
             os_cache=True,
             seed=0,  # Unused, but without one FFCV draws from NumPy's global generator.
             pipelines={"image": PipelineSpec("image", BoxDecoder(job.views)), "label": None},

@@ -52,8 +52,8 @@ class BoxDecoder(Operation):
                 out[row, -1] = _crop_views(
                     read(field["data_ptr"], storage),
                     field["mode"] == JPEG,
-                    np.int64(field["height"]),
-                    np.int64(field["width"]),
+                    field["height"],
+                    field["width"],
                     order[row],
                     sizes,
                     supports,
@@ -76,6 +76,7 @@ def _crop_views(
     supports: NDArray,
     out: NDArray,
 ) -> bool:
+    height, width = np.int64(height), np.int64(width)  # type: ignore[assignment]
     if height * width == 0 or not (is_jpeg or len(data) == height * width * 3):
         return False
     pixels = np.empty(height * width * 3, np.uint8) if is_jpeg else data

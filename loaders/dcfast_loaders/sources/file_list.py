@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import unicodedata
 from pathlib import Path
 
 from dcfast_loaders.errors import DataError
@@ -33,8 +34,7 @@ def open_list(path: Path) -> Dataset:
         if labels and any(labels[row] for row in rows):
             if blank := [table.lines[row] for row in rows if not labels[row]]:
                 raise DataError(f"{path}, line {blank[0]}: no label, though other images have one.")
-            # A column of whole numbers often comes back from a spreadsheet or pandas as 3.0.
-            classes = [re.sub(r"^(\d+)[.,]0+$", r"\1", labels[row]) for row in rows]
+            classes = [_class_name(labels[row]) for row in rows]
         return Found(path, _store(path, [paths[row] for row in rows]), classes)
 
     if split_column is None:
@@ -58,12 +58,18 @@ def listed_images(path: Path) -> FileStore:
     return _store(path, table.column(table.path_column))
 
 
+def _class_name(cell: str) -> str:
+    name = " ".join(unicodedata.normalize("NFKC", cell).split())
+    # A column of whole numbers often comes back from a spreadsheet or pandas as 3.0.
+    return re.sub(r"^(\d+)[.,]00?$", r"\1", name)
+
+
 def _store(path: Path, cells: list[str]) -> FileStore:
     """Names are kept below their common folder, so that a move does not change the fingerprint."""
     folder = "" if path.parent == Path() else f"{path.parent}/"
     names = [re.sub(r"^(\./)+", "", as_posix(cell)) for cell in cells]
     names = [name if name.startswith("/") else folder + name for name in names]
-    prefix = "".join(os.path.commonprefix(names).rpartition("/")[:2])
+    prefix = "".join(os.path.commonprefix(names).rpartition("/")[:2])  # noqa: RUF071
     return FileStore(Names((name[len(prefix) :] for name in names), prefix))
 
 

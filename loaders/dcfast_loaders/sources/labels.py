@@ -60,7 +60,8 @@ def build_dataset(train: Found, held_out: Iterable[Found]) -> Dataset:
         logger.warning("%s has held-out images without labels. They are not used.", candidate.path)
     # A folder or an id for each image is no labelling, unless another split shares the names.
     if len(classes) < 2 or (len(classes) == len(train.store.names) and val is None):
-        return Dataset(Split(train.path, train.store), val and Split(val.path, val.store), ())
+        unlabelled = Split(val.path, val.store) if val else None
+        return Dataset(Split(train.path, train.store), unlabelled, ())
     index = ClassIndex(classes)
     if index.lookalikes:
         logger.warning("%s: %s count as different classes.", train.path, index.lookalikes[:4])
@@ -78,4 +79,4 @@ def _sorted(names: set[str]) -> list[str]:
 
 
 def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFKC", name).casefold()

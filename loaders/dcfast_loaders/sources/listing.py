@@ -36,8 +36,14 @@ def is_clutter(name: str) -> bool:
 
 
 def subfolders(folder: Path) -> list[Path]:
+    """Broken links count, so that a split on a disk that is not mounted is missed aloud."""
     with os.scandir(folder) as entries:
-        return sorted(folder / e.name for e in entries if e.is_dir() and not is_clutter(e.name))
+        return sorted(
+            folder / entry.name
+            for entry in entries
+            if (entry.is_dir(follow_symlinks=False) or _may_link_to_folder(entry))
+            and not is_clutter(entry.name)
+        )
 
 
 def list_images(root: Path) -> list[str]:
@@ -65,6 +71,11 @@ def list_images(root: Path) -> list[str]:
     return _readable(names, root)
 
 
+def _may_link_to_folder(entry: os.DirEntry) -> bool:
+    is_image = entry.name.lower().endswith(SUFFIXES)
+    return entry.is_symlink() and not is_image and not Path(entry).is_file()
+
+
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
     # tar and rsync set the modification time back, but nothing can set the change time.
     return status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
@@ -72,7 +83,8 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
 
 def _scan(folder: Path, stamp: tuple[int, ...]) -> Entry:
     trusted = time.time_ns() - stamp[-1] > SETTLE_NS
-    files, folders = [], []
+    files: list[str] = []
+    folders: list[str] = []
     with os.scandir(folder) as entries:
         for entry in entries:
             if is_clutter(entry.name):

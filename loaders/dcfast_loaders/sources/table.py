@@ -2,11 +2,12 @@
 
 import csv
 import logging
+import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from os.path import isfile
 from pathlib import Path
 
 from dcfast_loaders.decode import SUFFIXES
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 # A plain list of paths is a table of one column, so the separator that no path holds comes first.
 SEPARATORS = "\t,;| "
 PROBED_LINES = 500
+_IMAGE_WITHIN = re.compile("|".join(map(re.escape, SUFFIXES)), re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ def read_table(path: Path) -> Table:
         separator, column = _find_paths(lines, path)
         table, skipped = Table([], [], [], column), []
         for line, row in _rows(lines, separator):
+            if any("\n" in cell and _IMAGE_WITHIN.search(cell) for cell in row):
+                raise DataError(f"{path}: a quotation mark above line {line} is not closed.")
             if column < len(row) and _is_image(row[column]):
                 table.rows.append(row)
                 table.lines.append(line)
@@ -50,14 +54,15 @@ def read_table(path: Path) -> Table:
         raise DataError(f"{path} is not valid CSV: {error}.") from error
     if skipped:
         logger.warning(
-            "%s: %d lines name no image and are left out, such as line %d: %.80r",
-            *(path, len(skipped), skipped[0], lines[skipped[0] - 1]),
+            "%s has lines that name no image (%d in all). They are left out, from line %d: %.80r",
+            *(path, len(skipped), skipped[0], lines[skipped[0] - 1].strip()),
         )
     return table
 
 
 def as_posix(cell: str) -> str:
-    return cell.replace("\\", "/")
+    """The path with forward slashes, and spelt in UTF-8 on disk whatever the locale."""
+    return os.fsdecode(cell.replace("\\", "/").encode())
 
 
 def _find_paths(lines: list[str], path: Path) -> tuple[str, int]:
@@ -70,7 +75,7 @@ def _find_paths(lines: list[str], path: Path) -> tuple[str, int]:
                 if _is_image(cell):
                     named.append(path.parent / as_posix(cell))
                     # Unlike Path.is_file, this takes a name that is too long as absent.
-                    found[separator, column] += isfile(named[-1])  # noqa: PTH113
+                    found[separator, column] += os.path.isfile(named[-1])  # noqa: PTH113
     if not named:
         raise DataError(f"{path} names no image files. Give one path a line, such as cat/1.jpg.")
     best, count = found.most_common(1)[0]
@@ -84,6 +89,7 @@ def _find_paths(lines: list[str], path: Path) -> tuple[str, int]:
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
     """Yield the rows that are not blank, with their line numbers."""
+    numbered: Iterator[tuple[int, list[str]]]
     if separator == " ":  # Caffe's lists: a path, which may hold spaces, and then a label.
         numbered = enumerate((line.rsplit(maxsplit=1) for line in lines), 1)
     else:

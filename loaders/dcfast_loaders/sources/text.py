@@ -20,4 +20,4 @@ def read_lines(path: Path) -> list[str]:
     text = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=100).best()
     if text is None or "\0" in str(text):
         raise DataError(f"{path} is not a text file. Save it as CSV or text, in UTF-8.")
-    return str(text).lstrip("\ufeff").splitlines()
+    return str(text).lstrip("\ufeff").splitlines(keepends=True)

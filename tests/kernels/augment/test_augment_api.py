@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.triton_compile import TARGETS, compile_launches, recorded_launches
 
 from dcfast_kernels.augment import ViewParams, augment
+from support.triton_compile import TARGETS, compile_launches, recorded_launches
 
 IMAGES = torch.zeros(2, 3, 8, 10, dtype=torch.uint8)
 NEUTRAL = ViewParams.neutral(2)

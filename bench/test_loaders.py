@@ -1,0 +1,154 @@
+"""JPEGs on disk to two 224×224 views on the device, on every core; and listing a large folder."""
+
+import ctypes
+import os
+import threading
+import time
+from contextlib import closing, suppress
+from itertools import count
+from pathlib import Path
+
+import psutil
+import pytest
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+from torchvision.io import decode_image
+
+from augment_peers import MEAN, STD, torchvision_view, two_views
+from dcfast_loaders import extras, make_loader, open_dataset, pack
+from dcfast_loaders.workers import default_workers
+
+VIEWS = two_views(224)
+PEERS = {
+    "torchvision-pillow": {},
+    "torchvision-tensor": {"loader": lambda p: decode_image(p, "RGB")},
+}
+
+
+@pytest.fixture(scope="module")
+def batch_size(device):
+    return 256 if device.type == "cuda" else 32
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory, batch_size):
+    """Links to real photographs, repeated until each worker has several batches in an epoch."""
+    if not (data := os.environ.get("DCFAST_TEST_DATA")):
+        pytest.skip("DCFAST_TEST_DATA does not name a folder of real images")
+    sources = sorted(Path(data, "photos").resolve().glob("*/*/*"))
+    root = tmp_path_factory.mktemp("photos")
+    for number in range(batch_size * max(12, 3 * default_workers())):
+        link = root / f"class{number % 2}" / f"{number}.jpg"
+        link.parent.mkdir(exist_ok=True)
+        link.symlink_to(sources[number % len(sources)])
+    return root
+
+
+class TorchvisionLoader:
+    def __init__(self, root, batch_size, device, **options):
+        views = [torchvision_view(spec) for spec in VIEWS]
+        self.device = device
+        self.loader = DataLoader(
+            ImageFolder(root, lambda image: [view(image) for view in views], **options),
+            batch_size,
+            shuffle=True,
+            num_workers=default_workers(),
+            persistent_workers=True,
+            pin_memory=device.type == "cuda",
+            multiprocessing_context="fork",
+        )
+
+    def epoch(self, _):
+        for views, _ in self.loader:
+            yield [view.to(self.device, non_blocking=True) for view in views]
+
+    def close(self):
+        del self.loader
+
+
+def tree_bytes():
+    """This process and its workers, with pages that they share counted once."""
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children()):
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total
+
+
+def peak_tree_bytes(function):
+    samples, done = [], threading.Event()
+
+    def sample():
+        while not done.wait(0.1):
+            samples.append(tree_bytes())
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        function()
+    finally:
+        done.set()
+        sampler.join()
+    return max([*samples, tree_bytes()])
+
+
+@pytest.mark.parametrize("name", ["folder", "dali", "ffcv", "resident", *PEERS])
+def test_loader(measure, device, photos, batch_size, tmp_path, name):
+    if name in ("dali", "ffcv"):
+        if not extras.is_installed(name):
+            pytest.skip(f"{name} is not installed: {extras.install_command(name)}")
+        extras.require(name)
+    dataset = open_dataset(photos)
+    if name == "ffcv":
+        pack(dataset, tmp_path)
+        dataset = open_dataset(tmp_path)
+    ctypes.CDLL(None).malloc_trim(0)  # Or what an earlier benchmark freed would be used unseen.
+    before, epochs = tree_bytes(), count()
+    if name in PEERS:
+        loader = TorchvisionLoader(photos, batch_size, device, **PEERS[name])
+    else:
+        options = {"batch_size": batch_size, "seed": 0, "mean": MEAN, "std": STD, "device": device}
+        loader = make_loader(name, dataset.train, VIEWS, **options)
+
+    def one_epoch():
+        for _ in loader.epoch(next(epochs)):
+            pass
+
+    with closing(loader):
+        peak = peak_tree_bytes(one_epoch) - before  # This also warms the loader up.
+        measure(
+            one_epoch,
+            subject=f"load JPEGs to two 224×224 views, {default_workers()} workers",
+            implementation="resident (decodes once, untimed)" if name == "resident" else name,
+            items=len(dataset.train),
+            unit="images",
+            peer=name in PEERS,
+            seconds=0,
+            warm_up=False,
+            memory=peak,
+        )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("files", [130_000, 1_300_000])
+def test_listing(measure, tmp_path, monkeypatch, files):
+    monkeypatch.setenv("DCFAST_CACHE", str(tmp_path / "cache"))
+    for number in range(files // 1300):
+        (folder := tmp_path / f"data/train/n{number:08}").mkdir(parents=True)
+        (first := folder / "first.JPEG").touch()
+        for image in range(1299):
+            os.link(first, f"{folder}/n{number:08}_{image}.JPEG")
+    time.sleep(2)  # A folder that has only just changed is not cached.
+    open_dataset(tmp_path / "data")
+    ctypes.CDLL(None).malloc_trim(0)
+    before = tree_bytes()
+    measure(
+        lambda: open_dataset(tmp_path / "data"),
+        subject=f"list {files:,} files",
+        implementation="cached",
+        items=files,
+        unit="files",
+        seconds=0,
+        warm_up=False,
+        memory=peak_tree_bytes(lambda: open_dataset(tmp_path / "data")) - before,
+    )

@@ -1,0 +1,80 @@
+import logging
+import sys
+
+import pytest
+
+from dcfast_loaders import DataError, ViewSpec, decode, memory, open_dataset, plain_batches
+from support.pictures import IN_LEVELS, build, need, split_for, write_picture
+
+
+def test_auto_says_what_it_chose_and_why(hundred, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    write_picture(tmp_path / "large.jpg", size=(300, 200))
+    for root, expected in [(hundred, "resident"), (tmp_path, "folder")]:
+        with build("auto", open_dataset(root).train, batch_size=1) as loader:
+            assert loader.name == expected
+        assert f"Using the {expected} loader: the images are" in caplog.text
+    with build("auto", split_for("ffcv", tmp_path), batch_size=1) as loader:
+        assert loader.name == "ffcv"
+
+
+def test_too_few_images_name_the_path_the_count_and_the_batch(hundred):
+    with pytest.raises(DataError, match=rf"{hundred} holds 10 images.* 256"):
+        build("auto", open_dataset(hundred).train.subset(range(10)), batch_size=256)
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "command"),
+    [
+        ("dali", "nvidia.dali", "pip install nvidia-dali-cuda1"),
+        ("ffcv", "ffcv", "pip install ffcv"),
+    ],
+)
+def test_a_missing_extra_gets_its_command(hundred, monkeypatch, name, module, command):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(DataError, match=command):
+        build(name, open_dataset(hundred).train)
+
+
+def test_a_loader_that_cannot_read_the_data_says_what_to_do(hundred):
+    need("dali")
+    with pytest.raises(DataError, match="reads image files"):
+        build("dali", split_for("ffcv", hundred))
+    with pytest.raises(DataError, match="dcfast pack"):
+        build("ffcv", open_dataset(hundred).train)
+
+
+def test_other_requests_that_cannot_be_met(hundred, monkeypatch):
+    split = open_dataset(hundred).train
+    with pytest.raises(DataError, match="no loader 'fast'"):
+        build("fast", split)
+    with pytest.raises(DataError, match="11 ranks"):
+        build("folder", split, world_size=11)
+    with pytest.raises(DataError, match="blur_sigma"):
+        ViewSpec(32, blur_sigma=(1, 9))
+    monkeypatch.setattr(memory, "mean_pixels", lambda split: 1e12)
+    with pytest.raises(DataError, match="has room for"):
+        build("resident", split)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The names of the files that this process decodes."""
+    names, real = [], decode.decode
+    monkeypatch.setattr(decode, "decode", lambda data, name: names.append(name) or real(data, name))
+    return names
+
+
+def test_a_small_split_is_decoded_once(hundred, decoded):
+    split = open_dataset(hundred).train
+    for part in (split.subset(range(20)), split, split):
+        build("resident", part).close()
+        list(plain_batches(part, size=8, batch_size=32, device="cpu", **IN_LEVELS))
+    assert sorted(decoded) == list(split.names)
+
+
+def test_skipped_steps_are_not_read(hundred, decoded):
+    split = open_dataset(hundred).train
+    with build("folder", split, workers=0) as loader:
+        (batch,) = loader.epoch(0, 9)
+    assert decoded == [split.names[index] for index in batch.indices]

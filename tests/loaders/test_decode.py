@@ -1,0 +1,83 @@
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageFile
+
+from dcfast_loaders import DataError, open_images
+from dcfast_loaders.decode import plain_jpeg_extent, read_file
+from support.pictures import write_picture
+
+
+def read(path):
+    return open_images(path).read(0).permute(1, 2, 0).numpy().astype(int)
+
+
+@pytest.mark.parametrize("orientation", range(9))
+def test_exif_orientations_come_out_upright(real_data, orientation):
+    upright = read(real_data / "formats/exif/Portrait_1.jpg")
+    picture = read(real_data / f"formats/exif/Portrait_{orientation}.jpg")
+    # The files differ only in a printed digit. A mirrored one is many times further off.
+    assert 4 * np.abs(picture - upright).mean() < np.abs(picture[:, ::-1] - upright).mean()
+
+
+@pytest.mark.parametrize(
+    ("mode", "value", "suffix", "expected"),
+    [
+        ("L", 90, "jpg", (90, 90, 90)),
+        ("1", 1, "png", (255, 255, 255)),
+        ("I;16", 100 * 257, "png", (100, 100, 100)),
+        ("I;16", 100 * 257, "pgm", (100, 100, 100)),
+        ("I;16B", 100 * 257, "tif", (100, 100, 100)),
+        ("F", 0.2, "tif", (51, 51, 51)),
+        ("CMYK", (255, 0, 0, 0), "jpg", (0, 255, 255)),
+        ("RGBA", (10, 20, 30, 255), "png", (10, 20, 30)),
+        ("RGBA", (0, 0, 0, 0), "png", (255, 255, 255)),
+        ("LA", (0, 128), "png", (127, 127, 127)),
+    ],
+)
+def test_every_mode_becomes_rgb(tmp_path, mode, value, suffix, expected):
+    Image.new(mode, (5, 4), value).save(path := tmp_path / f"a.{suffix}")
+    assert np.array_equal(read(path), np.broadcast_to(expected, (4, 5, 3)))
+
+
+def test_the_contents_decide_the_format(tmp_path):
+    expected = read(png := write_picture(tmp_path / "a.png"))
+    assert np.array_equal(read(png.rename(tmp_path / "a.JPEG")), expected)
+    assert open_images(tmp_path).read(0).dtype == torch.uint8
+
+
+@pytest.mark.parametrize("side", [12_000, 60_000])
+def test_a_huge_image_is_refused_before_it_is_decoded(tmp_path, monkeypatch, side):
+    data = bytearray(write_picture(path := tmp_path / "a.png").read_bytes())
+    data[16:24] = struct.pack(">II", side, side)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    path.write_bytes(data)
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("it was decoded"))
+    with pytest.raises(DataError, match=r"a\.png: .*128,000,000 pixels"):
+        read(path)
+
+
+def test_what_is_no_picture_is_named_with_the_cause(tmp_path):
+    os.mkfifo(tmp_path / "pipe.jpg")
+    (tmp_path / "link.jpg").symlink_to("gone.jpg")
+    (tmp_path / "script.jpg").write_text("%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n")
+    Image.new("F", (4, 4), 900).save(tmp_path / "depth.tif")
+    split = open_images(tmp_path)
+    for index, cause in enumerate(["leave the range", "not exist", "not a file", "known format"]):
+        with pytest.raises(DataError, match=f"{split.names[index]}: .*{cause}"):
+            split.read(index)
+
+
+def test_only_jpegs_that_all_decoders_agree_on_are_plain(tmp_path):
+    data = read_file(write_picture(path := tmp_path / "a.jpg"))
+    assert plain_jpeg_extent(data, "a") == plain_jpeg_extent(data + b"trailer", "a") == (20, 24)
+    assert plain_jpeg_extent(data[:-9], "a") is None
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    for mode, options in [("CMYK", {}), ("RGB", {"exif": turned}), ("RGB", {"format": "PNG"})]:
+        Image.new(mode, (8, 8)).save(path, **options)
+        assert plain_jpeg_extent(path.read_bytes(), "a") is None

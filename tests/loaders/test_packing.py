@@ -1,0 +1,126 @@
+import errno
+import hashlib
+import json
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from dcfast_loaders import DataError, extras, open_dataset, pack
+from dcfast_loaders.packing import beton
+from support.pictures import build, need, write_picture, write_pictures
+
+NAMES = ["train/a/1.jpg", "train/a/2.png", "train/b/é.jpg", "val/b/1.jpg"]
+
+
+@pytest.fixture
+def source(tmp_path):
+    return open_dataset(write_pictures(tmp_path / "source", NAMES))
+
+
+@pytest.fixture
+def packed(source, tmp_path):
+    pack(source, tmp_path / "packed", workers=2)
+    return tmp_path / "packed"
+
+
+def test_a_pack_is_its_source_without_loss(source, packed, tmp_path):
+    pack(open_dataset(packed), tmp_path / "again", workers=0)
+    for dataset in (open_dataset(packed), open_dataset(tmp_path / "again")):
+        assert dataset.classes == source.classes
+        for ours, theirs in [(dataset.train, source.train), (dataset.val, source.val)]:
+            assert ours.fingerprint == theirs.fingerprint
+            assert list(ours.names) == list(theirs.names)
+            assert ours.labels.tolist() == theirs.labels.tolist()
+            assert all(torch.equal(ours.read(i), theirs.read(i)) for i in range(len(theirs)))
+
+
+def test_ffcvs_stock_decoders_read_a_pack(tmp_path, monkeypatch):
+    need("ffcv")
+    extras.require("ffcv")
+    from dcfast_loaders.backends.ffcv import ffcv
+
+    for seed, name in enumerate(NAMES):
+        write_picture(tmp_path / "source" / name, seed)
+    source = open_dataset(tmp_path / "source")
+    monkeypatch.setattr(beton, "PAGE_BYTES", 4096)  # So that an image meets a page's end.
+    pack(source, tmp_path / "packed", workers=0)
+    ((images, labels),) = ffcv.Loader(str(tmp_path / "packed/train.beton"), 3, 1, seed=0)
+    assert labels.flatten().tolist() == [0, 0, 1]
+    for index, image in enumerate(images):
+        assert (image.permute(2, 0, 1).float() - source.train.read(index)).abs().mean() < 2
+
+
+def test_a_failure_in_ffcvs_thread_is_raised_and_does_not_hang(packed, monkeypatch):
+    need("ffcv")
+    with build("ffcv", open_dataset(packed).train, batch_size=1) as loader:
+        from dcfast_loaders.backends.ffcv import EpochIterator
+
+        monkeypatch.setattr(EpochIterator, "run_pipeline", lambda *_: 1 / 0)
+        with pytest.raises(RuntimeError, match="FFCV's reader"):
+            next(loader.epoch(0))
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
+def test_a_failure_leaves_nothing(source, tmp_path, monkeypatch, fault):
+    def fail(_):
+        raise fault
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises((KeyboardInterrupt, DataError)):
+        pack(source, tmp_path / "out", workers=1)
+    assert not (tmp_path / "out").exists()
+
+
+def test_nothing_is_overwritten_but_a_killed_packs_remains(source, packed, tmp_path):
+    with pytest.raises(DataError, match="not empty"):
+        pack(source, packed)
+    out = tmp_path / "out"
+    (out / ".dcfast-partial").mkdir(parents=True)
+    (out / ".dcfast-partial/other.beton").touch()
+
+    def second_writer():
+        with pytest.raises(DataError, match="Another"):
+            pack(source, out)
+
+    pack(source, out, advance=second_writer)
+    assert sorted(p.name for p in out.iterdir()) == ["dcfast-pack.json", "train.beton", "val.beton"]
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("train.beton", lambda data: data[:-1], "train.beton is damaged"),
+        ("train.beton", lambda data: b"", "train.beton is damaged"),
+        ("val.beton", lambda data: data[:2110] + b"\xff" + data[2111:], "val.beton is damaged"),
+        ("val.beton", None, "val.beton: No such file"),
+        ("dcfast-pack.json", lambda data: data[:-9], "json is damaged"),
+        ("dcfast-pack.json", None, "has no dcfast-pack.json"),
+        ("dcfast-pack.json", lambda d: d.replace(b'version": 1', b'version": 2'), "Upgrade"),
+    ],
+)
+def test_a_damaged_pack_is_named(packed, file, change, message):
+    if change:
+        (packed / file).write_bytes(change((packed / file).read_bytes()))
+    else:
+        (packed / file).unlink()
+    with pytest.raises(DataError, match=message):
+        open_dataset(packed)
+
+
+def test_version_one_of_the_format_still_opens(tmp_path):
+    """Written out by offset, so that a change to the writer cannot hide a change of format."""
+    data = bytearray(2106 + 24 + 3 + 24)
+    data[:24] = np.array([2 | 2 << 16 | 2**30 << 32, 1, 2133], "<u8").tobytes()
+    data[24:30], data[1065:1071] = b"\x02image", b"\x01label"
+    data[2106:2113] = b"\x01\x01\x00\x01\x00" + (2130).to_bytes(2, "little")
+    data[2122] = 1
+    data[2130:] = b"\x07\x08\x09" + np.array([0, 2130, 3], "<u8").tobytes()
+    (tmp_path / "train.beton").write_bytes(data)
+    checksum = hashlib.sha256(data[:2130] + data[2133:] + b"2157").hexdigest()
+    train = {"count": 1, "checksum": checksum, "fingerprint": "ab", "names": ["x"], "faults": {}}
+    manifest = {"format_version": 1, "made_by": "dcfast 0.1.0", "classes": ["a", "b"]}
+    (tmp_path / "dcfast-pack.json").write_text(json.dumps(manifest | {"train": train}))
+    split = open_dataset(tmp_path).train
+    assert (split.read(0).flatten().tolist(), split.labels.tolist()) == ([7, 8, 9], [1])
