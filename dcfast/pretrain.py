@@ -19,6 +19,7 @@ from dcfast.engine.plan import Plan
 from dcfast.engine.precision import resolve_precision
 from dcfast.errors import UserError
 from dcfast.evaluation.knn import knn_top1
+from dcfast.evaluation.monitor import Monitor
 from dcfast.models.backbone import Backbone
 from dcfast.models.spec import EncoderSpec
 from dcfast.pretrain_task import PretrainTask, view_count
@@ -122,7 +123,8 @@ def pretrain(config: Config, world: World) -> dict[str, Any]:
         untrained = _untrained_knn(run, task.encoder)
 
         plan = run.plan()
-        with train(task, run.loader, plan, world) as learner:
+        monitor = Monitor(config, run.data, plan, world)
+        with train(task, run.loader, plan, world, [monitor]) as learner:
             weights = learner.weights("encoder.")
         if world.is_main:
             save_encoder(

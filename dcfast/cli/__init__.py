@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import typer
 
-from dcfast.cli import demo, doctor, embed, recipes, target, train
+from dcfast.cli import demo, doctor, embed, export, pack, preview, recipes, report, target, train
+from dcfast.cli import eval as evaluation
 from dcfast.cli.options import TAKES_SETTINGS
 from dcfast.errors import user_message
 from dcfast.runtime.console import show_error, start_logging
@@ -22,7 +23,12 @@ app = typer.Typer(
 )
 app.command(context_settings=TAKES_SETTINGS)(train.train)
 app.command(context_settings=TAKES_SETTINGS)(target.target)
+app.add_typer(evaluation.app, name="eval")
 app.command()(embed.embed)
+app.command()(export.export)
+app.command()(report.report)
+app.command(context_settings=TAKES_SETTINGS)(preview.preview)
+app.command()(pack.pack)
 app.command()(demo.demo)
 app.command()(recipes.recipes)
 app.command()(doctor.doctor)

@@ -5,7 +5,7 @@ import typer
 
 
 def embed(
-    run: Annotated[Path, typer.Argument(help="A run folder, or an encoder file.")],
+    run: Annotated[Path, typer.Argument(help="A run folder, an exported file, or a timm model.")],
     images: Annotated[Path, typer.Argument(help="A folder of images, a list of them, or one.")],
     out: Annotated[Path, typer.Option(help="The .npz file for the arrays `features` and `paths`.")],
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,

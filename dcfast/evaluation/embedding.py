@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from dcfast.artifacts.atomic import prepare_output, write_bytes
-from dcfast.artifacts.encoder_file import open_encoder
 from dcfast.errors import UserError
 from dcfast.evaluation.features import extract_features
+from dcfast.evaluation.subject import open_subject
 from dcfast.runtime.world import World
 from dcfast_loaders import open_images
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def embed_images(run: Path, images: Path, out: Path, world: World, *, force: bool) -> None:
-    encoder, split = open_encoder(run), open_images(images)
+    encoder, split = open_subject(str(run)), open_images(images)
     prepare_output(out, force=force)
     features = extract_features(encoder.network, encoder.spec, split, world).gathered(world)
     if not len(features.indices):

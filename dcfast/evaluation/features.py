@@ -1,5 +1,6 @@
 """An encoder's features for unaugmented images."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,14 @@ class Features:
     indices: Tensor
     """Each row's position in its split."""
 
+    @classmethod
+    def joined(cls, parts: Iterable["Features"]) -> "Features":
+        values, indices = zip(*((part.values, part.indices) for part in parts), strict=True)
+        return cls(torch.cat(values), torch.cat(indices))
+
+    def __getitem__(self, rows: Tensor | slice) -> "Features":
+        return Features(self.values[rows], self.indices[rows])
+
     def labels(self, split: Split) -> Tensor:
         return torch.as_tensor(split.labels)[self.indices]
 
@@ -32,10 +41,24 @@ class Features:
 
 
 @torch.no_grad()
-def extract_features(
-    network: nn.Module, spec: EncoderSpec, split: Split, world: World, *, workers: int | None = None
-) -> Features:
-    """This rank's share of the split. Each readable image goes to exactly one rank."""
+def no_features(network: nn.Module, spec: EncoderSpec, world: World) -> Features:
+    """No rows, at the network's width, which a rank with an empty share needs too."""
+    blank = torch.zeros(1, 3, spec.image_size, spec.image_size, device=world.device)
+    values = network.to(world.device).eval()(blank)
+    return Features(values[:0].cpu(), torch.empty(0, dtype=torch.int64))
+
+
+@torch.no_grad()
+def feature_batches(
+    network: nn.Module,
+    spec: EncoderSpec,
+    split: Split,
+    world: World,
+    *,
+    workers: int | None = None,
+    bar: bool = True,
+) -> Iterator[Features]:
+    """This rank's share of the split, in order. Each readable image goes to exactly one rank."""
     network.to(world.device).eval()
     batch_size = max(1, min(MAX_BATCH, PIXELS_PER_BATCH // spec.image_size**2))
     batches = plain_batches(
@@ -50,10 +73,21 @@ def extract_features(
         world_size=world.size,
         workers=workers,
     )
-    # A blank image gives the width, which a rank with an empty share needs too.
-    blank = torch.zeros(1, 3, spec.image_size, spec.image_size, device=world.device)
-    values, indices = [network(blank)[:0].cpu()], [torch.empty(0, dtype=torch.int64)]
-    for batch in track(batches, "features", -(-len(split) // (batch_size * world.size))):
-        values.append(network(batch.views[0]).cpu())
-        indices.append(batch.indices)
-    return Features(torch.cat(values), torch.cat(indices))
+    if bar:
+        batches = track(batches, "features", -(-len(split) // (batch_size * world.size)))
+    for batch in batches:
+        yield Features(network(batch.views[0]).cpu(), batch.indices)
+
+
+def extract_features(
+    network: nn.Module,
+    spec: EncoderSpec,
+    split: Split,
+    world: World,
+    *,
+    workers: int | None = None,
+    bar: bool = True,
+) -> Features:
+    """This rank's share of the split, all at once."""
+    batches = feature_batches(network, spec, split, world, workers=workers, bar=bar)
+    return Features.joined([no_features(network, spec, world), *batches])

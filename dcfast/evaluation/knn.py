@@ -1,18 +1,22 @@
 """Weighted nearest-neighbour classification by cosine similarity (Wu et al., 2018)."""
 
-import numpy as np
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dcfast.evaluation.features import extract_features
+from dcfast.evaluation.labelled import Labelled, accuracy, scoring_splits
+from dcfast.evaluation.session import Session
+from dcfast.evaluation.stored_features import frozen_features
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.world import World
-from dcfast_loaders import Dataset, Split
+from dcfast_loaders import Dataset
 
 NEIGHBOURS = 20
 TEMPERATURE = 0.07
-HELD_OUT_SHARE = 0.2
+PROTOCOL = f"kNN on frozen features: cosine, k = {NEIGHBOURS}, temperature {TEMPERATURE}"
 SIMILARITIES_AT_ONCE = 1 << 26
 
 
@@ -35,27 +39,24 @@ def knn_votes(
     )
 
 
-def knn_splits(data: Dataset) -> tuple[Split, Split] | None:
-    """The bank and the queries. With no labelled validation split, a fixed fifth is held out."""
-    if data.train.labels is None or len(data.classes) < 2:
-        return None
-    if data.val is not None and data.val.labels is not None:
-        return data.train, data.val
-    order = np.random.RandomState(0).permutation(len(data.train))
-    held_out = max(1, round(HELD_OUT_SHARE * len(order)))
-    return data.train.subset(np.sort(order[held_out:])), data.train.subset(
-        np.sort(order[:held_out])
-    )
-
-
 def knn_top1(
     network: nn.Module, spec: EncoderSpec, data: Dataset, world: World, *, workers: int | None
 ) -> float | None:
     """The accuracy in percent, or None for images without labels."""
-    splits = knn_splits(data)
+    splits = scoring_splits(data)
     if splits is None:
         return None
     bank, queries = (extract_features(network, spec, s, world, workers=workers) for s in splits)
     queries = queries.gathered(world)
     votes = knn_votes(queries.values, bank.values, bank.labels(splits[0]), len(data.classes), world)
-    return 100 * int((votes.argmax(1) == queries.labels(splits[1])).sum()) / len(votes)
+    return accuracy(votes, queries.labels(splits[1]))["top1"]
+
+
+def evaluate_knn(session: Session, data: Labelled) -> dict[str, Any]:
+    world = session.world
+    bank, queries = frozen_features(session, data.train, data.test)
+    share = bank[world.rank :: world.size]
+    votes = knn_votes(
+        queries.values, share.values, share.labels(data.train), len(data.classes), world
+    )
+    return {"protocol": PROTOCOL, **accuracy(votes, queries.labels(data.test))}

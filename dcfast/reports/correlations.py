@@ -13,26 +13,29 @@ from dcfast.pretrain_task import PretrainTask, view_count
 from dcfast.runtime.world import World
 from dcfast.targets.stage import load_target
 from dcfast_kernels import CorrelationAccumulator
+from dcfast_loaders import Split
 
 # Enough for the noise in an entry, 1/√n, to be too faint to see.
 IMAGES = 2048
 
 
 @torch.no_grad()
-def run_correlations(folder: RunFolder) -> dict[str, Tensor]:
-    """C and E are left out for a run without coloring."""
-    config, world = folder.read_config(), World()
+def run_correlations(
+    folder: RunFolder, split: Split | None = None, world: World | None = None
+) -> dict[str, Tensor]:
+    """C and E are left out for a run without coloring. `split` is the run's own unless given."""
+    config, world = folder.read_config(), world or World()
     steps = folder.checkpoints.steps()
     if not steps:
         raise UserError(f"{folder.path} has no checkpoint to take C and W from.")
     target = load_target(folder.target) if config.coloring.weight else None
     task = PretrainTask(config, target, world)
     task.load_state_dict(under("model/", folder.checkpoints.load(steps[0]).tensors))
-    task.eval()
+    task.to(world.device).eval()
 
     whitening = CorrelationAccumulator(config.method.width)
     coloring = CorrelationAccumulator(config.coloring.width)
-    split = open_data(config).train
+    split = split or open_data(config).train
     with training_loader(config, split, world, views=view_count(config)) as loader:
         for batch in islice(
             loader.epoch(config.train.epochs), -(-IMAGES // config.train.batch_size)
@@ -42,4 +45,4 @@ def run_correlations(folder: RunFolder) -> dict[str, Tensor]:
             if task.coloring:
                 coloring.update(*task.coloring.embeddings(outputs))
     colored = {"C": coloring.compute(), "E": target.dense()} if target else {}
-    return colored | {"W": whitening.compute()}
+    return {name: matrix.cpu() for name, matrix in (colored | {"W": whitening.compute()}).items()}

@@ -1,10 +1,11 @@
 """Drawing correlation matrices side by side."""
 
-import io
 from collections.abc import Mapping
 
 from matplotlib.figure import Figure
 from torch import Tensor
+
+from dcfast.reports.plots import as_png
 
 TITLES = {
     "C": "C, which coloring pulls to E",
@@ -25,6 +26,4 @@ def draw_matrices(matrices: Mapping[str, Tensor]) -> bytes:
         axes.set(title=TITLES[name], xticks=[], yticks=[])
         axes.set_xlabel(f"the first {len(corner)} of {len(matrix)} features")
     figure.colorbar(image, ax=row, shrink=0.8, label="correlation")
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=100)
-    return png.getvalue()
+    return as_png(figure)

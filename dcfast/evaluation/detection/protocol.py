@@ -1,0 +1,112 @@
+"""Training a detector, and scoring each test picture once."""
+
+import logging
+from collections.abc import Iterator
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from dcfast.engine.task import Task, Tensors
+from dcfast.errors import UserError
+from dcfast.evaluation.detection.annotations import Benchmark, Found, Pictures
+from dcfast.evaluation.detection.batches import Sample, TrainingBatches, readable_images
+from dcfast.evaluation.detection.coco import open_coco
+from dcfast.evaluation.detection.coco_ap import encode_masks, require_pycocotools
+from dcfast.evaluation.detection.detector import build_detector
+from dcfast.evaluation.detection.voc import open_voc
+from dcfast.evaluation.session import Session
+from dcfast.runtime.console import track
+from dcfast.runtime.world import World
+
+log = logging.getLogger(__name__)
+
+WARMUP_STEPS = 1000
+DETECTORS = {"detect": "Faster R-CNN", "segment": "Mask R-CNN"}
+
+
+class DetectorTraining(Task):
+    def __init__(self, detector: nn.Module, world: World) -> None:
+        super().__init__()
+        self.detector, self._world = detector, world
+
+    def inputs(self, batch: list[Sample], step: int) -> list[Any]:
+        device = self._world.device
+        images = [_as_input(sample["image"], device) for sample in batch]
+        targets = [
+            {k: torch.from_numpy(v).to(device) for k, v in sample.items() if k != "image"}
+            for sample in batch
+        ]
+        return [images, targets]
+
+    def forward(self, images: list[Tensor], targets: list[Tensors]) -> Tensors:
+        # torchvision gives means. A row for each image weighs unequal shares rightly.
+        terms = self.detector(images, targets)
+        return {k.removeprefix("loss_"): v.float().repeat(len(images)) for k, v in terms.items()}
+
+    def losses(self, outputs: Tensors) -> Tensors:
+        terms = {name: self._world.mean_of_rows(rows) for name, rows in outputs.items()}
+        return {"loss": torch.stack(list(terms.values())).sum(), **terms}
+
+
+def open_benchmark(task: str, root: Path) -> Benchmark:
+    if task == "detect":
+        return open_voc(root)
+    require_pycocotools()
+    return open_coco(root)
+
+
+def evaluate_detector(session: Session, data: Benchmark) -> dict[str, Any]:
+    config, world = session.config, session.world
+    short_side = config.data.image_size
+    torch.manual_seed(config.run.seed)
+    detector = build_detector(session.task, session.subject, len(data.classes), short_side)
+    batches = TrainingBatches(data.train, config, world)
+    # The loop may shard or wrap what it trains, so the original is the one that is scored.
+    task = DetectorTraining(deepcopy(detector), world)
+    weights = session.train(task, batches, warmup_steps=WARMUP_STEPS)
+    DetectorTraining(detector, world).load_state_dict(weights)
+
+    log.info("Detecting objects in %d images.", len(data.test))
+    found = _from_all_ranks(list(_detect(detector, data.test, session)), world)
+    if not found:
+        raise UserError(f"None of the images in {data.test.split.path} can be read.")
+    pictures = [data.test.items[index] for index, _ in found]
+    return {
+        "protocol": (
+            f"torchvision's {DETECTORS[session.task]} with a feature pyramid: "
+            f"{session.total_steps(batches)} steps of {config.train.batch_size} images, "
+            f"short side {short_side}"
+        ),
+        **data.score(pictures, [seen for _, seen in found]),
+        "images": len(found),
+    }
+
+
+@torch.no_grad()
+def _detect(detector: nn.Module, test: Pictures, session: Session) -> Iterator[tuple[int, Found]]:
+    """One image at a time: padding to its neighbours' size would change what is found in it."""
+    world = session.world
+    detector.to(world.device).eval()
+    share = range(world.rank, len(test), world.size)
+    for index, image in track(readable_images(test, share, session.config), "detect", len(share)):
+        (seen,) = detector([_as_input(image, world.device)])
+        masks = encode_masks((seen["masks"][:, 0] > 0.5).cpu().numpy()) if "masks" in seen else None
+        boxes, labels, scores = (seen[name].cpu().numpy() for name in ("boxes", "labels", "scores"))
+        yield index, Found(boxes, labels - 1, scores, masks)
+
+
+def _from_all_ranks(found: list[tuple[int, Found]], world: World) -> list[tuple[int, Found]]:
+    shares: list[Any] = [found] * world.size
+    if world.size > 1:
+        dist.all_gather_object(shares, found)
+    return sorted((pair for share in shares for pair in share), key=lambda pair: pair[0])
+
+
+def _as_input(image: NDArray[np.uint8], device: torch.device) -> Tensor:
+    return torch.from_numpy(image).to(device) / 255

@@ -1,0 +1,135 @@
+"""Reading PASCAL VOC."""
+
+import logging
+import math
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+import numpy as np
+
+from dcfast.errors import UserError
+from dcfast.evaluation.detection.annotations import Benchmark, Picture, learnable, scorable
+from dcfast.evaluation.detection.voc_ap import voc_scores
+
+log = logging.getLogger(__name__)
+
+CLASSES = (
+    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
+    *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa"),
+    *("train", "tvmonitor"),
+)
+MAX_ANNOTATION_BYTES = 16 << 20
+
+
+class ImageSet(NamedTuple):
+    year: Path
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.year.name} {self.name}"
+
+    @property
+    def listing(self) -> Path:
+        return self.year / "ImageSets" / "Main" / f"{self.name}.txt"
+
+
+def open_voc(root: Path) -> Benchmark:
+    train_sets, test_set = _image_sets(root)
+    numbers = {name: number for number, name in enumerate(CLASSES)}
+    train = [picture for each in train_sets for picture in _read_set(each, numbers, grow=True)]
+    if others := list(numbers)[len(CLASSES) :]:
+        log.warning("%s has classes that VOC lacks, which are learnt too: %s.", root, others[:10])
+    test = _read_set(test_set, numbers, grow=False)
+    eleven_points = test_set.year.name == "VOC2007"
+    record = {
+        "trained_on": " and ".join(map(str, train_sets)),
+        "scored_on": str(test_set),
+        "metric": "VOC 2007, 11 points" if eleven_points else "VOC 2010 and later, all points",
+    }
+    return Benchmark(
+        learnable(train_sets[0].listing, train),
+        scorable(test_set.listing, test),
+        list(numbers),
+        partial(voc_scores, eleven_points=eleven_points),
+        record,
+    )
+
+
+def _image_sets(root: Path) -> tuple[list[ImageSet], ImageSet]:
+    places = (root, *root.glob("VOC20[01][27]"), *root.glob("VOCdevkit/VOC20[01][27]"))
+    years = {place.name: place for place in places if (place / "Annotations").is_dir()}
+    if not years:
+        raise UserError(
+            f"{root} is not PASCAL VOC. Set --data.root to the folder that holds "
+            "VOCdevkit/VOC2012, with its Annotations, ImageSets and JPEGImages."
+        )
+    if "VOC2007" in years:
+        train = [ImageSet(years[y], "trainval") for y in ("VOC2007", "VOC2012") if y in years]
+        return train, ImageSet(years["VOC2007"], "test")
+    year = years.get("VOC2012") or next(iter(years.values()))
+    return [ImageSet(year, "train")], ImageSet(year, "val")
+
+
+def _read_set(images: ImageSet, numbers: dict[str, int], *, grow: bool) -> list[Picture]:
+    """With `grow`, a new class is added to `numbers`. Without it, one is an error."""
+    try:
+        lines = images.listing.read_text(encoding="utf-8-sig").splitlines()
+    except FileNotFoundError:
+        raise UserError(f"{images.listing} is missing, and {images} is needed.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{images.listing} is not UTF-8 text. Save it again as UTF-8.") from None
+    pictures = []
+    for name in dict.fromkeys(filter(None, map(str.strip, lines))):
+        path = images.year / "Annotations" / f"{name}.xml"
+        try:
+            image = images.year / "JPEGImages" / f"{name}.jpg"
+            pictures.append(_read_picture(path, image, numbers, grow))
+        except (ElementTree.ParseError, ValueError, LookupError) as error:
+            raise UserError(f"{path} is malformed: {error}.") from None
+    return pictures
+
+
+def _read_picture(path: Path, image: Path, numbers: dict[str, int], grow: bool) -> Picture:
+    if path.stat().st_size > MAX_ANNOTATION_BYTES:
+        raise ValueError("it is larger than the limit of 16 MiB")
+    annotation = ElementTree.parse(path).getroot()
+    if annotation.tag != "annotation":
+        raise ValueError("its outer element is not <annotation>")
+    boxes, labels, difficult = [], [], []
+    # Only direct children: a person's head and hands have boxes of their own further down.
+    for thing in annotation.findall("object"):
+        name = (thing.findtext("name") or "").strip()
+        if not name:
+            raise ValueError("an object has no name")
+        if name not in numbers and not grow:
+            raise ValueError(f"its class {name[:80]!r} is not among the training images' classes")
+        left, top, right, bottom = (
+            _number(thing, f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")
+        )
+        if right < left or bottom < top:
+            raise ValueError(f"a box of {name[:80]!r} ends before it starts")
+        # VOC counts pixels from 1, and a box holds both its first and its last.
+        boxes.append((left - 1, top - 1, right, bottom))
+        labels.append(numbers.setdefault(name, len(numbers)))
+        difficult.append(_number(thing, "difficult", "0") != 0)
+    height, width = (int(_number(annotation, f"size/{side}", "0")) for side in ("height", "width"))
+    return Picture(
+        image,
+        (height, width),
+        np.array(boxes, np.float64).reshape(-1, 4),
+        np.array(labels, np.int64),
+        np.array(difficult, bool),
+    )
+
+
+def _number(element: ElementTree.Element, tag: str, default: str = "") -> float:
+    text = (element.findtext(tag) or "").strip() or default
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{tag} is {repr(text[:80]) if text else 'missing'}, and must be a number")
+    return number

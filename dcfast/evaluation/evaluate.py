@@ -1,0 +1,125 @@
+"""One evaluation, from the user's words to its stored result."""
+
+import logging
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from dcfast.artifacts.claim import exclusive
+from dcfast.config import Config
+from dcfast.data import open_data
+from dcfast.errors import UserError
+from dcfast.evaluation.detection.annotations import Benchmark
+from dcfast.evaluation.detection.detector import default_short_side
+from dcfast.evaluation.detection.protocol import evaluate_detector, open_benchmark
+from dcfast.evaluation.finetune import evaluate_finetune
+from dcfast.evaluation.knn import evaluate_knn
+from dcfast.evaluation.labelled import Labelled, open_labelled
+from dcfast.evaluation.linear import evaluate_linear
+from dcfast.evaluation.results import digest, save_result, scores_in_words
+from dcfast.evaluation.session import Paused, Session
+from dcfast.evaluation.settings import changed, check_flags, deciding_settings, evaluation_config
+from dcfast.evaluation.subject import Subject, open_subject
+from dcfast.export.onnx_file import OnnxEncoder
+from dcfast.runtime.world import World
+from dcfast_loaders import DataError, Dataset
+
+log = logging.getLogger(__name__)
+
+PROTOCOLS: dict[str, Callable[[Session, Any], dict[str, Any]]] = {
+    "knn": evaluate_knn,
+    "linear": evaluate_linear,
+    "finetune": evaluate_finetune,
+    "detect": evaluate_detector,
+    "segment": evaluate_detector,
+}
+FROZEN = ("knn", "linear")
+DETECTORS = ("detect", "segment")
+
+
+def evaluate(
+    task: str, source: str, flags: Mapping[str, Any], world: World, *, out: Path | None = None
+) -> dict[str, Any] | None:
+    """The result, or None where `run.stop_after_steps` paused the work."""
+    check_flags(task, flags)
+    subject = open_subject(source, image_size=flags.get("data.image_size"))
+    if task not in FROZEN and isinstance(subject.network, OnnxEncoder):
+        raise UserError(f"{source} is an ONNX graph, which cannot be trained. Name its run.")
+    data: Benchmark | Labelled
+    if task in DETECTORS:
+        flags = {"data.image_size": default_short_side(subject), **flags}
+        config = evaluation_config(task, subject, flags)
+        data = open_benchmark(task, config.data.root)
+    else:
+        config = evaluation_config(task, subject, flags)
+        data = _labelled(subject, config, flags)
+    if task != "knn":
+        config = _fit_batch(config, len(data.train), world)
+
+    folder, settings = out or subject.results, deciding_settings(task, config)
+    identity = digest(task, subject.digest, data.digest, settings)
+    session = Session(task, subject, config, world, folder / "work" / f"{task}-{identity}")
+    with exclusive(session.work) if world.is_main else nullcontext():
+        world.barrier()
+        try:
+            outcome = PROTOCOLS[task](session, data)
+        except Paused as pause:
+            log.info("%s The same command resumes, without run.stop_after_steps.", pause)
+            return None
+        result = {
+            "task": task,
+            **outcome,
+            "train_images": len(data.train),
+            "data": str(config.data.root),
+            **data.record,
+            "encoder": source,
+            "settings": settings,
+            "world_size": world.size,
+            "id": identity,
+        }
+        if world.is_main:
+            path = save_result(folder, result)
+            log.info("%s, on %d images.", scores_in_words(result), result["images"])
+            log.info("Protocol: %s. Scored on %s.", result["protocol"], result["scored_on"])
+            log.info("The result is %s.", path)
+            if task in FROZEN:
+                shutil.rmtree(session.work, ignore_errors=True)
+        world.barrier()
+    return result
+
+
+def _labelled(subject: Subject, config: Config, flags: Mapping[str, Any]) -> Labelled:
+    run = subject.run
+    own = run.read_record()["data_fingerprint"] if run and run.record.exists() else None
+    other_root = "data.root" in flags and "data.classes" not in flags
+    return open_labelled(
+        _own_or_whole(config, own) if other_root else open_data(config),
+        config.data.root,
+        fraction=config.eval.label_fraction,
+        seed=config.run.seed,
+        pretrained_on=own,
+    )
+
+
+def _own_or_whole(config: Config, fingerprint: str | None) -> Dataset:
+    """A run's list of classes applies to its own images, wherever they are, and to no others."""
+    if config.data.classes:
+        with suppress(DataError):
+            if (data := open_data(config)).train.fingerprint == fingerprint:
+                return data
+    return open_data(changed(config, {"data.classes": ""}))
+
+
+def _fit_batch(config: Config, images: int, world: World) -> Config:
+    size = min(config.train.batch_size, images)
+    if images < 2 or min(size, config.train.micro_batch_size or size) < world.size:
+        raise UserError(
+            f"A batch needs 2 images, and one for each of {world.size} ranks. There are {images} "
+            f"to learn from, train.batch_size is {config.train.batch_size}, and "
+            f"train.micro_batch_size is {config.train.micro_batch_size}."
+        )
+    if size < config.train.batch_size:
+        log.info("There are only %d images to learn from, so a batch holds them all.", size)
+    return changed(config, {"train.batch_size": size})

@@ -1,0 +1,89 @@
+"""The results of evaluations. The newest is `TASK.json`, and it never replaces a different one."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from dcfast.artifacts.atomic import write_bytes, write_json
+from dcfast.artifacts.run_folder import read_json
+from dcfast.artifacts.stamp import DamagedFile, check_stamp, stamp
+
+log = logging.getLogger(__name__)
+
+TASKS = ("knn", "linear", "finetune", "detect", "segment")
+SCORES = {
+    "top1": "top-1",
+    "top5": "top-5",
+    "ap": "AP",
+    "ap50": "AP50",
+    "ap75": "AP75",
+    "box_ap": "box AP",
+    "box_ap50": "box AP50",
+    "box_ap75": "box AP75",
+    "mask_ap": "mask AP",
+    "mask_ap50": "mask AP50",
+    "mask_ap75": "mask AP75",
+}
+
+
+def digest(*parts: Any) -> str:
+    """A short name for arrays, bytes and JSON values."""
+    hashed = hashlib.blake2b(digest_size=6)
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            part = part.tobytes()
+        hashed.update(part if isinstance(part, bytes) else json.dumps(part).encode())
+    return hashed.hexdigest()
+
+
+def scores_in_words(result: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {result[key]:.2f}" for key, name in SCORES.items() if key in result)
+
+
+def save_result(folder: Path, result: Mapping[str, Any]) -> Path:
+    """`result["id"]` stands for the encoder, the data and the settings."""
+    task = result["task"]
+    path = folder / f"{task}.json"
+    # Two evaluations of one encoder may finish together.
+    with filelock.FileLock(folder / ".lock"):
+        if path.exists() and (earlier := _id_of(path)) != result["id"]:
+            aside = folder / f"{task}-{earlier}.json"
+            write_bytes(aside, path.read_bytes())
+            log.info("The earlier result, of other data or settings, is kept as %s.", aside)
+        write_json(path, {**stamp("evaluation"), **result})
+        (folder / f"{task}-{result['id']}.json").unlink(missing_ok=True)
+    return path
+
+
+def read_results(folder: Path) -> list[dict[str, Any]]:
+    results = []
+    for task in TASKS:
+        for path in [*folder.glob(f"{task}.json"), *sorted(folder.glob(f"{task}-*.json"))]:
+            try:
+                results.append(_read(path))
+            except DamagedFile as error:
+                log.warning("%s It is left out.", error)
+    return results
+
+
+def _read(path: Path) -> dict[str, Any]:
+    result = read_json(path)
+    check_stamp(path, result, "evaluation")
+    described = all(key in result for key in ("task", "protocol", "images", "data", "settings"))
+    numeric = all(isinstance(result.get(key, 0), int | float) for key in SCORES)
+    if not (described and numeric and str(result.get("id", "")).isalnum()):
+        raise DamagedFile(f"{path} is damaged: a part of the result is missing.")
+    return result
+
+
+def _id_of(path: Path) -> str:
+    with suppress(DamagedFile):
+        return _read(path)["id"]
+    return digest(path.read_bytes())

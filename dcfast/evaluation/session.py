@@ -1,0 +1,62 @@
+"""One evaluation in progress, and how it trains what it needs."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dcfast.artifacts.checkpoints import Checkpoints
+from dcfast.config import Config
+from dcfast.engine.loop import train
+from dcfast.engine.plan import Plan
+from dcfast.engine.task import Batches, Task, Tensors
+from dcfast.evaluation.subject import Subject
+from dcfast.models.spec import EncoderSpec
+from dcfast.runtime.world import World
+
+
+class Paused(Exception):
+    """`run.stop_after_steps` came before the last step, so there is nothing to score yet."""
+
+
+@dataclass(frozen=True)
+class Session:
+    task: str
+    subject: Subject
+    config: Config
+    world: World
+    work: Path
+    """A folder for this encoder, data and settings alone, so whatever it holds can be resumed."""
+
+    @property
+    def spec(self) -> EncoderSpec:
+        feeding = self.config.data.model_dump(include={"image_size", "eval_crop"})
+        return self.subject.spec.model_copy(update=feeding)
+
+    def total_steps(self, batches: Batches) -> int:
+        return self.config.eval.steps or self.config.train.epochs * batches.steps_per_epoch
+
+    def train(self, task: Task, batches: Batches, **changes: Any) -> Tensors:
+        """The weights after the last step. `changes` are fields of the plan."""
+        config = self.config
+        plan = Plan(
+            name=self.task,
+            total_steps=self.total_steps(batches),
+            warmup_steps=0,
+            train=config.train,
+            optimizer=config.optimizer,
+            checkpoints=Checkpoints(self.work, self.task),
+            metrics=self.work / "metrics.jsonl",
+            saving=config.checkpoint,
+            seed=config.run.seed,
+            log_every=config.run.log_every,
+            zero_stage=config.engine.zero_stage,
+            stop_after_steps=config.run.stop_after_steps,
+        )
+        plan = replace(plan, **changes)
+        with train(task, batches, plan, self.world) as learner:
+            if learner.step < plan.total_steps:
+                raise Paused(f"Stopped and saved at step {learner.step} of {plan.total_steps}.")
+            weights = learner.weights()
+        if self.world.is_main:
+            plan.checkpoints.prune(1)
+        return weights

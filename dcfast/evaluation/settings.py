@@ -1,0 +1,96 @@
+"""Each evaluation's settings: its protocol's defaults, with the user's flags on top."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from dcfast.config import Config, build_config
+from dcfast.config.keys import flatten, is_free
+from dcfast.errors import UserError
+from dcfast.evaluation.subject import Subject
+
+log = logging.getLogger(__name__)
+
+# The starts of the keys that each evaluation reads.
+_ANY = ("data.root", "data.workers", "data.image_size", "run.seed", "engine.rendezvous")
+_LABELS = ("data.classes", "data.eval_crop", "eval.label_fraction")
+_STEPS = ("eval.steps", "train.batch_size", "run.log_every", "run.stop_after_steps", "checkpoint.")
+_UNFROZEN = (
+    *("optimizer.", "engine.zero_stage", "train.precision"),
+    *("train.micro_batch_size", "train.activation_checkpointing"),
+)
+KEYS = {
+    "knn": (*_ANY, *_LABELS),
+    "linear": (*_ANY, *_LABELS, *_STEPS, "train.epochs", "eval.protocol"),
+    "finetune": (*_ANY, *_LABELS, *_STEPS, *_UNFROZEN, "train.epochs", "views.", "data.loader"),
+    "detect": (*_ANY, *_STEPS, *_UNFROZEN),
+    "segment": (*_ANY, *_STEPS, *_UNFROZEN),
+}
+
+_DETECTION = {
+    # torchvision decodes boxes in the network's precision, and bf16 would round them to 4 pixels.
+    "train": {"batch_size": 16, "precision": "fp32"},
+    # 0.02 at 16 images.
+    "optimizer": {"name": "sgd", "lr": 0.32, "weight_decay": 1e-4},
+}
+DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
+    "knn": {},
+    "linear fast": {"train": {"epochs": 50, "batch_size": 1024, "precision": "fp32"}},
+    "linear paper": {"train": {"epochs": 500, "batch_size": 256, "precision": "fp32"}},
+    "finetune": {
+        "train": {"epochs": 30, "batch_size": 256},
+        "optimizer": {"name": "adamw"},
+        "views": {
+            "crop_scale": [0.35, 1.0],
+            "jitter": 0.0,
+            "gray": 0.0,
+            "blur": [0.0, 0.0],
+            "solarize": [0.0, 0.0],
+        },
+    },
+    "detect": {**_DETECTION, "eval": {"steps": 24_000}},
+    "segment": {**_DETECTION, "eval": {"steps": 90_000}},
+}
+
+
+def check_flags(task: str, keys: Iterable[str]) -> None:
+    for key in keys:
+        if not any(key.startswith(read) for read in KEYS.values()):
+            raise UserError(f"{key} is a setting of pre-training, which no evaluation reads.")
+        if not key.startswith(KEYS[task]):
+            log.warning("%s has no effect on `dcfast eval %s`.", key, task)
+
+
+def evaluation_config(task: str, subject: Subject, flags: Mapping[str, Any]) -> Config:
+    """Of the run's own settings, only its data and its [eval] section carry over."""
+    data = subject.spec.model_dump(include={"image_size", "eval_crop", "mean", "std"})
+    carried: dict[str, Any] = {}
+    if subject.run and subject.run.config.exists():
+        own = subject.run.read_config()
+        data |= own.data.model_dump(mode="json", include={"root", "classes", "workers"})
+        carried = own.eval.model_dump(exclude_defaults=True)
+    elif "data.root" not in flags:
+        raise UserError(f"{subject.name} has no data of its own. Give some with --data.root.")
+
+    protocol = flags.get("eval.protocol", carried.get("protocol", "fast"))
+    defaults = DEFAULTS[f"linear {protocol}" if task == "linear" else task]
+    tables = {
+        **defaults,
+        "run": {"dir": str(subject.results)},
+        "data": data,
+        "eval": defaults.get("eval", {}) | carried,
+    }
+    return build_config(tables, {"optimizer.loss_scale": 1.0, **flags})
+
+
+def changed(config: Config, values: Mapping[str, Any]) -> Config:
+    return build_config(config.model_dump(mode="json"), values)
+
+
+def deciding_settings(task: str, config: Config) -> dict[str, Any]:
+    """The settings that the result depends on. The others may change when it resumes."""
+    return {
+        key: value
+        for key, value in flatten(config).items()
+        if key.startswith(KEYS[task]) and (key.startswith("eval.") or not is_free(key))
+    }

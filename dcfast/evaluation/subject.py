@@ -1,0 +1,83 @@
+"""The encoder under evaluation: a run's, an exported file's, or one of timm's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from dcfast.artifacts.encoder_file import open_encoder
+from dcfast.artifacts.run_folder import RunFolder
+from dcfast.errors import UserError
+from dcfast.evaluation.results import digest
+from dcfast.export.onnx_file import load_onnx
+from dcfast.models.spec import EncoderSpec
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    network: nn.Module
+    spec: EncoderSpec
+    digest: str
+    """Changes with the weights."""
+    results: Path
+    run: RunFolder | None = None
+
+
+def open_subject(source: str, *, image_size: int | None = None) -> Subject:
+    """`image_size` is the size that it will be fed, where that is not its own."""
+    path = Path(source).expanduser()
+    if not path.exists():
+        return _from_timm(source, image_size)
+    beside = Path(f"{path}.eval")
+    if path.is_file() and path.suffix == ".pkl":
+        raise UserError(
+            f"{path} is a pickle, which dcfast never opens, because one can run any code. "
+            "Name the run, or a file exported in another format."
+        )
+    if path.is_file() and path.suffix == ".onnx":
+        graph, spec = load_onnx(path)
+        if image_size not in (None, spec.image_size):
+            raise UserError(f"{path} takes only images of {spec.image_size} pixels.")
+        return Subject(source, graph, spec, digest(path.read_bytes()), beside)
+    stored = open_encoder(path)
+    results, run = (beside, None) if path.is_file() else (path / "eval", RunFolder(path))
+    return Subject(source, stored.network, stored.spec, _digest(stored.network), results, run)
+
+
+def _from_timm(source: str, image_size: int | None) -> Subject:
+    import timm  # It takes a second, which a run's evaluation need not wait for.
+
+    name = source.removeprefix("timm/")
+    if not timm.is_model(name) or not timm.models.get_pretrained_cfg_value(
+        name.partition(".")[0], "has_weights"
+    ):
+        raise UserError(
+            f"{source} is neither a run folder, nor an encoder file, "
+            "nor the name of a pretrained timm model."
+        )
+    try:
+        card = timm.get_pretrained_cfg(name)
+        assert card is not None
+        size = {"img_size": image_size} if image_size and card.fixed_input_size else {}
+        network = timm.create_model(name, pretrained=True, num_classes=0, **size)
+    # The hub's client raises errors of many families, from several libraries.
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"timm could not load {name}: {reason}") from None
+    spec = EncoderSpec.model_validate(
+        {
+            "backbone": name,
+            "small_stem": False,
+            "image_size": card.input_size[-1],
+            "eval_crop": min(1.0, card.crop_pct),
+            "mean": card.mean,
+            "std": card.std,
+        }
+    )
+    results = Path("runs", f"timm-{name}", "eval")
+    return Subject(source, network.eval(), spec, _digest(network), results)
+
+
+def _digest(network: nn.Module) -> str:
+    return digest(*(tensor.numpy() for tensor in network.state_dict().values()))

@@ -1,0 +1,1 @@
+"""Writing an encoder in the formats of other libraries, which open it without dcfast."""

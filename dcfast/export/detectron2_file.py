@@ -1,0 +1,64 @@
+"""A ResNet under detectron2's names, in the pickle that its checkpointer reads."""
+
+import logging
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dcfast.artifacts.atomic import write_bytes
+from dcfast.artifacts.encoder_file import StoredEncoder
+from dcfast.artifacts.stamp import stamp
+from dcfast.models.spec import EncoderSpec
+
+log = logging.getLogger(__name__)
+
+DEPTH_AND_FIRST_WIDTH = {"resnet18": (18, 64), "resnet50": (50, 256)}
+# Each norm is a child of its convolution there.
+PARTS = {
+    "bn1": "conv1.norm",
+    "bn2": "conv2.norm",
+    "bn3": "conv3.norm",
+    "downsample.0": "shortcut",
+    "downsample.1": "shortcut.norm",
+}
+KEY = re.compile(r"(?:layer(?P<stage>\d)\.(?P<block>\d+)\.)?(?P<part>.+)\.(?P<tensor>\w+)")
+
+
+def save_detectron2(path: Path, encoder: StoredEncoder, record: Mapping[str, Any]) -> None:
+    settings = detectron2_settings(encoder.spec)
+    contents = {
+        "model": {
+            _renamed(name): tensor.contiguous().numpy()
+            for name, tensor in encoder.network.state_dict().items()
+            if not name.endswith("num_batches_tracked")
+        },
+        # Without an author, the checkpointer would take these for Caffe2's names.
+        "__author__": "dcfast",
+        "matching_heuristics": True,
+        "dcfast": {**stamp("encoder"), **record, "settings": settings},
+    }
+    write_bytes(path, pickle.dumps(contents, protocol=4))
+    words = (f"{key} {str(value).replace(' ', '')}" for key, value in settings.items())
+    log.info("detectron2 must be given these settings with it: %s", " ".join(words))
+
+
+def detectron2_settings(spec: EncoderSpec) -> dict[str, Any]:
+    """Its defaults are for BGR images and another placing of strides, which load with no error."""
+    depth, first_width = DEPTH_AND_FIRST_WIDTH[spec.backbone]
+    return {
+        "INPUT.FORMAT": "RGB",
+        "MODEL.PIXEL_MEAN": [round(255 * value, 4) for value in spec.mean],
+        "MODEL.PIXEL_STD": [round(255 * value, 4) for value in spec.std],
+        "MODEL.RESNETS.DEPTH": depth,
+        "MODEL.RESNETS.RES2_OUT_CHANNELS": first_width,
+        "MODEL.RESNETS.STRIDE_IN_1X1": False,
+    }
+
+
+def _renamed(name: str) -> str:
+    key = KEY.fullmatch(name)
+    assert key is not None
+    block = f"res{int(key['stage']) + 1}.{key['block']}" if key["stage"] else "stem"
+    return f"{block}.{PARTS.get(key['part'], key['part'])}.{key['tensor']}"

@@ -1,0 +1,73 @@
+"""The formats, and which encoders each can hold."""
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dcfast.artifacts.atomic import prepare_output
+from dcfast.artifacts.encoder_file import StoredEncoder, open_encoder
+from dcfast.artifacts.run_folder import RunFolder
+from dcfast.artifacts.tensor_file import save_tensors
+from dcfast.errors import UserError
+from dcfast.export.detectron2_file import save_detectron2
+from dcfast.export.onnx_file import save_onnx
+from dcfast.models.resnet import LAYOUTS
+from dcfast.models.spec import EncoderSpec
+
+log = logging.getLogger(__name__)
+
+
+class Format(NamedTuple):
+    save: Callable[[Path, StoredEncoder, Mapping[str, Any]], None]
+    suffix: str
+    only_resnets: bool
+
+
+def _save_safetensors(path: Path, encoder: StoredEncoder, record: Mapping[str, Any]) -> None:
+    """torchvision and timm name a ResNet's tensors alike, and as dcfast does."""
+    save_tensors(path, "encoder", encoder.network.state_dict(), record)
+
+
+FORMATS = {
+    "torchvision": Format(_save_safetensors, ".safetensors", only_resnets=True),
+    "timm": Format(_save_safetensors, ".safetensors", only_resnets=True),
+    "onnx": Format(save_onnx, ".onnx", only_resnets=False),
+    "detectron2": Format(save_detectron2, ".pkl", only_resnets=True),
+}
+
+
+def export_encoder(run: Path, name: str, out: Path, *, force: bool) -> None:
+    encoder, form = open_encoder(run), FORMATS[name]
+    spec = encoder.spec
+    if form.only_resnets:
+        _require_standard_resnet(spec, name)
+    if out.resolve() in [path.resolve() for path in (run, *RunFolder(run).entries())]:
+        raise UserError(f"{out} is a part of what is being exported. Name another file.")
+    prepare_output(out, force=force)
+    if out.suffix != form.suffix:
+        log.warning("Loaders go by a file's name, and will expect it to end in %s.", form.suffix)
+    record = {
+        "format": name,
+        "spec": spec.model_dump(),
+        "step": encoder.step,
+        "total_steps": encoder.total_steps,
+    }
+    form.save(out, encoder, record)
+    log.info(
+        "Wrote %s. It was trained on RGB at %d pixels, in 0–1, less %s and divided by %s.",
+        *(out, spec.image_size, spec.mean, spec.std),
+    )
+
+
+def _require_standard_resnet(spec: EncoderSpec, name: str) -> None:
+    if spec.backbone not in LAYOUTS:
+        raise UserError(
+            f"{name} has no model that can hold the '{spec.backbone}' backbone. "
+            "Use --format onnx, which holds any."
+        )
+    if spec.small_stem:
+        raise UserError(
+            f"This {spec.backbone} has the 3×3 stem for small images, which {name}'s cannot hold. "
+            "Use --format onnx, or pre-train with --model.stem standard."
+        )

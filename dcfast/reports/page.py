@@ -1,0 +1,63 @@
+"""`dcfast report`: one HTML file, with no scripts and nothing to fetch."""
+
+import base64
+import logging
+import os
+from collections.abc import Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+
+from dcfast.artifacts.atomic import prepare_output, write_bytes
+from dcfast.config.keys import flatten
+from dcfast.reports.plots import COLOURS, draw_curves
+from dcfast.reports.survey import Survey, add_pictures, read_run
+from dcfast.runtime.world import World
+
+log = logging.getLogger(__name__)
+
+
+def write_report(
+    runs: Sequence[Path], out: Path, *, root: Path | None, device: torch.device, force: bool
+) -> None:
+    folders = {run.resolve(): run for run in runs}
+    surveys = [read_run(run) for run in folders.values()]
+    prepare_output(out, force=force)
+    for survey in surveys:
+        add_pictures(survey, root, World(device=device))
+
+    shared = os.path.commonpath([folder.parent for folder in folders])
+    names = [str(folder.relative_to(shared)) for folder in folders]
+    measures = dict.fromkeys(name for survey in surveys for name in survey.curves)
+    page = _template().render(
+        runs=list(zip(names, cycle(COLOURS), surveys)),
+        curves={m: draw_curves([survey.curves.get(m, []) for survey in surveys]) for m in measures},
+        differences=differing_settings(surveys),
+        flatten=flatten,
+    )
+    # A file name need not be valid UTF-8.
+    write_bytes(out, page.encode(errors="replace"))
+    log.info("Wrote %s.", out)
+
+
+def differing_settings(surveys: Sequence[Survey]) -> dict[str, list[Any]]:
+    settings = [flatten(survey.config) for survey in surveys]
+    table = {key: [each[key] for each in settings] for key in settings[0] if key != "run.dir"}
+    return {key: row for key, row in table.items() if any(value != row[0] for value in row)}
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("dcfast.reports", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: "unset" if value is None else value,
+    )
+    environment.filters["uri"] = lambda png: (
+        f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    )
+    return environment.get_template("page.html")

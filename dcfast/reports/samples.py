@@ -1,0 +1,93 @@
+"""Small pictures of a run's own images: the views that it trains on, and nearest neighbours."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
+
+from dcfast.artifacts.encoder_file import StoredEncoder
+from dcfast.config import Config
+from dcfast.data import view_specs
+from dcfast.evaluation.features import extract_features
+from dcfast.evaluation.labelled import hold_out
+from dcfast.pretrain_task import view_count
+from dcfast.runtime.world import World
+from dcfast_loaders import Dataset, Split, make_loader
+from dcfast_loaders.plain import centre_crop
+
+ROWS = 8
+NEIGHBOURS = 7
+SEARCHED_IMAGES = 5000
+LARGEST_SIDE = 128
+
+
+@dataclass(frozen=True)
+class Tile:
+    png: bytes
+    caption: str
+    file: str = ""
+    wrong: bool = False
+    """A neighbour of another class than its query's."""
+
+
+def sample_views(config: Config, data: Dataset) -> list[list[Tile]]:
+    """For a few images: the image, and then each view."""
+    split = _some(data.train, ROWS)
+    views = view_specs(config, view_count(config))
+    plain = {"mean": (0, 0, 0), "std": (1, 1, 1), "device": "cpu", "workers": 0}
+    with make_loader(
+        "folder", split, views, batch_size=len(split), seed=config.run.seed, **plain
+    ) as loader:
+        batch = next(loader.epoch(0))
+    return [
+        [
+            _tile(split, index, data, config),
+            *(Tile(_png(view[row]), f"view {n}") for n, view in enumerate(batch.views, start=1)),
+        ]
+        for row, index in enumerate(batch.indices.tolist())
+    ]
+
+
+def nearest_neighbours(
+    config: Config, data: Dataset, encoder: StoredEncoder, world: World
+) -> list[list[Tile]]:
+    """For a few images: the image, and then the training images nearest to it by cosine."""
+    searched, asked = (data.train, data.val) if data.val else hold_out(data.train, len(data.train))
+    splits = _some(searched, SEARCHED_IMAGES), _some(asked, ROWS)
+    bank, queries = (
+        extract_features(encoder.network, encoder.spec, split, world, workers=config.data.workers)
+        for split in splits
+    )
+    similarities = F.normalize(queries.values) @ F.normalize(bank.values).T
+    nearest = bank.indices[similarities.topk(min(NEIGHBOURS, len(bank.indices))).indices]
+    rows = []
+    for query, found in zip(queries.indices.tolist(), nearest.tolist(), strict=True):
+        first = _tile(splits[1], query, data, config)
+        rows.append([first, *(_tile(splits[0], each, data, config, first) for each in found)])
+    return rows
+
+
+def _some(split: Split, count: int) -> Split:
+    return split.subset(np.sort(np.random.RandomState(0).permutation(len(split))[:count]))
+
+
+def _tile(
+    split: Split, index: int, data: Dataset, config: Config, query: Tile | None = None
+) -> Tile:
+    side = min(LARGEST_SIDE, config.data.image_size)
+    file = Path(split.names[index]).name
+    labelled = split.labels is not None
+    caption = file if split.labels is None else data.classes[split.labels[index]]
+    wrong = labelled and query is not None and caption != query.caption
+    return Tile(_png(centre_crop(split.read(index), side, side) / 255), caption, file, wrong)
+
+
+def _png(image: Tensor) -> bytes:
+    picture, png = to_pil_image((255 * image).round().clamp(0, 255).byte()), io.BytesIO()
+    picture.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
+    picture.save(png, "png")
+    return png.getvalue()
