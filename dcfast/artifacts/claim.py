@@ -49,7 +49,9 @@ def claim(folder: RunFolder, config: Config, data_fingerprint: str) -> None:
 
 
 def _has_pretrained(folder: RunFolder) -> bool:
-    return bool(folder.checkpoints.steps()) or folder.encoder.exists()
+    """A run that failed before its first step, for want of memory say, has nothing to lose."""
+    has_logged = folder.metrics.exists() and folder.metrics.stat().st_size > 0
+    return has_logged or bool(folder.checkpoints.steps()) or folder.encoder.exists()
 
 
 def _changes(folder: RunFolder, config: Config, data_fingerprint: str) -> list[str]:

@@ -29,8 +29,9 @@ def require_known(key: str) -> None:
     if key not in FIELDS:
         name = key.rpartition(".")[2]
         # The right name in the wrong section is a likelier slip than a near spelling.
-        candidates = [known for known in FIELDS if known.endswith(f".{name}")] or FIELDS
-        raise UserError(f"There is no setting '{key}'. Did you mean '{nearest(key, candidates)}'?")
+        likely = [known for known in FIELDS if known.endswith(f".{name}")] or [nearest(key, FIELDS)]
+        guesses = " or ".join(f"'{known}'" for known in likely)
+        raise UserError(f"There is no setting '{key}'. Did you mean {guesses}?")
 
 
 def is_free(key: str) -> bool:

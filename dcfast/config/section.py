@@ -1,12 +1,20 @@
 """What every section of the settings is made of."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-# Absolute, so that a run's saved settings mean the same from any working folder.
-Location = Annotated[Path, Field(strict=False), AfterValidator(lambda p: p.expanduser().absolute())]
+
+def _absolute(text: object) -> Path:
+    """So that a run's saved settings mean the same from any working folder."""
+    if not isinstance(text, str | Path) or text == "" or "\0" in str(text):
+        raise ValueError("a path is needed")
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 - Path's raises on ~nobody
+
+
+Location = Annotated[Path, Field(strict=False), BeforeValidator(_absolute)]
 # TOML has no null, so an empty string takes back a recipe's path.
 OptionalLocation = Annotated[Location | None, BeforeValidator(lambda value: value or None)]
 Probability = Annotated[float, Field(ge=0, le=1)]

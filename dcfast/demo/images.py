@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.datasets import load_digits
 
 from dcfast.runtime.console import track
 from dcfast_loaders import Dataset, Split, plain_batches
 
 SIZE = 32
-DIGIT_SIZE = 24
-COPIES_OF_A_DIGIT = 3
-MAX_TURN_DEGREES, MAX_SHIFT_PIXELS = 25, 5
+DIGIT_SIZE = 20
+COPIES_OF_A_DIGIT = 2
+MAX_TURN_DEGREES, MAX_SHIFT_PIXELS = 20, 6
 # So that a folder of any size gives a demo of the same length.
 MAX_TRAINING_IMAGES, MAX_VALIDATION_IMAGES = 6000, 2000
 BATCH = 64
@@ -22,7 +22,7 @@ Picture = tuple[Path, Image.Image]
 
 
 def digit_pictures() -> Iterator[Picture]:
-    """Handwritten digits (Alpaydin and Kaynak, UCI), moved about until pixels no longer tell."""
+    """Handwritten digits (Alpaydin and Kaynak, UCI), shifted, turned and tinted at random."""
     digits = load_digits()
     random = np.random.RandomState(0)
     for number, (cells, label) in enumerate(zip(digits.images, digits.target, strict=True)):
@@ -36,7 +36,9 @@ def digit_pictures() -> Iterator[Picture]:
             turn = random.uniform(-MAX_TURN_DEGREES, MAX_TURN_DEGREES)
             across, down = random.uniform(-MAX_SHIFT_PIXELS, MAX_SHIFT_PIXELS, 2)
             moved = canvas.rotate(turn, Image.Resampling.BILINEAR, translate=(across, down))
-            yield Path(split, str(label), f"{number}-{copy}.png"), moved
+            paper, ink = (tuple(random.randint(low, low + 100, 3).tolist()) for low in (0, 156))
+            tinted = ImageOps.colorize(moved, paper, ink)
+            yield Path(split, str(label), f"{number}-{copy}.png"), tinted
 
 
 def thumbnails(data: Dataset) -> Iterator[Picture]:

@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 BATCH_SIZE = 128
 FEWEST_IMAGES = 8
 TARGET_SHARE = 0.15
-# Digits have no colour, and a mirrored one is another shape.
-DIGIT_VIEWS = {"views.flip": 0.0, "views.jitter": 0.0, "views.gray": 0.0, "views.solarize": [0, 0]}
+# A mirrored digit is another shape, half a digit is no digit, and its colours mean nothing.
+DIGIT_VIEWS = {"views.flip": 0.0, "views.crop_scale": [0.5, 1.0], "views.gray": 0.8}
 
 
 def run_demo(data: Path | None, out: Path | None, steps: int, world: World) -> None:

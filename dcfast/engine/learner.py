@@ -1,8 +1,8 @@
 """A task with its optimiser and back end: takes one step, and gives up or takes back its state."""
 
 import math
-from dataclasses import dataclass
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,8 @@ class DeepSpeedBackend:
         # On a CPU, DeepSpeed would spend over a minute compiling an all-reduce that gloo has.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.utils.logger.setLevel(logging.ERROR)
+        # These are about calls that DeepSpeed makes, which our users can do nothing about.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         os.environ.setdefault("LOCAL_RANK", "0")
         self._engine, zero, _, _ = deepspeed.initialize(
             model=network, optimizer=optimizer, config=_settings(network, stage)
@@ -61,6 +64,8 @@ def _settings(network: nn.Module, stage: int) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": 0.0,
+        # The optimisers are elementwise, so flat slices suit them.
+        "zero_allow_untested_optimizer": True,
         "timers": {"throughput": {"enabled": False}},
         "zero_optimization": {
             "stage": stage,

@@ -1,4 +1,4 @@
-"""Activation checkpointing: keep only each block's input, and redo the block in the backward pass."""
+"""Activation checkpointing: keep each block's input, and redo the block in the backward pass."""
 
 from functools import partial
 

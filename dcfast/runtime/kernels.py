@@ -10,4 +10,4 @@ def require_kernels(backend: Backend, device: torch.device) -> None:
     try:
         whitening_loss(torch.eye(2, device=device), backend=backend)
     except (RuntimeError, ImportError) as error:
-        raise UserError(f"engine.kernels is '{backend}', which cannot run: {error}") from None
+        raise UserError(f"engine.kernels is '{backend}', which cannot run: {error}") from error

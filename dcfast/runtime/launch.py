@@ -59,6 +59,8 @@ def _claim_device() -> torch.device:
 
 
 def _start_group(world: World, rendezvous: Path | None) -> None:
+    # DeepSpeed reads this when it is imported, and would otherwise look for a device by itself.
+    os.environ["DS_ACCELERATOR"] = world.device.type
     # torchrun sets the first name, and DeepSpeed's launcher the second.
     on_node = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
     if "OMP_NUM_THREADS" not in os.environ:

@@ -37,7 +37,7 @@ class Lifeline:
             watcher.start()
 
     def close(self) -> None:
-        """Leave once every rank has finished. Rank 0 speaks last, so it can still give a verdict."""
+        """Leave once every rank has finished. Rank 0 speaks last, in case one fails late."""
         if self._rank > 0:
             self._send(GOODBYE)
         for watcher in self._watchers:

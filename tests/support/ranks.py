@@ -10,7 +10,10 @@ import torch
 import torch.distributed as dist
 
 # Ranks fork from a server that has done the slow imports once.
-multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "torchvision"])
+# DeepSpeed loads its Muon module, and all of torch's compiler with it, whenever ZeRO starts.
+multiprocessing.set_forkserver_preload(
+    ["torchvision", "deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer"]
+)
 
 
 def run_ranks(function, world_size, *args):

@@ -1,0 +1,133 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dcfast.config import load_config, to_toml
+from dcfast.config.keys import FIELDS
+from dcfast.config.recipes import bundled_recipes
+from dcfast.config.reference import settings_page
+from dcfast.errors import UserError
+from support.runs import REPOSITORY
+
+RECIPES = [
+    "r18_cifar10",
+    "r18_cifar100",
+    "r18_in100",
+    "r18_in1k",
+    "r18_tiny",
+    "r50_in1k",
+    "small_cpu",
+]
+
+
+def test_the_bundled_recipes_are_these():
+    assert list(bundled_recipes()) == RECIPES
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_has_coloring_on_and_survives_being_written_out(name, tmp_path):
+    config = load_config(f"{name}.toml")
+    assert config.coloring.weight > 0
+    assert (config.engine.zero_stage > 0) == ("_in" in name)
+    (tmp_path / "copy.toml").write_text(to_toml(config))
+    assert load_config(str(tmp_path / "copy.toml")) == config
+
+
+def test_the_imagenet_recipe_s_paths_and_widths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = load_config("r18_in1k.toml")
+    assert config.data.root == tmp_path / "data/imagenet"
+    assert config.run.dir == tmp_path / "runs/r18_in1k"
+    assert config.method.width == config.coloring.width == 4096
+
+
+def test_a_file_wins_over_the_bundled_recipe_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = '[data]\r\nroot = "é"\r\n[train]\r\nepochs = 7\r\n'
+    (tmp_path / "small_cpu.toml").write_text(text, encoding="utf-8-sig")
+    config = load_config("small_cpu.toml")
+    assert (config.train.epochs, config.data.root.name) == (7, "é")
+
+
+def test_flags_take_their_types_from_the_schema():
+    words = "--run.dir 2024 --optimizer.lr=.5 --views.crop_scale [0.2,1] --optimizer.clip False"
+    config = load_config("r18_in100", [*words.split(), "--data.classes", "", "--views.blur", "0,0"])
+    assert config.run.dir.name == "2024"
+    assert (config.optimizer.lr, config.optimizer.clip) == (0.5, False)
+    assert (config.views.crop_scale, config.views.blur) == ((0.2, 1.0), (0.0, 0.0))
+    assert config.data.classes is None
+    assert load_config("r18_in100").data.classes.is_file()
+
+
+def test_switching_the_optimiser_brings_its_own_rate():
+    assert load_config("r18_in1k", ["--optimizer.name", "adamw"]).optimizer.lr == 1e-3
+    assert load_config("r18_in1k", ["--optimizer.name", "lars"]).optimizer.lr == 0.8
+    switched = load_config("small_cpu", ["--optimizer.lr", "2", "--optimizer.name", "lars"])
+    assert (switched.optimizer.lr, switched.optimizer.weight_decay) == (2, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--train.epoch 3", "Did you mean 'train.epochs'"),
+        ("--batch_size 3", "Did you mean 'train.batch_size'"),
+        ("--train.lr 3", "Did you mean 'target.lr' or 'optimizer.lr'"),
+        ("--train.epochs 0", "train.epochs cannot be 0.*greater than or equal to 1"),
+        ("--train.epochs 1.5", "train.epochs cannot be '1.5'"),
+        ("--optimizer.lr nan", "optimizer.lr cannot be"),
+        ("--engine.zero_stage 4", "engine.zero_stage cannot be 4"),
+        ("--optimizer.name lamb", "'lars', 'adamw' or 'sgd'"),
+        ("--views.crop_scale 1,0.5", "views.crop_scale.*smaller bound comes first"),
+        ("--train.micro_batch_size 100", "must be at least 2 and divide batch_size"),
+        ("--target.rank 9999", "more than coloring.width"),
+        ("--train.epochs", "needs a value"),
+        ("--train.epochs --run.seed 1", "needs a value"),
+        ("--run.dir=", "run.dir"),
+        ("photos", "'photos' is not a flag"),
+    ],
+)
+def test_a_bad_flag_is_named(words, message):
+    with pytest.raises(UserError, match=message):
+        load_config("small_cpu", words.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"[trian]\nepochs = 1", "Did you mean .*'train.epochs'"),
+        (b"[trian]", "Did you mean 'train'"),
+        (b"epochs = 1", "Did you mean .*'train.epochs'"),
+        (b"train = 1", r"must be a \[train\] section"),
+        (b"[train]\nepochs = 1", "data.root is not set"),
+        (b'[data]\nroot = "x"\n[train]\nepochs = "10"', "train.epochs cannot be '10'"),
+        (b'[data]\nroot = "x"\n[train]\nepochs = true', "train.epochs cannot be True"),
+        (b"[train\n", "not valid TOML.*line 1"),
+        ("[train]".encode("utf-16"), "not UTF-8"),
+        (b"#" * (2**20 + 1), "larger than 1 MiB"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_recipe_is_named(tmp_path, text, message):
+    (tmp_path / "mine.toml").write_bytes(text)
+    with pytest.raises(UserError, match=message):
+        load_config(str(tmp_path / "mine.toml"))
+
+
+def test_an_unknown_recipe_names_the_nearest():
+    with pytest.raises(UserError, match="nearest recipe is 'r18_in1k'"):
+        load_config("r18_in1K.toml")
+
+
+@given(st.sampled_from(sorted(FIELDS)), st.text(max_size=8) | st.floats().map(str))
+def test_any_value_is_taken_or_refused_by_name(key, text):
+    refusal = key
+    try:
+        load_config("small_cpu", [f"--{key}={text}"])
+    except UserError as error:
+        refusal = str(error)
+    assert key.split(".")[1] in refusal
+
+
+def test_the_settings_page_is_current():
+    page = (REPOSITORY / "docs/settings.md").read_text(encoding="utf-8")
+    assert page == settings_page(), "run `make docs`"
