@@ -47,12 +47,13 @@ class CorrelationAccumulator:
         if len(z1) == 0:
             return
 
-        if self.backend == "reference":
-            self._kept.append(torch.stack(views).double())
-        else:
-            steps = steps_for(self.backend, z1.device, z1.dtype)
-            values = steps.center_and_merge(z1, z2, self.count, self._moments).float()
-            steps.add_product(self._comoment, values[0].T, values[-1], 1.0)
+        with without_autocast(z1):
+            if self.backend == "reference":
+                self._kept.append(torch.stack(views).double())
+            else:
+                steps = steps_for(self.backend, z1.device, z1.dtype)
+                values = steps.center_and_merge(z1, z2, self.count, self._moments).float()
+                steps.add_product(self._comoment, values[0].T, values[-1], 1.0)
         self.count += len(z1)
 
     @torch.no_grad()
@@ -94,8 +95,7 @@ class CorrelationAccumulator:
         dist.all_reduce(mean, group=group)
         move = moments[0] - mean
         squares = moments[1] + self.count * move.square()
-        with without_autocast(comoment):
-            comoment = torch.addr(comoment, move[0].float(), move[-1].float(), alpha=self.count)
+        comoment = comoment.clone().addr_(move[0].float(), move[-1].float(), alpha=self.count)
         dist.all_reduce(squares, group=group)
         dist.all_reduce(comoment, group=group)
         return count, torch.stack([mean, squares]), comoment

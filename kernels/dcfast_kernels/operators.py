@@ -88,7 +88,12 @@ def _backward(ctx: Any, upstream: Tensor | None, _: Tensor | None) -> tuple[Tens
     if ctx.ranks > 1:
         # Data-parallel training averages over ranks what one process would have summed.
         upstream = upstream * ctx.ranks
-    views = torch.mul(gradient, upstream, out=torch.empty_like(gradient, dtype=ctx.dtype)).unbind()
+    if gradient.is_cpu and gradient.dtype == ctx.dtype:
+        # malloc reuses two half-size blocks where it would map one large block afresh.
+        views = tuple(view * upstream for view in gradient.unbind())
+    else:
+        scaled = torch.empty_like(gradient, dtype=ctx.dtype)
+        views = torch.mul(gradient, upstream, out=scaled).unbind()
     return *views, *(None,) * (ctx.arguments - len(views))
 
 

@@ -100,6 +100,14 @@ class Steps(Protocol):
     ) -> Tensor:
         """The weighted sum of up to three terms, at least 0. Projects `gradient` in place."""
 
+    def finish_with_products(
+        self, term: Tensor, mixers: Sequence[Tensor], projection: Projection
+    ) -> tuple[Tensor, Tensor]:
+        """`finish` for one term, whose gradient in each view is 2 · the other view @ its mixer.
+
+        Returns the loss and the projected gradient, which may take the place of the values.
+        """
+
 
 def check_backend(backend: str) -> None:
     if backend not in BACKENDS:

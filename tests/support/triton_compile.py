@@ -22,6 +22,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -43,6 +44,20 @@ TARGETS = {
     "sm_100": Target("cuda", 100, 32, 227 * 1024),
     "gfx942": Target("hip", "gfx942", 64, 64 * 1024),
 }
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """All that the compiler sees of a tensor."""
+
+    dtype: torch.dtype
+    misalignment: int
+
+    def data_ptr(self):
+        return self.misalignment
+
+    def ptr_range(self):
+        return 0
 
 
 class Launch(NamedTuple):
@@ -105,13 +120,11 @@ def compile_launches(launches, targets):
 
 
 def _stand_in(value):
-    """Of a tensor, the compiler sees only the dtype and whether it starts on 16 bytes."""
     if isinstance(value, tuple):
         return tuple(map(_stand_in, value))
     if not isinstance(value, torch.Tensor):
         return value
-    misaligned = value.storage_offset() * value.element_size() % 16 != 0
-    return torch.zeros(2, dtype=value.dtype)[int(misaligned) :]
+    return Pointer(value.dtype, value.storage_offset() * value.element_size() % 16)
 
 
 def _compile_all(exchange):

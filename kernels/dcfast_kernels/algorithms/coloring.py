@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from dcfast_kernels.algorithms import sides
-from dcfast_kernels.precision import squares_by_row
+from dcfast_kernels.precision import squares_by_row, sum_dtype
 from dcfast_kernels.ranks import Batch
 from dcfast_kernels.steps import Projection, Steps
 
@@ -25,7 +25,7 @@ def coloring(
     values, scale = steps.standardize(batch.z1, batch.z2, eps)
     own = batch.own_rows(values)
     x, y = own[0], own[-1]
-    pull = sides.empty_gradient(own)
+    pull = own.new_empty(own.shape, dtype=sum_dtype(own))
     operands = (x, u) if v is None else (steps.matmul(x, u), v.T)
     overlap = steps.add_product_with_dots(pull[-1], *operands, -2.0, True, y)
     if with_gradient:

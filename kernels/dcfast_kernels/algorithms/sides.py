@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from dcfast_kernels.precision import sum_dtype
 from dcfast_kernels.ranks import Batch
 from dcfast_kernels.steps import Projection, Steps
 
@@ -17,10 +16,6 @@ def batch_side_is_cheaper(batch: Batch, target: Sequence[Tensor] = ()) -> bool:
     rows, width = batch.z1.shape
     target_cost = 2 * sum(part.shape[1] for part in target)
     return 4 * rows + target_cost < (batch.ranks + 2) * width
-
-
-def empty_gradient(own: Tensor) -> Tensor:
-    return own.new_empty(own.shape, dtype=sum_dtype(own))
 
 
 def add_squared_norm(
@@ -58,13 +53,12 @@ def feature_side(
     if not with_gradient:
         return steps.finish([(1.0, term)]), None
 
-    own = batch.own_rows(values)
-    gradient = empty_gradient(own)
-    auto = batch.z2 is None
-    if auto and not target:
-        steps.add_product(gradient[0], own[0], miss, 4.0, overwrite=True)
-    else:
-        steps.add_product(gradient[0], own[-1], miss.T, 2.0, overwrite=True)
-        steps.add_product(gradient[-1], own[0], miss, 2.0, overwrite=not auto)
-    dots = dots.view(len(views), -1, dots.shape[2])
-    return steps.finish([(1.0, term)], gradient, Projection(own, scale, dots)), gradient
+    mixers: tuple[Tensor, ...] = (miss.T, miss)
+    if batch.z2 is None:
+        # One view plays both parts, so its two gradients add up.
+        mixers = (miss + miss.T if target else miss.mul_(2),)
+        dots = dots.view(1, -1, dots.shape[2])
+    if batch.group is not None:
+        # The gradient may take these rows' place, and must not keep the other ranks' alive.
+        values = batch.own_rows(values).clone()
+    return steps.finish_with_products(term, mixers, Projection(values, scale, dots))

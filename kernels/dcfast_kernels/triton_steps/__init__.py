@@ -3,7 +3,7 @@
 No kernel uses atomics or autotuning, so the same input always gives the same bits.
 """
 
-from dcfast_kernels.triton_steps.finishing import finish
+from dcfast_kernels.triton_steps.finishing import finish, finish_with_products
 from dcfast_kernels.triton_steps.gram import grams
 from dcfast_kernels.triton_steps.hinge import center_with_hinge
 from dcfast_kernels.triton_steps.launching import check_can_run
@@ -19,6 +19,7 @@ __all__ = [
     "center_with_hinge",
     "check_can_run",
     "finish",
+    "finish_with_products",
     "grams",
     "matmul",
     "residual",

@@ -4,6 +4,10 @@ A column's mean is held as its first value and an offset from that. Their sum wo
 digits that matter where the mean dwarfs the spread.
 """
 
+# Triton reads annotations as types of its own, so its functions go without.
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,9 @@
 """Add up the loss, and in the same launch carry the gradient back through the standardisation."""
 
+# Triton reads annotations as types of its own, so its functions go without.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 from collections.abc import Sequence
 
 import triton
@@ -8,6 +12,7 @@ from torch import Tensor
 
 from dcfast_kernels.steps import Projection
 from dcfast_kernels.triton_steps.launching import count_tiles, floats, launch, stack
+from dcfast_kernels.triton_steps.product import add_product
 from dcfast_kernels.triton_steps.tiles import load, own_tile, store
 
 TILE = 64
@@ -29,6 +34,16 @@ def finish(
     summands = tuple((float(weight), term.contiguous(), term.numel()) for weight, term in terms)
     launch(finish_kernel, grid, loss, loss, summands, *operands, row_tiles, TILE=TILE, num_warps=8)
     return loss
+
+
+def finish_with_products(
+    term: Tensor, mixers: Sequence[Tensor], projection: Projection
+) -> tuple[Tensor, Tensor]:
+    values = projection.values
+    gradient = floats(values, *values.shape)
+    for view, mixer in enumerate(mixers):
+        add_product(gradient[view], values[-1 - view], mixer, 2.0, overwrite=True)
+    return finish([(1.0, term)], gradient, projection), gradient
 
 
 @triton.jit

@@ -1,5 +1,9 @@
 """Both views' Gram matrices, with their inner product taken before they are rounded."""
 
+# Triton reads annotations as types of its own, so its functions go without.
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -1,5 +1,9 @@
 """Centre both views, and work out VICReg's invariance and variance terms while they are at hand."""
 
+# Triton reads annotations as types of its own, so its functions go without.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

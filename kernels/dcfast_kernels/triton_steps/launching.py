@@ -1,5 +1,6 @@
 """The host's side of a launch: operands, tile sizes and the device."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +45,9 @@ def count_tiles(size: int, tile: int) -> int:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **options: Any) -> None:
+    if not ON_AMD:
+        # Left to itself, ptxas will spill a few registers to fit one more program on a core.
+        options["maxnreg"] = 255
     # Triton launches on the current device, wherever the tensors are.
     with torch.cuda.device(on.get_device()):
         kernel[grid](*args, **options)
@@ -72,15 +76,24 @@ class Tiling(NamedTuple):
 def tiling(rows: int, columns: int, a: Tensor, b: Tensor, largest: int = 128) -> Tiling:
     """The tiles for a (rows, columns) product. They fit the 99 KiB of consumer NVIDIA cards."""
     full_width = a.dtype == torch.float32
-    # Splitting fp32 into TF32 pairs doubles the registers that the operands take.
-    tile = min(largest, 64) if full_width else largest
+    # Sizes that are no multiple of 16 are loaded value by value, with an address register for each.
+    vectorized = 1 in b.stride() and math.gcd(rows, columns, a.shape[-1], max(b.stride())) % 16 == 0
+    # That, or splitting fp32 into TF32 pairs, makes a tile of 128 spill.
+    tile = largest if vectorized and not full_width else 64
     while tile > 32 and count_tiles(rows, tile) * count_tiles(columns, tile) < ENOUGH_PROGRAMS:
         tile //= 2
+    if full_width:
+        depth = 32 if vectorized else 16
+    elif vectorized:
+        # A small tile has little to do at each step, so it takes longer ones.
+        depth = (256 if tile == 32 else 128) // b.element_size()
+    else:
+        depth = 32
     options = {
         "TILE": tile,
-        "DEPTH": (128 if tile == 32 else 64) // (1 if b.element_size() == 2 else 2),
+        "DEPTH": depth,
         "PRECISION": fp32_precision() if full_width else "ieee",
-        "num_warps": 8 if tile == 128 else 4,
+        "num_warps": 8 if tile * a.element_size() == 256 else 4,
         "num_stages": 2 if ON_AMD else 3,
     }
     return Tiling(count_tiles(rows, tile), count_tiles(columns, tile), options)

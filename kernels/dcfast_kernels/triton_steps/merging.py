@@ -1,5 +1,9 @@
 """Centre a batch and merge its column statistics into the accumulator's."""
 
+# Triton reads annotations as types of its own, so its functions go without.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -1,5 +1,9 @@
 """A matrix product that can add to its output, and take column dots of the result as it goes."""
 
+# Triton reads annotations as types of its own, so its functions go without.
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

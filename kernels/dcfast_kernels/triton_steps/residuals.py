@@ -1,5 +1,9 @@
 """The feature side's forward pass. R stays in registers; only the weighted residual is written."""
 
+# Triton reads annotations as types of its own, so its functions go without.
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs
+
 from collections.abc import Sequence
 
 import triton

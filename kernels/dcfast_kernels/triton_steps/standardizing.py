@@ -1,5 +1,9 @@
 """Standardise both views, and work out whitening's diagonal term while they are at hand."""
 
+# Triton reads annotations as types of its own, so its functions go without.
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -4,6 +4,10 @@ A `stack` is the tuple that `launching.stack` makes: a pointer, three strides, a
 rows and columns. Offsets are 64-bit, so views may lie anywhere in a large tensor.
 """
 
+# Triton reads annotations as types of its own, so its functions go without.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
