@@ -1,0 +1,202 @@
+"""The custom operators: compiling, launches, memory and the choice of back end."""
+
+import logging
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from loss_cases import (
+    CROSS,
+    LOSSES,
+    SHAPES,
+    factors,
+    fused,
+    relative_error,
+    value_and_gradient,
+    views,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dcfast_kernels import (
+    ColoringLoss,
+    ColoringTarget,
+    WhiteningLoss,
+    coloring_loss,
+    triton_steps,
+    vicreg_loss,
+    whitening_loss,
+)
+from dcfast_kernels.algorithms.sides import batch_side_is_cheaper
+from dcfast_kernels.ranks import join
+from dcfast_kernels.steps import steps_for
+from support.triton_compile import recorded_launches
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "dtype", "backend"),
+    [
+        *((name, side, torch.float32, "auto") for name in CROSS for side in SHAPES),
+        ("whitening-auto", "feature-side", torch.bfloat16, "auto"),
+        ("whitening", "batch-side", torch.float16, "triton"),
+    ],
+    ids=str,
+)
+def test_opcheck(device, name, side, dtype, backend):
+    rows, width = (4, 24) if side == "batch-side" else (24, 6)
+    z1, z2 = (z.to(dtype).requires_grad_() for z in views(rows, width, device))
+    u, v = factors(width, device)
+    settings = {
+        "whitening": (0.005, 1e-5),
+        "coloring": (u @ v.T, None, None, 1e-5),
+        "coloring-factored": (*ColoringTarget.from_factors(u, v).operands, 1e-5),
+        "vicreg": (25.0, 25.0, 1.0, 1e-4),
+    }[name.removesuffix("-auto")]
+    operator = getattr(torch.ops.dcfast, name.partition("-")[0])
+    arguments = (z1, None if name.endswith("auto") else z2, backend, None, True, *settings)
+    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_compiles_whole_at_two_batch_sizes(device, dtype):
+    target = ColoringTarget.from_factors(*factors(40, device))
+    whitening, coloring, dense = WhiteningLoss(), ColoringLoss(target), target.dense()
+
+    def total(z1, z2):
+        return (
+            whitening(z1, z2)
+            + 0.5 * coloring(z1)
+            + coloring_loss(z1, z2, target=dense)
+            + vicreg_loss(z1, z2)
+        )
+
+    torch.compiler.reset()
+    # Inductor needs a C++ compiler and half a minute on a CPU, and adds nothing to the capture.
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(total, fullgraph=True, backend=backend)
+    for rows in (8, 50):
+        z1, z2 = (z.to(dtype) for z in views(rows, 40, device))
+        actual, expected = (value_and_gradient(loss, z1, z2) for loss in (compiled, total))
+        assert max(map(relative_error, actual, expected)) < 2 * torch.finfo(dtype).eps
+
+
+class Watcher(TorchDispatchMode):
+    """Records the torch operators that run, inside ours too."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "dcfast":
+            with self:
+                return operator.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
+        result = operator(*args, **(kwargs or {}))
+        self.calls.append((operator, result))
+        return result
+
+    def working(self):
+        names = [operator.__name__ for operator, _ in self.calls if not operator.is_view]
+        return [name for name in names if "empty" not in name]
+
+    def largest_tensor(self):
+        return max(result.numel() for _, result in self.calls if torch.is_tensor(result))
+
+
+def watch(name, backend, shape, device):
+    z1, z2 = (z.bfloat16().requires_grad_() for z in views(*shape, device))
+    loss = fused(name, shape[1], device, backend=backend)
+    with recorded_launches() as launches, Watcher() as watcher:
+        torch.autograd.grad(loss(z1, z2), z1)
+    return launches, watcher
+
+
+@pytest.mark.parametrize(("side", "expected"), [("batch-side", 6), ("feature-side", 7)])
+def test_whitenings_launches_forward_and_backward(device, side, expected):
+    """The count takes in the fill with which autograd starts."""
+    launches, watcher = watch("whitening", "triton", SHAPES[side], device)
+    assert watcher.working() == ["ones_like.default", "mul.out"]
+    assert len(launches) + 2 == expected
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("side", SHAPES)
+@pytest.mark.parametrize("name", LOSSES)
+def test_nothing_waits_on_the_host(device, name, side, backend):
+    _, watcher = watch(name, backend, SHAPES[side], device)
+    waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    assert len(watcher.calls) > 5
+    assert not [operator for operator, _ in watcher.calls if waiting & set(operator.tags)]
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("name", ["whitening", "coloring-factored", "vicreg"])
+def test_the_batch_side_builds_nothing_larger_than_its_inputs(device, name, backend):
+    _, watcher = watch(name, backend, (32, 2000), device)
+    assert watcher.largest_tensor() == 2 * 32 * 2000
+
+
+@pytest.mark.parametrize(
+    ("target_shapes", "last_batch_side"),
+    [([], 767), ([(1024, 1024)], 255), ([(1024, 64)] * 2, 703)],
+    ids=["whitening", "dense", "rank-64"],
+)
+def test_the_side_with_fewer_flops_is_chosen(target_shapes, last_batch_side):
+    target = [torch.empty(shape) for shape in target_shapes]
+    for rows in (last_batch_side, last_batch_side + 1):
+        batch = join(torch.empty(rows, 1024), None, None, False)
+        assert batch_side_is_cheaper(batch, target) == (rows == last_batch_side)
+
+
+@needs_gpu
+@pytest.mark.parametrize("side", SHAPES)
+@pytest.mark.parametrize("name", CROSS)
+def test_a_cuda_graph_holds_the_loss(device, name, side):
+    loss = fused(name, SHAPES[side][1], device)
+    inputs = tuple(z.requires_grad_() for z in views(*SHAPES[side], device))
+    graphed = torch.cuda.make_graphed_callables(lambda a, b: loss(a, b), inputs)
+    fresh = views(*SHAPES[side], device, seed=1)
+    assert all(
+        map(torch.equal, value_and_gradient(graphed, *fresh), value_and_gradient(loss, *fresh))
+    )
+
+
+def test_a_second_derivative_is_refused_and_the_reference_has_one(device):
+    z = views(8, 5, device)[0].double().requires_grad_()
+    with pytest.raises(RuntimeError, match='backend="reference"'):
+        torch.autograd.grad(whitening_loss(z), z, create_graph=True)
+    assert torch.autograd.gradgradcheck(partial(whitening_loss, backend="reference"), z)
+
+
+def test_auto_logs_its_choice_and_never_takes_the_interpreter(caplog):
+    steps_for.cache_clear()
+    with caplog.at_level(logging.INFO):
+        assert steps_for("auto", torch.device("cpu"), torch.float32) is not triton_steps
+    assert "the torch back end" in caplog.text
+
+
+def test_triton_on_a_cpu_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(triton_steps.launching, "INTERPRETED", False)
+    steps_for.cache_clear()
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
+        whitening_loss(torch.ones(4, 4), backend="triton")
+
+
+def test_torch_is_the_only_dependency():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["triton", "safetensors", "numpy", "dcfast", "torchvision"]))
+import torch, dcfast_kernels.compat
+from dcfast_kernels import ColoringTarget, coloring_loss
+z = torch.randn(4, 8, requires_grad=True)
+coloring_loss(z, target=ColoringTarget(torch.eye(8))).backward()
+try:
+    coloring_loss(z, target=torch.eye(8), backend="triton")
+except ImportError as error:
+    print(error)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "pip install triton" in result.stdout, result.stderr
