@@ -7,11 +7,12 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
-def _absolute(text: object) -> Path:
+def _absolute(text: object) -> str:
     """So that a run's saved settings mean the same from any working folder."""
     if not isinstance(text, str | Path) or text == "" or "\0" in str(text):
         raise ValueError("a path is needed")
-    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 - Path's raises on ~nobody
+    # Text, which is all that a Path field takes from JSON. Path.expanduser raises on ~nobody.
+    return str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
 
 
 Location = Annotated[Path, Field(strict=False), BeforeValidator(_absolute)]
