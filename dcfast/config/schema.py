@@ -25,6 +25,7 @@ def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
 
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
+Sigma = Annotated[float, Field(gt=0, le=8)]
 
 
 class RunSettings(Section):
@@ -66,7 +67,7 @@ class ViewSettings(Section):
     hue: float = setting(0.1, "The jitter's range in hue.", ge=0, le=0.5)
     gray: Probability = setting(0.2, "The chance of turning gray.")
     blur: tuple[Probability, Probability] = setting((1.0, 0.1), "Each view's chance of a blur.")
-    blur_sigma: Annotated[tuple[Positive, Positive], AfterValidator(_ascending)] = setting(
+    blur_sigma: Annotated[tuple[Sigma, Sigma], AfterValidator(_ascending)] = setting(
         (0.1, 2.0), "The range of the blur's σ, in pixels."
     )
     solarize: tuple[Probability, Probability] = setting(

@@ -11,7 +11,7 @@ from dcfast.targets.build import correlate
 from dcfast.targets.statistics import describe, effective_rank
 from dcfast.targets.task import VaeTask
 from dcfast_kernels import ColoringTarget, reference
-from support.runs import dcfast, snapshot, tiny_config, tiny_flags, train_tiny
+from support.runs import dcfast, snapshot, tiny_config, tiny_flags, train_tiny, write_images
 
 
 def make_target(images, folder, settings=None):
@@ -36,8 +36,9 @@ def test_the_stage_runs_alone_and_says_what_made_the_target(images, finished_run
     assert "target 1/" not in outcome.out
 
 
-def test_trained_vaes_give_a_target_with_signal(images, tmp_path):
-    outcome = make_target(images, tmp_path, {"target.epochs": 12, "target.lr": 0.03})
+def test_trained_vaes_give_a_target_with_signal(tmp_path):
+    images = write_images(tmp_path / "images", train=64)
+    outcome = make_target(images, tmp_path, {"target.epochs": 2, "target.lr": 0.03})
     rows = read_metrics(tmp_path / "target_metrics.jsonl")
     assert rows[-1]["reconstruction"] < 0.7 * rows[0]["reconstruction"]
     assert "no signal" not in outcome.out
