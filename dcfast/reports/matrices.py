@@ -21,7 +21,7 @@ def draw_matrices(matrices: Mapping[str, Tensor]) -> bytes:
     figure = Figure(figsize=(3.6 * len(matrices) + 0.8, 3.9), layout="constrained")
     (row,) = figure.subplots(1, len(matrices), squeeze=False)
     for axes, (name, matrix) in zip(row, matrices.items(), strict=True):
-        corner = matrix[:SHOWN, :SHOWN]
+        corner = matrix[:SHOWN, :SHOWN].numpy()
         image = axes.imshow(corner, cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest")
         axes.set(title=TITLES[name], xticks=[], yticks=[])
         axes.set_xlabel(f"the first {len(corner)} of {len(matrix)} features")

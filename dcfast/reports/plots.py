@@ -49,7 +49,7 @@ def draw_spectra(matrices: Mapping[str, Tensor]) -> bytes:
     for name, values in spectra.items():
         colour, dashes = styles[name]
         ranks = range(1, len(values) + 1)
-        axes.loglog(ranks, values.clamp(min=floor / 10), dashes, color=colour, label=name)
+        axes.loglog(ranks, values.clamp(min=floor / 10).numpy(), dashes, color=colour, label=name)
     axes.set_ylim(bottom=floor)
     axes.set(title="Their spectra", xlabel="direction", ylabel="singular value")
     axes.grid(alpha=0.25)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch.nn.functional as F
-from torch import Tensor
+from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
 from dcfast.artifacts.encoder_file import StoredEncoder
@@ -16,7 +16,7 @@ from dcfast.evaluation.features import extract_features
 from dcfast.evaluation.labelled import hold_out
 from dcfast.pretrain_task import view_count
 from dcfast.runtime.world import World
-from dcfast_loaders import Dataset, Split, make_loader
+from dcfast_loaders import Dataset, Split, draw_sheet
 from dcfast_loaders.plain import centre_crop
 
 ROWS = 8
@@ -29,27 +29,14 @@ LARGEST_SIDE = 128
 class Tile:
     png: bytes
     caption: str
-    file: str = ""
-    wrong: bool = False
+    file: str
+    wrong: bool
     """A neighbour of another class than its query's."""
 
 
-def sample_views(config: Config, data: Dataset) -> list[list[Tile]]:
-    """For a few images: the image, and then each view."""
-    split = _some(data.train, ROWS)
+def sample_views(config: Config, data: Dataset) -> bytes:
     views = view_specs(config, view_count(config))
-    plain = {"mean": (0, 0, 0), "std": (1, 1, 1), "device": "cpu", "workers": 0}
-    with make_loader(
-        "folder", split, views, batch_size=len(split), seed=config.run.seed, **plain
-    ) as loader:
-        batch = next(loader.epoch(0))
-    return [
-        [
-            _tile(split, index, data, config),
-            *(Tile(_png(view[row]), f"view {n}") for n, view in enumerate(batch.views, start=1)),
-        ]
-        for row, index in enumerate(batch.indices.tolist())
-    ]
+    return _png(draw_sheet(data.train, views, seed=config.run.seed, count=ROWS))
 
 
 def nearest_neighbours(
@@ -83,11 +70,11 @@ def _tile(
     labelled = split.labels is not None
     caption = file if split.labels is None else data.classes[split.labels[index]]
     wrong = labelled and query is not None and caption != query.caption
-    return Tile(_png(centre_crop(split.read(index), side, side) / 255), caption, file, wrong)
+    picture = to_pil_image(centre_crop(split.read(index), side, side))
+    return Tile(_png(picture), caption, file, wrong)
 
 
-def _png(image: Tensor) -> bytes:
-    picture, png = to_pil_image((255 * image).round().clamp(0, 255).byte()), io.BytesIO()
-    picture.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
+def _png(picture: Image.Image) -> bytes:
+    png = io.BytesIO()
     picture.save(png, "png")
     return png.getvalue()

@@ -45,7 +45,7 @@ class Survey:
     notes: list[str] = field(default_factory=list)
     """What is unfinished or left out, and why."""
     matrices: list[bytes] = field(default_factory=list)
-    views: list[list[Tile]] = field(default_factory=list)
+    views: bytes = b""
     neighbours: list[list[Tile]] = field(default_factory=list)
 
     def note(self, text: str) -> None:

@@ -1,6 +1,7 @@
 """torchvision's detectors, on a feature pyramid over any convolutional encoder."""
 
 from contextlib import ExitStack
+from math import log2
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torchvision.models.detection import FasterRCNN, MaskRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
+from torchvision.ops.poolers import LevelMapper
 
 from dcfast.errors import UserError
 from dcfast.evaluation.subject import Subject
@@ -63,7 +65,7 @@ def build_detector(task: str, subject: Subject, classes: int, short_side: int) -
     )
     # torchvision draws among these in training, and takes the last in testing.
     percents = range(round(100 * LEAST_SCALE[task]), 101, 4)
-    return (MaskRCNN if task == "segment" else FasterRCNN)(
+    detector = (MaskRCNN if task == "segment" else FasterRCNN)(
         Pyramid(subject.network, levels),
         num_classes=classes + 1,
         min_size=tuple(short_side * percent // 100 for percent in percents),
@@ -72,6 +74,11 @@ def build_detector(task: str, subject: Subject, classes: int, short_side: int) -
         image_std=subject.spec.std,
         rpn_anchor_generator=anchors,
     )
+    # torchvision would guess these from the first batch, and keep a guess that padding had misled.
+    for pool in filter(None, (detector.roi_heads.box_roi_pool, detector.roi_heads.mask_roi_pool)):
+        pool.scales = [1 / level.stride for level in levels]
+        pool.map_levels = LevelMapper(*(round(log2(levels[end].stride)) for end in (0, -1)))
+    return detector
 
 
 @torch.no_grad()

@@ -1,0 +1,233 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import top_k_accuracy_score
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from dcfast.artifacts.metrics import read_metrics
+from dcfast.evaluation import linear, stored_features
+from dcfast.evaluation.evaluate import evaluate
+from dcfast.evaluation.features import Features
+from dcfast.evaluation.knn import knn_votes
+from dcfast.evaluation.labelled import accuracy, share_of_each_class
+from dcfast.runtime.world import World
+from dcfast_loaders import open_dataset
+from support.evaluating import run_eval, scored, write_encoder
+from support.ranks import run_ranks
+from support.runs import dcfast, largest_gap, this_world, write_images
+
+SHORT = {"eval.steps": 6, "train.batch_size": 16}
+
+
+def clusters(count, seed):
+    """Eight overlapping classes, in columns of very different scales."""
+    fixed, random = np.random.RandomState(0), np.random.RandomState(seed)
+    centres, mixing = fixed.normal(0, 0.45, (8, 24)), np.eye(24) + fixed.normal(0, 0.15, (24, 24))
+    labels = np.arange(count) * 8 // count
+    rows = (centres[labels] + random.normal(size=(count, 24))) @ mixing * np.geomspace(0.1, 10, 24)
+    return torch.tensor(rows + 3, dtype=torch.float32), torch.tensor(labels)
+
+
+def test_knn_equals_scikit_learn():
+    (bank, labels), (queries, _) = clusters(800, 1), clusters(200, 2)
+    peer = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.07))
+    expected = peer.fit(bank.double(), labels).predict_proba(queries.double())
+    votes = knn_votes(queries, bank, labels, 8, World())
+    assert np.array_equal(votes.argmax(1), expected.argmax(1))
+    np.testing.assert_allclose(votes / votes.sum(1, keepdim=True), expected, atol=1e-4)
+
+
+def test_top5_equals_scikit_learn_and_ties_count_against_the_label():
+    scores = torch.randn(200, 12, generator=torch.Generator().manual_seed(0))
+    labels = torch.arange(200) % 12
+    for k in (1, 5):
+        expected = 100 * top_k_accuracy_score(labels, scores, k=k)
+        assert accuracy(scores, labels)[f"top{k}"] == pytest.approx(expected)
+    assert accuracy(torch.eye(12)[[7]], torch.tensor([1]))["top5"] == 0
+
+
+@pytest.fixture
+def probe(monkeypatch, tmp_path):
+    """Runs the linear evaluation on given rows, which stand for a CIFAR-like list of images."""
+    encoder = write_encoder(tmp_path / "encoder.safetensors")
+    picture = next(write_images(tmp_path / "one", classes=1, train=1, val=0).rglob("*.png"))
+
+    def run(train, test):
+        for name, (_, labels) in {"train": train, "val": test}.items():
+            for number, label in enumerate(labels.tolist()):
+                path = tmp_path / "data" / name / str(label) / f"{number:05}.png"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.unlink(missing_ok=True)
+                path.hardlink_to(picture)
+        features = [Features(rows, torch.arange(len(rows))) for rows, _ in (train, test)]
+        monkeypatch.setattr(linear, "frozen_features", lambda *_: features)
+        return scored("linear", encoder, tmp_path / "eval", {"data.root": tmp_path / "data"})
+
+    return run
+
+
+def test_linear_probe_is_within_a_point_of_logistic_regression_and_ignores_the_test_split(probe):
+    train, test = clusters(2000, 1), clusters(2000, 2)
+    peer = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)).fit(*train)
+    result = probe(train, test)
+    assert 40 < result["top1"] < 90
+    assert result["top1"] == pytest.approx(100 * peer.score(*test), abs=1)
+
+    scrambled = probe(train, (test[0].flip(0), test[1]))
+    assert scrambled["top1"] < 20
+    assert (scrambled["rate"], scrambled["held_out"]) == (result["rate"], result["held_out"])
+
+
+def test_each_swept_classifier_is_adam_at_its_own_rate():
+    rows, labels = clusters(64, 1)
+    # Uneven classes: in even ones a bias has a zero gradient, whose rounding Adam would follow.
+    held_out, rates = torch.arange(64) % 4 == 0, (1e-3, 1e-1)
+    probes = linear.Probes(rows, 8, rates, World())
+    adam = torch.optim.Adam(probes.parameters(), rates[0], eps=1e-12)
+    for _ in range(10):
+        adam.zero_grad()
+        probes.losses(probes(rows[3:], labels[3:], held_out[3:]))["loss"].backward()
+        adam.step()
+
+    standard = torch.tensor(StandardScaler().fit_transform(rows), dtype=torch.float32)
+    for twin, used in ((False, torch.arange(64) >= 3), (True, (torch.arange(64) >= 3) & ~held_out)):
+        alone = torch.nn.Linear(24, 8)
+        torch.nn.init.zeros_(alone.weight), torch.nn.init.zeros_(alone.bias)
+        adam = torch.optim.Adam(alone.parameters(), rates[1], eps=1e-12)
+        for _ in range(10):
+            adam.zero_grad()
+            torch.nn.functional.cross_entropy(alone(standard[used]), labels[used]).backward()
+            adam.step()
+        gap = probes.scores(rows, 1, twin=twin).softmax(1) - alone(standard).softmax(1)
+        assert gap.abs().max() < 1e-3
+
+
+def test_the_papers_probe_runs_500_epochs_from_1e_3_to_1e_6(finished_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "rmtree", lambda *_, **__: None)
+    result = scored("linear", finished_run, tmp_path, {"eval.protocol": "paper"})
+    rows = read_metrics(next(tmp_path.glob("work/*/metrics.jsonl")))
+    assert rows[-1]["epoch"] == 500
+    for row in rows:
+        assert row["lr"] == pytest.approx(1e-3 * 1e-3 ** ((row["step"] - 1) / 499))
+    assert "the paper's" in result["protocol"]
+    assert result["top1"] > 50
+
+
+def test_knn_defaults_to_the_runs_data_and_folder_and_agrees_with_its_summary(
+    finished_run, tmp_path
+):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    assert dcfast("eval", "knn", run).code == 0
+    result = json.loads((run / "eval" / "knn.json").read_text())
+    assert result["top1"] == json.loads((run / "summary.json").read_text())["knn_top1"]
+    assert (result["images"], result["train_images"], result["transfer"]) == (16, 64, False)
+    assert not list((run / "eval" / "work").iterdir())
+
+
+def test_finetuning_learns(finished_run, tmp_path):
+    settings = {"eval.steps": 20, "train.batch_size": 16, "optimizer.lr": 0.03}
+    result = scored("finetune", finished_run, tmp_path, settings)
+    assert result["top1"] > 60
+    assert (result["top5"], result["images"]) == (100, 16)
+
+
+def test_transfer_and_fewer_labels_keep_the_earlier_results(finished_run, tmp_path):
+    other, out = write_images(tmp_path / "other", classes=3, train=6, val=2), tmp_path / "eval"
+    own = scored("knn", finished_run, out)
+    transfer = scored("knn", finished_run, out, {"data.root": other})
+    few = scored("knn", finished_run, out, {"eval.label_fraction": 0.25})
+    assert (transfer["transfer"], transfer["images"], transfer["classes"]) == (True, 6, 3)
+    assert few["train_images"] == 16
+    assert scored("knn", finished_run, out) == own
+    stored = [json.loads(path.read_text()) for path in out.glob("*.json")]
+    assert len(stored) == 3
+    assert all(result in stored for result in (own, transfer, few))
+
+
+def test_a_label_fraction_keeps_every_class_and_grows_by_inclusion():
+    labels = np.random.RandomState(0).permutation(np.repeat([0, 1, 2], [200, 50, 3]))
+    small, large = (share_of_each_class(labels, share, seed=1) for share in (0.1, 0.5))
+    assert np.bincount(labels[small]).tolist() == [20, 5, 1]
+    assert set(small) < set(large)
+    assert set(small) != set(share_of_each_class(labels, 0.1, seed=2))
+
+
+def test_a_runs_class_list_follows_its_own_images_only(finished_run, images, tmp_path):
+    run, classes = shutil.copytree(finished_run, tmp_path / "run"), tmp_path / "classes.txt"
+    classes.write_text("class0\nclass2\n")
+    config = (run / "config.toml").read_text().replace("[data]", f'[data]\nclasses = "{classes}"')
+    (run / "config.toml").write_text(config)
+    record = json.loads((run / "run.json").read_text())
+    record["data_fingerprint"] = open_dataset(images, classes=classes).train.fingerprint
+    (run / "run.json").write_text(json.dumps(record))
+    moved = shutil.copytree(images, tmp_path / "moved")
+    other = write_images(tmp_path / "other", classes=3, train=6, val=2)
+    assert scored("knn", run, tmp_path, {"data.root": moved})["classes"] == 2
+    assert scored("knn", run, tmp_path, {"data.root": other})["classes"] == 3
+
+
+def test_an_unreadable_image_is_named_and_not_counted(finished_run, images, tmp_path):
+    data = shutil.copytree(images, tmp_path / "data")
+    for split in ("train", "val"):
+        (data / split / "class1" / "0.png").write_bytes(b"no image")
+    outcome = run_eval("linear", finished_run, tmp_path, {"data.root": data, "eval.steps": 3})
+    assert str(data / "val" / "class1" / "0.png") in outcome.out
+    assert json.loads((tmp_path / "linear.json").read_text())["images"] == 15
+
+
+def test_features_resume_from_the_last_whole_part(finished_run, tmp_path, monkeypatch):
+    expected = scored("linear", finished_run, tmp_path / "whole", SHORT)
+    monkeypatch.setattr(stored_features, "SMALLEST_PART", 20)
+    paused = run_eval("linear", finished_run, tmp_path, {**SHORT, "run.stop_after_steps": 3})
+    assert "Features of 40/64 training images" in paused.out
+    assert not (tmp_path / "linear.json").exists()
+
+    next(tmp_path.glob("work/*/training-60.safetensors")).write_bytes(b"cut")
+    resumed = run_eval("linear", finished_run, tmp_path, SHORT)
+    assert "Resuming with the features of 40 training images" in resumed.out
+    assert "resuming after step 3" in resumed.out
+    assert_same(json.loads((tmp_path / "linear.json").read_text()), expected)
+
+
+def assert_same(result, expected):
+    for key in ("top1", "top5", "images", "id"):
+        assert result[key] == expected[key]
+    for trial, wanted in zip(result.get("held_out", []), expected.get("held_out", []), strict=True):
+        assert trial == pytest.approx(wanted, rel=1e-2, abs=1e-3)
+
+
+def tuned_weights(out):
+    return load_file(next(out.glob("work/finetune-*/finetune-*.safetensors")))
+
+
+def test_finetuning_resumes_to_the_same_bits(finished_run, tmp_path):
+    expected = scored("finetune", finished_run, tmp_path / "whole", SHORT)
+    run_eval("finetune", finished_run, tmp_path, {**SHORT, "run.stop_after_steps": 3})
+    assert scored("finetune", finished_run, tmp_path, SHORT) == expected
+    assert largest_gap(tuned_weights(tmp_path), tuned_weights(tmp_path / "whole")) == 0
+
+
+def classify(run, data, out):
+    stored_features.SMALLEST_PART = 20
+    common = {"data.root": str(data), "data.workers": 0}
+    sgd = {**SHORT, "optimizer.name": "sgd", "engine.zero_stage": 3 * (this_world().size > 1)}
+    flags = {"knn": {}, "linear": SHORT, "finetune": sgd}
+    return [evaluate(t, str(run), common | flags[t], this_world(), out=out) for t in flags]
+
+
+def test_two_ranks_score_as_one_does(finished_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(stored_features, "SMALLEST_PART", 20)
+    data = write_images(tmp_path / "data", classes=3, train=15, val=3)
+    alone = classify(finished_run, data, tmp_path / "one")
+    for results in run_ranks(classify, 2, finished_run, data, tmp_path / "two"):
+        for result, expected in zip(results, alone, strict=True):
+            assert (result["images"], result["world_size"]) == (9, 2)
+            assert_same(result, expected)
+    assert largest_gap(tuned_weights(tmp_path / "one"), tuned_weights(tmp_path / "two")) < 1e-4

@@ -1,0 +1,170 @@
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+
+from dcfast.artifacts.encoder_file import load_encoder
+from support.evaluating import refusal, run_eval, scored, write_encoder
+from support.runs import REPOSITORY, dcfast
+
+IMAGES = torch.randn(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+FILES = {
+    "resnet18.torchvision.safetensors": "torchvision",
+    "resnet50.torchvision.safetensors": "torchvision",
+    "resnet18.timm.safetensors": "timm",
+    "resnet50.timm.safetensors": "timm",
+    "resnet18.pkl": "detectron2",
+    "resnet50.pkl": "detectron2",
+    "resnet18.onnx": "onnx",
+    "small.onnx": "onnx",
+}
+
+
+def export(source, form, out, *flags):
+    return dcfast("export", source, "--format", form, "--out", out, *flags)
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """Each encoder as a file named for its backbone, and its exports beside it."""
+    folder = tmp_path_factory.mktemp("exported")
+    for backbone in ("resnet18", "resnet50", "small"):
+        write_encoder(folder / backbone, backbone)
+    for name, form in FILES.items():
+        outcome = export(folder / name.split(".")[0], form, folder / name)
+        assert outcome.code == 0, outcome.err
+    return folder
+
+
+@torch.no_grad()
+def our_features(folder, name):
+    return load_encoder(folder / name.split(".")[0]).network(IMAGES).numpy()
+
+
+def test_other_libraries_give_our_features_without_dcfast(exported):
+    np.save(exported / "images.npy", IMAGES.numpy())
+    script = Path(__file__).with_name("load_without_dcfast.py")
+    subprocess.run([sys.executable, script, exported], check=True)
+    theirs = np.load(exported / "features.npz")
+    assert set(theirs) == {name for name, form in FILES.items() if form != "detectron2"}
+    for name, features in theirs.items():
+        assert features.std(0).mean() > 1e-2
+        np.testing.assert_allclose(features, our_features(exported, name), atol=1e-4, rtol=0)
+
+
+def test_every_format_records_the_input_size_and_normalisation(exported):
+    with safe_open(exported / "resnet18.timm.safetensors", "pt") as file:
+        records = [json.loads(file.metadata()["dcfast"])]
+    records += [
+        json.loads(entry.value) for entry in onnx.load(exported / "small.onnx").metadata_props
+    ]
+    records.append(pickle.loads((exported / "resnet18.pkl").read_bytes())["dcfast"])
+    assert len(records) == 3
+    for spec in (record["spec"] for record in records):
+        assert (spec["image_size"], *spec["mean"], *spec["std"]) == (
+            32,
+            0.5,
+            0.4,
+            0.3,
+            0.2,
+            0.25,
+            0.3,
+        )
+    assert records[2]["settings"]["MODEL.PIXEL_MEAN"] == [127.5, 102, 76.5]
+
+
+def test_an_onnx_file_names_no_local_folder(exported):
+    assert str(REPOSITORY).encode() not in (exported / "small.onnx").read_bytes()
+
+
+def detectron2_features(weights, depth):
+    """The network of detectron2/modeling/backbone/resnet.py, with STRIDE_IN_1X1 off.
+
+    Each tensor is taken out of `weights` by detectron2's name, and checked against its shape there.
+    """
+
+    def conv(x, name, channels, kernel, stride=1):
+        weight = torch.tensor(weights.pop(f"{name}.weight"))
+        assert weight.shape == (channels, x.shape[1], kernel, kernel)
+        parts = ("running_mean", "running_var", "weight", "bias")
+        norm = [torch.tensor(weights.pop(f"{name}.norm.{part}")) for part in parts]
+        return F.batch_norm(F.conv2d(x, weight, None, stride, kernel // 2), *norm)
+
+    x = F.max_pool2d(conv(IMAGES, "stem.conv1", 64, 7, 2).relu(), 3, 2, 1)
+    for stage, blocks in enumerate({18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}[depth]):
+        width = 64 << stage
+        for block in range(blocks):
+            name, stride = f"res{stage + 2}.{block}", 2 if stage and not block else 1
+            if depth == 18:
+                y = conv(
+                    conv(x, f"{name}.conv1", width, 3, stride).relu(), f"{name}.conv2", width, 3
+                )
+            else:
+                y = conv(
+                    conv(x, f"{name}.conv1", width, 1).relu(), f"{name}.conv2", width, 3, stride
+                )
+                y = conv(y.relu(), f"{name}.conv3", 4 * width, 1)
+            if y.shape[1] != x.shape[1]:
+                x = conv(x, f"{name}.shortcut", y.shape[1], 1, stride)
+            x = (x + y).relu()
+    return x.mean((2, 3)).numpy()
+
+
+@pytest.mark.parametrize("depth", [18, 50])
+def test_detectron2s_keys_and_shapes_give_our_features(exported, depth):
+    contents = pickle.loads((exported / f"resnet{depth}.pkl").read_bytes())
+    assert contents["matching_heuristics"] is True
+    assert contents["__author__"] != "Caffe2"
+    features = detectron2_features(contents["model"], depth)
+    assert not contents["model"]
+    np.testing.assert_allclose(
+        features, our_features(exported, f"resnet{depth}"), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("name", ["resnet18.torchvision.safetensors", "small.onnx"])
+def test_an_exported_file_scores_as_its_source_does(name, exported, images, tmp_path):
+    settings = {"data.root": images, "eval.steps": 10}
+    source, copy = (
+        scored("linear", exported / n, tmp_path, settings) for n in (name.split(".")[0], name)
+    )
+    assert copy["top1"] == source["top1"]
+    assert copy["held_out"][0] == pytest.approx(source["held_out"][0], rel=1e-3)
+
+
+def test_an_onnx_file_cannot_be_trained_resized_or_cut_short(exported, images, tmp_path):
+    graph, data = exported / "small.onnx", {"data.root": images}
+    assert "cannot be trained" in refusal(run_eval("finetune", graph, tmp_path, data))
+    assert "32 pixels" in refusal(run_eval("knn", graph, tmp_path, {**data, "data.image_size": 48}))
+    (tmp_path / "cut.onnx").write_bytes(graph.read_bytes()[:5000])
+    assert "damaged" in refusal(run_eval("knn", tmp_path / "cut.onnx", tmp_path, data))
+
+
+@pytest.mark.parametrize("form", ["torchvision", "timm", "detectron2"])
+def test_a_backbone_that_the_format_cannot_hold_is_refused(form, finished_run, tmp_path):
+    assert "'small' backbone" in refusal(export(finished_run, form, tmp_path / "out"))
+    cifar = write_encoder(tmp_path / "cifar", "resnet18", small_stem=True)
+    assert "3×3 stem" in refusal(export(cifar, form, tmp_path / "out"))
+    assert not (tmp_path / "out").exists()
+
+
+def test_nothing_is_overwritten_unasked_and_the_source_never(exported, tmp_path):
+    source, out = exported / "resnet18", tmp_path / "out.safetensors"
+    out.write_text("mine")
+    assert "--force" in refusal(export(source, "timm", out))
+    assert out.read_text() == "mine"
+    assert export(source, "timm", out, "--force").code == 0
+    assert "being exported" in refusal(export(out, "detectron2", out, "--force"))
+
+
+def test_onnx_without_its_extra_says_how_to_get_it(finished_run, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert "pip install onnx" in refusal(export(finished_run, "onnx", tmp_path / "out.onnx"))
