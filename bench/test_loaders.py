@@ -15,6 +15,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
 
 from augment_peers import MEAN, STD, torchvision_view, two_views
+from conftest import ROWS
 from dcfast_loaders import extras, make_loader, open_dataset, pack
 from dcfast_loaders.workers import default_workers
 
@@ -37,7 +38,7 @@ def photos(tmp_path_factory, batch_size):
         pytest.skip("DCFAST_TEST_DATA does not name a folder of real images")
     sources = sorted(Path(data, "photos").resolve().glob("*/*/*"))
     root = tmp_path_factory.mktemp("photos")
-    for number in range(batch_size * max(12, 3 * default_workers())):
+    for number in range(batch_size * max(8, 3 * default_workers())):
         link = root / f"class{number % 2}" / f"{number}.jpg"
         link.parent.mkdir(exist_ok=True)
         link.symlink_to(sources[number % len(sources)])
@@ -92,8 +93,19 @@ def peak_tree_bytes(function):
     return max([*samples, tree_bytes()])
 
 
+@pytest.fixture
+def measure_once_warm(measure, request):
+    """Three rounds, with a peak that was measured outside torch's allocator."""
+
+    def measure_once_warm(function, *, peak, **labels):
+        if row := measure(function, seconds=0, warm_up=False, memory=False, **labels):
+            request.config.stash[ROWS][-1] = row._replace(peak_bytes=peak)
+
+    return measure_once_warm
+
+
 @pytest.mark.parametrize("name", ["folder", "dali", "ffcv", "resident", *PEERS])
-def test_loader(measure, device, photos, batch_size, tmp_path, name):
+def test_loader(measure_once_warm, device, photos, batch_size, tmp_path, name):
     if name in ("dali", "ffcv"):
         if not extras.is_installed(name):
             pytest.skip(f"{name} is not installed: {extras.install_command(name)}")
@@ -116,22 +128,20 @@ def test_loader(measure, device, photos, batch_size, tmp_path, name):
 
     with closing(loader):
         peak = peak_tree_bytes(one_epoch) - before  # This also warms the loader up.
-        measure(
+        measure_once_warm(
             one_epoch,
             subject=f"load JPEGs to two 224×224 views, {default_workers()} workers",
             implementation="resident (decodes once, untimed)" if name == "resident" else name,
             items=len(dataset.train),
             unit="images",
             peer=name in PEERS,
-            seconds=0,
-            warm_up=False,
-            memory=peak,
+            peak=peak,
         )
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("files", [130_000, 1_300_000])
-def test_listing(measure, tmp_path, monkeypatch, files):
+def test_listing(measure_once_warm, tmp_path, monkeypatch, files):
     monkeypatch.setenv("DCFAST_CACHE", str(tmp_path / "cache"))
     for number in range(files // 1300):
         (folder := tmp_path / f"data/train/n{number:08}").mkdir(parents=True)
@@ -142,13 +152,11 @@ def test_listing(measure, tmp_path, monkeypatch, files):
     open_dataset(tmp_path / "data")
     ctypes.CDLL(None).malloc_trim(0)
     before = tree_bytes()
-    measure(
+    measure_once_warm(
         lambda: open_dataset(tmp_path / "data"),
         subject=f"list {files:,} files",
         implementation="cached",
         items=files,
         unit="files",
-        seconds=0,
-        warm_up=False,
-        memory=peak_tree_bytes(lambda: open_dataset(tmp_path / "data")) - before,
+        peak=peak_tree_bytes(lambda: open_dataset(tmp_path / "data")) - before,
     )

@@ -23,7 +23,7 @@ def install_command(extra: str) -> str:
         return f"pip install nvidia-dali-cuda{cuda}"
     return (
         "sudo apt-get install --no-install-recommends g++ libopencv-dev libturbojpeg0-dev "
-        "pkg-config && pip install ffcv==1.0.2"
+        "pkg-config && pip install ffcv==1.0.2 setuptools"
     )
 
 

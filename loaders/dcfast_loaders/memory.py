@@ -1,5 +1,6 @@
 """Small data sets, decoded once in a process and then kept in memory."""
 
+import logging
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -14,10 +15,14 @@ from dcfast_loaders.split import Split
 from dcfast_loaders.stores import Store
 from dcfast_loaders.workers import parallel_map
 
+logger = logging.getLogger(__name__)
+
 # A split is small if it is within both. Tiny ImageNet takes 1.2 GB and labelled STL-10 0.1 GB.
 SMALL_IMAGE_PIXELS = 128 * 128
 SMALL_SPLIT_BYTES = 2 * 2**30
 IMAGES_PER_TASK = 256
+# Decoding this many takes long enough to be worth a line in the log.
+MANY_IMAGES = 10_000
 
 _decoded: WeakKeyDictionary[Store, dict[int, Pixels | str]] = WeakKeyDictionary()
 
@@ -39,6 +44,8 @@ def load(split: Split, indices: NDArray[np.int64], workers: int) -> dict[int, Pi
     known = _decoded.setdefault(store, {})
     rows = split.rows[indices].tolist()
     missing = [row for row in rows if row not in known]
+    if len(missing) >= MANY_IMAGES:
+        logger.info("Decoding %s images into memory.", f"{len(missing):,}")
     # One worker is no faster than none, and a few images are not worth a fork.
     workers = min(workers, len(missing) // IMAGES_PER_TASK)
     read = partial(_pixels_or_fault, store)

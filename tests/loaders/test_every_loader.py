@@ -89,7 +89,7 @@ def test_abandoned_iterators_leak_nothing(loader):
         return counts, process.memory_info().rss
 
     first = next(loader.epoch(0))
-    (counts, memory), (later_counts, later_memory) = abandon(20), abandon(200)
+    (counts, memory), (later_counts, later_memory) = abandon(5), abandon(200)
     assert later_counts == counts
     assert later_memory - memory < 8 * 2**20
     assert same(next(loader.epoch(0)), first)

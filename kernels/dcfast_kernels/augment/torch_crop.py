@@ -45,8 +45,8 @@ def resized_crops(
 def _by_matrices(images: Tensor, boxes: Tensor, size: int, interpolation: Interpolation) -> Tensor:
     count, _, height, width = images.shape
     top, left, box_height, box_width = boxes.unbind(1)
-    across = _matrices(width, size, interpolation, images.device)[box_width, width - left]
-    down = _matrices(height, size, interpolation, images.device)[box_height, height - top]
+    across = _matrices(width, left, box_width, size, interpolation)
+    down = _matrices(height, top, box_height, size, interpolation)
     pixels = images.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
     with torch.autocast(images.device.type, enabled=False):
         # Like Pillow and torchvision, resize the rows first and round after each direction.
@@ -55,15 +55,24 @@ def _by_matrices(images: Tensor, boxes: Tensor, size: int, interpolation: Interp
     return pixels.view(count, size, 3, size).transpose(1, 2).contiguous()
 
 
+def _matrices(
+    side: int, start: Tensor, length: Tensor, size: int, interpolation: Interpolation
+) -> Tensor:
+    """For each span of a line, the (side, size) matrix that resizes it."""
+    rows = (2 * side * length + side - start)[:, None] + torch.arange(side, device=start.device)
+    weights = _weights(side, size, interpolation, start.device)
+    return weights.index_select(0, rows.view(-1)).view(-1, side, size)
+
+
 @lru_cache(maxsize=16)
-def _matrices(side: int, size: int, interpolation: Interpolation, device: torch.device) -> Tensor:
-    """Entry [length, side - start] is the (side, size) matrix that resizes that span of a line."""
+def _weights(side: int, size: int, interpolation: Interpolation, device: torch.device) -> Tensor:
+    """For each length, its matrix with zeros around it, so that any offset is a run of rows."""
     padded = torch.zeros(side + 1, 2 * side, size, dtype=torch.float32)
     for length in range(1, side + 1):
         impulses = torch.eye(length, dtype=torch.float64)[None, None]
         weights = interpolate(impulses, (length, size), mode=interpolation, antialias=True)[0, 0]
         padded[length, side : side + length] = (weights * WEIGHT_STEPS).round() / WEIGHT_STEPS
-    return padded.to(device).unfold(1, side, 1).mT
+    return padded.view(-1, size).to(device)
 
 
 def _to_levels(pixels: Tensor) -> Tensor:

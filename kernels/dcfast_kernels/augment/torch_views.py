@@ -13,7 +13,7 @@ from dcfast_kernels.augment.torch_color import jitter, luma, plan_jitter
 from dcfast_kernels.augment.torch_crop import resized_crops
 
 # A CPU makes some thirty passes over each pixel, so it takes as many as stay in its cache.
-CPU_CHUNK_PIXELS = 2**18
+CPU_CHUNK_PIXELS = 2**17
 # Past this side, sorting a few images by their next operator costs more than the calls it saves.
 MAX_CHUNKED_SIDE = 128
 
@@ -48,7 +48,7 @@ def render(
             pixels = resized_crops(chunk, boxes[rows], size, interpolation)
         pixels = _where(flip[rows], pixels, lambda chosen: chosen.flip(-1))
         pixels = jitter(pixels, turns[rows])
-        pixels = _where(gray[rows], pixels, lambda chosen: luma(chosen).repeat(1, 3, 1, 1))
+        pixels = _where(gray[rows], pixels, lambda chosen: torch.cat([luma(chosen)] * 3, 1))
         pixels = _where(sigma[rows], pixels, partial(_blur, sigmas=[s for s in sigma[rows] if s]))
         pixels = _where(solarize[rows], pixels, lambda chosen: chosen.clamp_(max=255 - chosen))
         views[rows] = pixels.mul_(gain).add_(bias)

@@ -165,16 +165,15 @@ def _build(job: Job) -> Any:
             adjust_orientation=False,
             jpeg_fancy_upsampling=True,  # As libjpeg does.
         )
-        crops = []
+        crops: list[Any] = []
         for view, spec in enumerate(job.views):
             # Resizing a region instead would let the filter see past the box's edge.
             crop = fn.slice(images, start=boxes[view, :2], shape=boxes[view, 2:], axes=[0, 1])
             # One direction at a time, to round between them as the other loaders do.
-            for side in ({"resize_x": spec.size}, {"resize_y": spec.size}):
-                crop = fn.resize(
-                    crop, **side, mode="stretch", interp_type=FILTERS[spec.interpolation]
-                )
-            crops.append(crop)
+            resize: Any = partial(
+                fn.resize, mode="stretch", interp_type=FILTERS[spec.interpolation]
+            )
+            crops.append(resize(resize(crop, resize_x=spec.size), resize_y=spec.size))
         pipeline.set_outputs(*crops)
     pipeline.build()
     return pipeline
