@@ -28,7 +28,7 @@ def grams(own: Tensor, values: Tensor, crossed: bool, scale: float) -> tuple[Ten
         stack(out),
         term,
         scale,
-        crossed,
+        int(crossed),
         tiles.row_tiles,
         VIEWS=views,
         **tiles.options,
@@ -36,7 +36,7 @@ def grams(own: Tensor, values: Tensor, crossed: bool, scale: float) -> tuple[Ten
     return out, term
 
 
-@triton.jit(do_not_specialize=["row_tiles"])
+@triton.jit(do_not_specialize=["crossed", "row_tiles"])
 def gram_kernel(
     own,
     transposed,
@@ -57,8 +57,7 @@ def gram_kernel(
         parts = first * first
     else:
         second = product(own, transposed, 1, rows, columns, DEPTH, PRECISION)
-        place = crossed.to(tl.int32)
-        store(out, place, rows, columns, first * scale)
-        store(out, 1 - place, rows, columns, second * scale)
-        parts = tl.where(crossed, first * second, first * first + second * second)
+        store(out, crossed, rows, columns, first * scale)
+        store(out, 1 - crossed, rows, columns, second * scale)
+        parts = tl.where(crossed == 1, first * second, first * first + second * second)
     tl.store(term + tl.program_id(0), tl.sum(parts))

@@ -19,7 +19,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def add_product(out: Tensor, a: Tensor, b: Tensor, weight: float, overwrite: bool = False) -> None:
-    _launch(tiling(out.shape[-2], out.shape[-1], a, b), out, a, b, weight, overwrite, None, None)
+    _launch(
+        tiling(out.shape[-2], out.shape[-1], a, b), out, a, b, weight, int(overwrite), None, None
+    )
 
 
 def add_product_with_dots(
@@ -28,7 +30,7 @@ def add_product_with_dots(
     *views, rows, columns = out.shape
     layout = tiling(rows, columns, a, b)
     dots = floats(out, *views, layout.row_tiles, columns)
-    _launch(layout, out, a, b, weight, overwrite, stack(against), stack(dots))
+    _launch(layout, out, a, b, weight, int(overwrite), stack(against), stack(dots))
     return dots
 
 
@@ -38,7 +40,8 @@ def _launch(layout: Tiling, out: Tensor, a: Tensor, b: Tensor, *rest: object) ->
     launch(product_kernel, grid, out, *operands, *rest, layout.row_tiles, **layout.options)
 
 
-@triton.jit(do_not_specialize=["row_tiles"])
+# Flags are integers, because Triton 3.6's interpreter cannot take a bool.
+@triton.jit(do_not_specialize=["overwrite", "row_tiles"])
 def product_kernel(
     out,
     a,
@@ -55,7 +58,7 @@ def product_kernel(
     view = tl.program_id(1)
     row_tile, _, rows, columns = tiles.own_tile(row_tiles, TILE)
     total = weight * tiles.product(a, b, view, rows, columns, DEPTH, PRECISION)
-    if not overwrite:
+    if overwrite == 0:
         total += tiles.load(out, view, rows, columns).to(tl.float32)
     tiles.store(out, view, rows, columns, total)
     if against is not None:
