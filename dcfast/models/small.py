@@ -1,6 +1,7 @@
-"""A five-layer encoder that learns something useful from 32×32 images on two cores."""
+"""A four-layer encoder that learns something useful from 32×32 images on two cores."""
 
 from collections import OrderedDict
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -8,8 +9,8 @@ from torch import Tensor, nn
 
 from dcfast.models.backbone import Backbone, Layer
 
-CHANNELS = (32, 64, 128, 128, 256)
-STRIDES = (2, 2, 2, 1, 2)
+# Each layer halves the image. For the same arithmetic, a wide last layer beats a fifth one.
+CHANNELS = (32, 64, 128, 512)
 
 
 class ConvBlock(nn.Sequential):
@@ -42,9 +43,11 @@ class SmallNet(Backbone):
 
     def __init__(self) -> None:
         super().__init__()
-        self.blocks = nn.Sequential(*map(ConvBlock, (3, *CHANNELS), CHANNELS, STRIDES))
-        # A buffer, so it is never trained. Fixed filters score some four points of kNN more than
-        # learnt ones after ten epochs, since their norm whitens each patch from the first step.
+        self.blocks = nn.Sequential(
+            *(ConvBlock(*pair, stride=2) for pair in pairwise((3, *CHANNELS)))
+        )
+        # A buffer, so it is never trained. In a short run these score about three points of kNN
+        # more than learnt filters, since their norm whitens each patch from the first step.
         first = self.get_submodule("blocks.0.conv")
         del first.weight
         first.register_buffer("weight", cosine_filters())

@@ -47,18 +47,17 @@ def build_target(
         weights = learner.weights()
     vaes = VaeTask(config, world)
     vaes.load_state_dict(weights)
-    matrix = correlate(vaes.to(world.device).eval(), config, split, loader, world)
-
-    settings = {key: value for key, value in flatten(config).items() if shapes_target(key)}
-    provenance = {
+    target = ColoringTarget(correlate(vaes.to(world.device).eval(), config, split, loader, world))
+    if config.target.rank:
+        target = target.truncated(config.target.rank)
+    target.provenance = {
         **stamp("target"),
-        "settings": settings,
+        "settings": {key: value for key, value in flatten(config).items() if shapes_target(key)},
         "images": len(split),
         "data_fingerprint": split.fingerprint,
-        "statistics": describe(matrix, len(split), auto=config.coloring.correlation == "auto"),
+        "statistics": describe(target, len(split), auto=config.coloring.correlation == "auto"),
     }
-    target = ColoringTarget(matrix, provenance=provenance)
-    return target.truncated(config.target.rank) if config.target.rank else target
+    return target
 
 
 @torch.no_grad()

@@ -27,7 +27,11 @@ def effective_rank(matrix: Tensor) -> float:
     return float(torch.special.entr(spectrum / spectrum.sum()).sum().exp())
 
 
-def describe(matrix: Tensor, images: int | None, *, auto: bool) -> dict[str, Any]:
+def describe(target: ColoringTarget, images: int | None, *, auto: bool) -> dict[str, Any]:
+    matrix = target.dense()
+    u, v, _ = target.operands
+    # The factors' triangles multiply to a small matrix with the same singular values.
+    core = matrix if v is None else torch.linalg.qr(u).R @ torch.linalg.qr(v).R.T
     energy = matrix.double().square().sum()
     # An auto-correlation's diagonal is 1 whatever the data.
     informative = energy - matrix.diagonal().double().square().sum() if auto else energy
@@ -35,7 +39,7 @@ def describe(matrix: Tensor, images: int | None, *, auto: bool) -> dict[str, Any
     return {
         "norm": float(energy.sqrt()),
         "mean_diagonal": float(matrix.diagonal().mean()),
-        "effective_rank": effective_rank(matrix),
+        "effective_rank": effective_rank(core),
         "noise_norm": noise**0.5,
         "has_signal": bool(informative > NOISE_MARGIN * noise),
     }
@@ -45,7 +49,7 @@ def statistics_of(target: ColoringTarget) -> dict[str, Any]:
     """Those recorded when dcfast built the target, or else new ones."""
     if target.provenance.get("kind") == "target":
         return target.provenance["statistics"]
-    return describe(target.dense(), None, auto=False)
+    return describe(target, None, auto=False)
 
 
 def report(target: ColoringTarget) -> dict[str, Any]:

@@ -117,7 +117,7 @@ def test_bad_input_is_refused_before_anything_is_written(images, tmp_path):
         (images, {"train.batch_size": 256}, [images, "64", "256"]),
         (images, {"coloring.target": narrow}, ["7 wide", "coloring.width is 20"]),
         (images, {"coloring.target": text}, [text, "safetensors"]),
-        (images, {"coloring.tap": 9}, ["coloring.tap", "1 to 5"]),
+        (images, {"coloring.tap": 9}, ["coloring.tap", "1 to 4"]),
         (images, {"train.epoch": 9}, ["train.epochs"]),
     ]:
         assert_refused(train_tiny(root, folder, settings), *phrases)

@@ -59,7 +59,8 @@ def test_signal_is_told_from_chance():
         ((first,), True, False),
         ((first + shared,), True, True),
     ]:
-        assert describe(reference.correlation(*views), 500, auto=auto)["has_signal"] == expected
+        target = ColoringTarget(reference.correlation(*views))
+        assert describe(target, 500, auto=auto)["has_signal"] == expected
 
 
 def test_effective_rank_by_hand():
@@ -86,6 +87,8 @@ def test_a_target_can_be_stored_as_factors(images, tmp_path):
     target = ColoringTarget.load(tmp_path / "target.safetensors")
     assert target.rank == 3
     assert 0 < target.truncation_error < 1
+    recorded = target.provenance["statistics"]["effective_rank"]
+    assert recorded == pytest.approx(effective_rank(target.dense()), rel=1e-4)
 
 
 def test_a_run_keeps_to_the_target_that_it_started_with(images, finished_run, tmp_path):
