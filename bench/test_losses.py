@@ -4,6 +4,7 @@ Inputs are fp32 on a CPU. On a GPU they are bf16, under autocast.
 """
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -18,8 +19,8 @@ PEERS = {
     "vicreg": "lightly",
 }
 HEADLINE = [("whitening", 2048), *((loss, 4096) for loss in PEERS)]
-SWEEP_BATCHES = [32, 256, 1024, 4096]
-SWEEP_WIDTHS = [128, 512, 2048, 8192]
+# 1024×8192 would take a minute, and lies between two shapes that are measured.
+SWEEP = sorted({*product([32, 256, 1024, 4096], [128, 512, 2048, 8192])} - {(1024, 8192)})
 
 
 def build(loss, implementation, width, device):
@@ -85,8 +86,7 @@ def test_very_wide(measure, device, loss, implementation):
     [
         (loss, rows, width, implementation)
         for loss, peer in PEERS.items()
-        for rows in SWEEP_BATCHES
-        for width in SWEEP_WIDTHS
+        for rows, width in SWEEP
         for implementation in ("dcfast", peer)
     ],
 )
