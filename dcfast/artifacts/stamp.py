@@ -7,7 +7,14 @@ from typing import Any
 
 from dcfast.errors import UserError
 
-FORMAT_VERSIONS = {"run": 1, "checkpoint": 1, "encoder": 1, "target": 1, "features": 1, "evaluation": 1}
+FORMAT_VERSIONS = {
+    "run": 1,
+    "checkpoint": 1,
+    "encoder": 1,
+    "target": 1,
+    "features": 1,
+    "evaluation": 1,
+}
 
 
 class DamagedFile(UserError):

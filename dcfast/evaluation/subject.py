@@ -65,6 +65,7 @@ def _from_timm(source: str, image_size: int | None) -> Subject:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"timm could not load {name}: {reason}") from None
+    _split_norms_from_activations(network)
     spec = EncoderSpec.model_validate(
         {
             "backbone": name,
@@ -77,6 +78,17 @@ def _from_timm(source: str, image_size: int | None) -> Subject:
     )
     results = Path("runs", f"timm-{name}", "eval")
     return Subject(source, network.eval(), spec, _digest(network), results)
+
+
+def _split_norms_from_activations(network: nn.Module) -> None:
+    """timm joins some in one BatchNorm subclass. Synchronising it would drop the activation."""
+    from timm.layers import BatchNormAct2d
+
+    for name, joined in list(network.named_modules()):
+        if isinstance(joined, BatchNormAct2d):
+            norm = nn.BatchNorm2d(joined.num_features, joined.eps, joined.momentum, joined.affine)
+            norm.load_state_dict({key: joined.state_dict()[key] for key in norm.state_dict()})
+            network.set_submodule(name, nn.Sequential(norm, joined.drop, joined.act))
 
 
 def _digest(network: nn.Module) -> str:

@@ -32,7 +32,10 @@ def decode_masks(picture: Picture) -> NDArray[np.uint8]:
         elif isinstance(mask["counts"], list):
             mask = masks.frPyObjects(mask, *picture.extent)
         encoded.append(mask)
-    return np.ascontiguousarray(masks.decode(encoded).transpose(2, 0, 1))
+    try:
+        return np.ascontiguousarray(masks.decode(encoded).transpose(2, 0, 1))
+    except ValueError as error:
+        raise UserError(f"A mask of {picture.path} is malformed ({error}).") from None
 
 
 def encode_masks(bitmaps: NDArray[Any]) -> list[Any]:
