@@ -35,6 +35,7 @@ class Row(NamedTuple):
     items: int
     unit: str
     peak_bytes: int | None
+    note: str
 
     @property
     def throughput(self):
@@ -58,6 +59,7 @@ def render(rows):
     for heading in ("median ms", "IQR ms", "throughput", "peak MiB"):
         table.add_column(heading, justify="right")
     table.add_column("speed against each peer")
+    table.add_column("note")
     for subject in dict.fromkeys(row.subject for row in rows):
         alike = [row for row in rows if row.subject == subject]
         for row in alike:
@@ -72,8 +74,9 @@ def render(rows):
                 ", ".join(
                     f"{row.throughput / p.throughput:.2f}× {p.implementation}" for p in peers
                 ),
+                row.note,
             )
     text = io.StringIO()
-    Console(file=text, width=250, markup=False).print(table)
+    Console(file=text, width=400, markup=False).print(table)
     lines = [line.rstrip() for line in text.getvalue().splitlines() if line.strip()]
     return "\n".join([*lines, "", *(f"{key}: {value}" for key, value in environment().items()), ""])

@@ -59,6 +59,7 @@ def measure(benchmark, device, request):
         min_rounds=3,
         warm_up=True,
         memory=True,
+        note="",
     ):
         """Time `function()`, which handles `items` of `unit` a call, and return its Row.
 
@@ -86,7 +87,7 @@ def measure(benchmark, device, request):
             return None
 
         stats = benchmark.stats.stats
-        row = Row(subject, implementation, peer, stats.median, stats.iqr, items, unit, peak)
+        row = Row(subject, implementation, peer, stats.median, stats.iqr, items, unit, peak, note)
         benchmark.extra_info.update(row._asdict(), throughput=row.throughput)
         request.config.stash[ROWS].append(row)
         return row

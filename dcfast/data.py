@@ -1,42 +1,75 @@
-"""The loaders, set up from a run's settings."""
+"""The images and their loaders, set up from a run's settings."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Self
+
+import numpy as np
 
 from dcfast.config import Config
 from dcfast.errors import UserError
 from dcfast.runtime.world import World
-from dcfast_loaders import Dataset, Loader, Split, ViewSpec, make_loader, open_dataset
+from dcfast_loaders import Batch, Dataset, Loader, Split, ViewSpec, make_loader, open_dataset
+
+HELD_OUT_SHARE = 0.2
+
+
+def require_root(config: Config) -> None:
+    if not config.data.root.exists():
+        raise UserError(
+            f"There are no images at {config.data.root}. Set data.root to your own, "
+            "with --data.root FOLDER or under [data] in the recipe."
+        )
 
 
 def open_data(config: Config) -> Dataset:
-    root = config.data.root
-    if not root.exists():
-        raise UserError(
-            f"There are no images at {root}. Set data.root to your own, "
-            "with --data.root FOLDER or under [data] in the recipe."
+    require_root(config)
+    data = open_dataset(config.data.root, classes=config.data.classes)
+    if config.data.hold_out:
+        return Dataset(*hold_out(data.train, len(data.train)), data.classes)
+    return data
+
+
+def hold_out(split: Split, images: int) -> tuple[Split, Split]:
+    """A fixed sample of up to `images`, as four fifths and one fifth."""
+    order = np.random.RandomState(0).permutation(len(split))[:images]
+    held_out = max(1, round(HELD_OUT_SHARE * len(order)))
+    return split.subset(np.sort(order[held_out:])), split.subset(np.sort(order[:held_out]))
+
+
+def view_specs(config: Config, count: int, size: int | None = None) -> list[ViewSpec]:
+    """The first `count` views: the full ones at `size`, and then the local ones."""
+    views, size = config.views, size or config.data.image_size
+    shared = views.model_dump(exclude={"blur", "solarize", "crop_scale", "local_crop_scale"})
+    specs = []
+    for view in range(count):
+        local = view >= config.method.views
+        specs.append(
+            ViewSpec(
+                size=config.local_size(size) if local else size,
+                crop_scale=views.local_crop_scale if local else views.crop_scale,
+                blur=views.blur[view % 2],
+                solarize=0.0 if local else views.solarize[view % 2],
+                **shared,
+            )
         )
-    return open_dataset(root, classes=config.data.classes)
+    return specs
 
 
-def view_specs(config: Config, count: int) -> list[ViewSpec]:
-    views = config.views
-    shared = views.model_dump(exclude={"blur", "solarize"})
-    return [
-        ViewSpec(size=config.data.image_size, blur=blur, solarize=solarize, **shared)
-        for blur, solarize in zip(views.blur[:count], views.solarize[:count], strict=True)
-    ]
-
-
-def training_loader(config: Config, split: Split, world: World, *, views: int) -> Loader:
+def training_loader(
+    config: Config, split: Split, world: World, *, views: int, size: int | None = None
+) -> Loader:
     train = config.train
-    for key, size in [
+    for key, rows in [
         ("batch_size", train.batch_size),
         ("micro_batch_size", train.micro_batch_size),
     ]:
-        if 0 < size < world.size:
-            raise UserError(f"train.{key} is {size}, which leaves some of {world.size} ranks idle.")
+        if 0 < rows < world.size:
+            raise UserError(f"train.{key} is {rows}, which leaves some of {world.size} ranks idle.")
     return make_loader(
         config.data.loader,
         split,
-        view_specs(config, views),
+        view_specs(config, views, size),
         batch_size=train.batch_size,
         seed=config.run.seed,
         mean=config.data.mean,
@@ -46,3 +79,30 @@ def training_loader(config: Config, split: Split, world: World, *, views: int) -
         world_size=world.size,
         workers=config.data.workers,
     )
+
+
+class GrowingViews:
+    """Progressive resizing: each epoch comes from a loader of that epoch's size."""
+
+    def __init__(self, config: Config, full: Loader, world: World) -> None:
+        self.steps_per_epoch = full.steps_per_epoch
+        self._config, self._full, self._world = config, full, world
+        self._size, self._loader = config.data.image_size, full
+        self._opened = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._opened.close()
+
+    def epoch(self, epoch: int, start_step: int = 0) -> Iterator[Batch]:
+        config = self._config
+        if (size := config.size_in_epoch(epoch)) != self._size:
+            self._opened.close()
+            self._size, self._loader = size, self._full
+            if size != config.data.image_size:
+                split, views = self._full.job.split, config.view_count
+                smaller = training_loader(config, split, self._world, views=views, size=size)
+                self._loader = self._opened.enter_context(smaller)
+        return self._loader.epoch(epoch, start_step)

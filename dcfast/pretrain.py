@@ -6,23 +6,23 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from dcfast.artifacts.atomic import write_json
 from dcfast.artifacts.claim import claim, exclusive
 from dcfast.artifacts.encoder_file import save_encoder
+from dcfast.artifacts.metrics import seconds_spent
 from dcfast.artifacts.run_folder import RunFolder, read_json
 from dcfast.config import Config
-from dcfast.data import open_data, training_loader
+from dcfast.data import GrowingViews, open_data, training_loader
 from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
-from dcfast.engine.precision import resolve_precision
+from dcfast.engine.speed import check_speed
 from dcfast.errors import UserError
 from dcfast.evaluation.knn import knn_top1
 from dcfast.evaluation.monitor import Monitor
 from dcfast.models.backbone import Backbone
+from dcfast.models.fit import check_encoder
 from dcfast.models.spec import EncoderSpec
-from dcfast.pretrain_task import PretrainTask, view_count
+from dcfast.pretrain_task import PretrainTask
 from dcfast.runtime.kernels import require_kernels
 from dcfast.runtime.world import World
 from dcfast.targets.stage import given_target, provide_target
@@ -75,8 +75,10 @@ class Run:
             saving=config.checkpoint,
             seed=config.run.seed,
             log_every=config.run.log_every,
-            zero_stage=config.engine.zero_stage,
+            engine=config.engine,
             stop_after_steps=config.run.stop_after_steps,
+            static_shapes=True,
+            trace=self.folder.trace if config.run.profile else None,
         )
 
 
@@ -84,15 +86,14 @@ class Run:
 def open_run(config: Config, world: World) -> Iterator[Run]:
     """Make every check that can fail before anything is written, and then take the run folder."""
     folder, spec = RunFolder(config.run.dir), EncoderSpec.from_config(config)
-    resolve_precision(config.train.precision, world.device)
+    check_speed(config.train, config.engine, world)
     require_kernels(config.engine.kernels, world.device)
-    with torch.device("meta"):
-        spec.build().find_tap(config.coloring.tap)
+    check_encoder(config)
     given = given_target(config, folder)
     data = open_data(config)
     with ExitStack() as stack:
         loader = stack.enter_context(
-            training_loader(config, data.train, world, views=view_count(config))
+            training_loader(config, data.train, world, views=config.view_count)
         )
         if world.is_main:
             stack.enter_context(exclusive(folder.path))
@@ -124,7 +125,10 @@ def pretrain(config: Config, world: World) -> dict[str, Any]:
 
         plan = run.plan()
         monitor = Monitor(config, run.data, plan, world)
-        with train(task, run.loader, plan, world, [monitor]) as learner:
+        with (
+            GrowingViews(config, run.loader, world) as batches,
+            train(task, batches, plan, world, [monitor]) as learner,
+        ):
             weights = learner.weights("encoder.")
         if world.is_main:
             save_encoder(
@@ -143,6 +147,7 @@ def pretrain(config: Config, world: World) -> dict[str, Any]:
             "world_size": learner.backend.world_size,
             "zero_stage": learner.backend.zero_stage,
             "target": statistics,
+            "seconds": _report_time(run.folder),
         }
         if world.is_main:
             write_json(run.folder.summary, summary)
@@ -160,3 +165,11 @@ def _untrained_knn(run: Run, encoder: Backbone) -> float | None:
         if run.world.is_main:
             write_json(run.folder.record, record)
     return record["knn_top1_untrained"]
+
+
+def _report_time(folder: RunFolder) -> dict[str, float]:
+    target, pretrain = seconds_spent(folder.target_metrics), seconds_spent(folder.metrics)
+    if target:
+        share = 100 * target / (target + pretrain)
+        log.info("The target stage took %.0f s, which is %.1f%% of the training.", target, share)
+    return {"target": target, "pretrain": pretrain}

@@ -4,17 +4,13 @@ import torch
 from torch import Tensor
 
 from dcfast.config import Config
-from dcfast.engine.task import Task, Tensors
-from dcfast.methods.barlow import Barlow
+from dcfast.engine.task import Task, Tensors, Update
+from dcfast.methods import METHODS
 from dcfast.methods.coloring import Coloring
+from dcfast.models.backbone import Tap
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
-
-
-def view_count(config: Config) -> int:
-    coloring = config.coloring.view_count if config.coloring.weight else 0
-    return max(config.method.view_count, coloring)
 
 
 class PretrainTask(Task):
@@ -22,22 +18,28 @@ class PretrainTask(Task):
         super().__init__()
         # Coloring's heads come last, so one seed starts the rest alike with and without them.
         torch.manual_seed(config.run.seed)
-        self.encoder = EncoderSpec.from_config(config).build()
-        self.method = Barlow(self.encoder.feature_width, config, world)
-        self.coloring = None
+        spec = EncoderSpec.from_config(config)
+        self.encoder = spec.build()
+        self.method = METHODS[config.method.name](self.encoder, config, world)
+        twinned = not config.method.shared and config.view_count == 2
+        self.second_encoder = spec.build() if twinned else None
+        self._encoders = [self.encoder, *([self.second_encoder] if self.second_encoder else [])]
+        self.coloring, self._taps = None, []
         if target is not None:
-            tap = self.encoder.find_tap(config.coloring.tap)
-            self.coloring = Coloring(tap, target, config, world)
+            layer = self.encoder.find_tap(config.coloring.tap)
+            self.coloring = Coloring(layer.channels, target, config, world)
+            self._taps = [Tap(encoder, layer) for encoder in self._encoders]
 
     def forward(self, *views: Tensor) -> Tensors:
+        features, tapped = [], []
         # One view at a time, so that each has BatchNorm statistics of its own.
-        if self.coloring is None:
-            features, outputs = tuple(self.encoder(view) for view in views), {}
-        else:
-            pairs = [self.encoder.forward_with_tap(view, self.coloring.tap) for view in views]
-            features, tapped = zip(*pairs, strict=True)
-            outputs = self.coloring(tapped)
-        return {"features": features[0].detach(), **self.method(features), **outputs}
+        for number, view in enumerate(views):
+            side = number % len(self._encoders)
+            features.append(self._encoders[side](view))
+            if self.coloring is not None:
+                tapped.append(self._taps[side].take())
+        outputs = {"features": features[0].detach(), **self.method(features, views)}
+        return outputs if self.coloring is None else outputs | self.coloring(tapped)
 
     def losses(self, outputs: Tensors) -> Tensors:
         terms = self.method.losses(outputs)
@@ -46,3 +48,11 @@ class PretrainTask(Task):
             terms["coloring"] = self.coloring.loss(outputs)
             loss = loss + self.coloring.weight * terms["coloring"]
         return {"loss": loss, **terms}
+
+    def begin_step(self, progress: float) -> None:
+        self.method.begin_step(progress)
+        if self.coloring is not None:
+            self.coloring.begin_step(progress)
+
+    def end_step(self, update: Update) -> None:
+        self.method.end_step(update)

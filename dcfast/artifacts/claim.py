@@ -68,7 +68,8 @@ def _changes(folder: RunFolder, config: Config, data_fingerprint: str) -> list[s
     changes = [
         f"{key} is {_shown(stored[key])} there and {_shown(wanted[key])} here"
         for key in binding
-        if stored[key] != wanted[key]
+        # A key that only one of two methods reads is covered by their names.
+        if key in stored and stored[key] != wanted[key]
     ]
     if record["data_fingerprint"] != data_fingerprint:
         changes.append(f"data.root gives other training images than {stored['data.root']} did")

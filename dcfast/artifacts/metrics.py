@@ -20,10 +20,22 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
         raise DamagedFile(f"{path} has a line that is not JSON ({error}). Remove it.") from None
 
 
+def seconds_spent(path: Path) -> float:
+    """The time that the stage has taken, over all its resumptions."""
+    return max((row.get("seconds", 0.0) for row in read_metrics(path)), default=0.0)
+
+
+def add_seconds(path: Path, seconds: float) -> None:
+    """Count work that followed the last step in the stage's time."""
+    rows = read_metrics(path)
+    for last in rows[-1:]:
+        last["seconds"] = round(seconds_spent(path) + seconds, 3)
+    _write(path, rows)
+
+
 def rewind_metrics(path: Path, step: int) -> None:
     """Drop the rows after `step`, which a resumed run is about to log again."""
-    rows = [row for row in read_metrics(path) if row["step"] <= step]
-    write_bytes(path, "".join(map(_line, rows)).encode())
+    _write(path, [row for row in read_metrics(path) if row["step"] <= step])
 
 
 def append_metrics(path: Path, row: Mapping[str, Any]) -> None:
@@ -32,6 +44,10 @@ def append_metrics(path: Path, row: Mapping[str, Any]) -> None:
         file.flush()
         # A row must be on the disk before any checkpoint that follows it.
         os.fsync(file.fileno())
+
+
+def _write(path: Path, rows: list[dict[str, Any]]) -> None:
+    write_bytes(path, "".join(map(_line, rows)).encode())
 
 
 def _line(row: Mapping[str, Any]) -> str:

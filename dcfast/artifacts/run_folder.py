@@ -19,6 +19,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.encoder = path / "encoder.safetensors"
         self.summary = path / "summary.json"
+        self.trace = path / "trace.json"
         self.checkpoint_folder = path / "checkpoints"
         self.target_checkpoints = Checkpoints(self.checkpoint_folder, "target")
         self.checkpoints = Checkpoints(self.checkpoint_folder, "pretrain")
@@ -32,6 +33,7 @@ class RunFolder:
             self.metrics,
             self.encoder,
             self.summary,
+            self.trace,
             self.checkpoint_folder,
         ]
 

@@ -7,7 +7,19 @@ from collections.abc import Sequence
 
 import typer
 
-from dcfast.cli import demo, doctor, embed, export, pack, preview, recipes, report, target, train
+from dcfast.cli import (
+    demo,
+    doctor,
+    embed,
+    export,
+    pack,
+    preview,
+    recipes,
+    report,
+    study,
+    target,
+    train,
+)
 from dcfast.cli import eval as evaluation
 from dcfast.cli.options import TAKES_SETTINGS
 from dcfast.errors import user_message
@@ -23,6 +35,7 @@ app = typer.Typer(
 )
 app.command(context_settings=TAKES_SETTINGS)(train.train)
 app.command(context_settings=TAKES_SETTINGS)(target.target)
+app.command(context_settings=TAKES_SETTINGS)(study.study)
 app.add_typer(evaluation.app, name="eval")
 app.command()(embed.embed)
 app.command()(export.export)

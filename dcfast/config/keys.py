@@ -41,7 +41,8 @@ def is_free(key: str) -> bool:
 
 def shapes_target(key: str) -> bool:
     """Whether the setting has a part in the target that a run builds."""
-    return not is_free(key) and (key in _TARGET_KEYS or key.startswith(_TARGET_SECTIONS))
+    read = key in _TARGET_KEYS or key.startswith(_TARGET_SECTIONS)
+    return read and not is_free(key) and key != "views.local_crop_scale"
 
 
 def flatten(config: Config) -> dict[str, Any]:

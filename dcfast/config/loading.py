@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import tomli_w
 from pydantic import TypeAdapter, ValidationError
 
 from dcfast.config.keys import FIELDS, SECTIONS, require_known
+from dcfast.config.methods import COLORING_WEIGHTS, METHOD_DEFAULTS
 from dcfast.config.recipes import find_class_list, find_recipe
 from dcfast.config.schema import Config
 from dcfast.config.section import NamedSection
@@ -28,15 +30,20 @@ def load_config(recipe: str, flags: Sequence[str] = ()) -> Config:
     return build_config(tables, parse_flags(flags))
 
 
-def read_toml(path: Path) -> Tables:
+def parse_toml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise UserError(f"{path} is larger than 1 MiB, the limit for a file of settings.")
     try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
+
+
+def read_toml(path: Path) -> Tables:
+    """A recipe's tables, whose keys are all known."""
+    tables = parse_toml(path)
     for section, values in tables.items():
         if section in SECTIONS and not isinstance(values, dict):
             raise UserError(f"{path}: '{section}' must be a [{section}] section, not a value.")
@@ -52,16 +59,20 @@ def read_toml(path: Path) -> Tables:
 
 
 def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
-    """Typed values by dotted key, from `--key VALUE` and `--key=VALUE`."""
+    """Typed values by dotted key, from `--key VALUE` and `--key=VALUE`. A switch needs no value."""
     overrides = {}
-    words = iter(flags)
-    for word in words:
+    words = deque(flags)
+    while words:
+        word = words.popleft()
         if not word.startswith("--"):
             raise UserError(f"'{word}' is not a flag. Write settings as --section.key VALUE.")
-        key, equals, joined = word[2:].partition("=")
+        key, equals, text = word[2:].partition("=")
         require_known(key)
-        text = joined if equals else next(words, "--")
-        if text.startswith("--"):
+        if not equals and words and not words[0].startswith("--"):
+            text = words.popleft()
+        elif not equals and FIELDS[key].annotation in (bool, bool | None):
+            text = "true"
+        elif not equals:
             raise UserError(f"--{key} needs a value.")
         overrides[key] = _typed(key, text)
     return overrides
@@ -78,6 +89,7 @@ def build_config(tables: Tables, overrides: Mapping[str, Any]) -> Config:
     for key, value in overrides.items():
         section, name = key.split(".")
         merged[section][name] = value
+    _bring_method_defaults(merged)
     if isinstance(merged["data"].get("classes"), str):
         merged["data"]["classes"] = find_class_list(merged["data"]["classes"])
     try:
@@ -87,19 +99,36 @@ def build_config(tables: Tables, overrides: Mapping[str, Any]) -> Config:
         raise _explain(error) from None
 
 
+def changed(config: Config, values: Mapping[str, Any]) -> Config:
+    return build_config(config.model_dump(mode="json"), values)
+
+
 def to_toml(config: Config) -> str:
     return tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
 
 
+def _bring_method_defaults(merged: Tables) -> None:
+    """Those that depend on two sections, which neither section can fill in by itself."""
+    name, batch = str(merged["method"].get("name")), merged["train"].get("batch_size")
+    if name in COLORING_WEIGHTS:
+        merged["coloring"].setdefault("weight", COLORING_WEIGHTS[name])
+    if name == "wmse" and isinstance(batch, int):
+        # A small batch cannot be whitened at the published width.
+        widest = METHOD_DEFAULTS[name]["width"]
+        merged["method"].setdefault("width", max(2, min(widest, batch // 2)))
+
+
 def _typed(key: str, text: str) -> Any:
-    adapter: TypeAdapter[Any] = TypeAdapter(FIELDS[key].annotation)
+    if not text:  # The schema takes it as no path, and refuses it for any other key.
+        return text
+    annotation: Any = FIELDS[key].annotation
+    adapter = TypeAdapter(annotation)
     is_list = adapter.json_schema().get("type") == "array"
     try:
         value = adapter.validate_python(text.strip("[]()").split(",") if is_list else text)
     except ValidationError as error:
         raise UserError(f"{key} cannot be '{text}'. {error.errors()[0]['msg']}.") from None
-    # Path("") would be the working folder, where the user meant no path at all.
-    return adapter.dump_python(value, mode="json") if text else text
+    return adapter.dump_python(value, mode="json")
 
 
 def _explain(error: ValidationError) -> UserError:

@@ -6,7 +6,8 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from dcfast.config.keys import SECTIONS, is_free
-from dcfast.config.schema import OptimizerSettings
+from dcfast.config.methods import COLORING_WEIGHTS
+from dcfast.config.section import NamedSection
 
 INTRODUCTION = """\
 # Settings
@@ -21,7 +22,9 @@ dcfast train --cfg r18_cifar10 --data.root cifar --train.epochs 200 --views.crop
 ```
 
 - Any key can be given as a flag, which wins over the recipe. An empty value takes back a path, as
-  in `--data.classes ""`.
+  in `--data.classes ""`. A switch with no value, such as `--run.profile`, is turned on.
+- A method reads `width`, `hidden_width`, `layers` and the keys that its name brings. Another
+  method's key is an error.
 - An unknown key, a wrong type or a value out of range is an error. Paths are relative to the
   working folder.
 - A key marked *free* may change when a run resumes. A change to any other is refused by name.
@@ -39,10 +42,13 @@ def settings_page() -> str:
             cells = [f"`{name}`", _default(field), _values(schema[name]), free, field.description]
             lines.append(f"| {' | '.join(cells)} |")
         lines.append("")
-        if model is OptimizerSettings:
+        if issubclass(model, NamedSection):
+            lines += ["| `name` | brings |", "|---|---|"]
             for name, defaults in model.defaults_by_name.items():
-                listed = ", ".join(f"`{key}` {value}" for key, value in defaults.items())
-                lines.append(f"- With `{name}`, the defaults that differ are {listed}.")
+                listed = [f"`{key}` {json.dumps(value)}" for key, value in defaults.items()]
+                if name in COLORING_WEIGHTS:
+                    listed.append(f"`coloring.weight` {COLORING_WEIGHTS[name]:g}")
+                lines.append(f"| `{name}` | {', '.join(listed)} |")
             lines.append("")
     return "\n".join(lines)
 

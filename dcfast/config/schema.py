@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from dcfast.config.evaluation import EvalSettings
+from dcfast.config.methods import ColoringSettings, MethodSettings, TargetSettings
 from dcfast.config.section import (
     Location,
     NamedSection,
@@ -15,7 +16,12 @@ from dcfast.config.section import (
     setting,
 )
 
-MAX_WIDTH = 65_536
+# Local views are 96 pixels beside full ones of 224, as in SwAV and DINO.
+LOCAL_SIDE_SHARE = 3 / 7
+SMALLEST_VIEW = 16
+# Each size is compiled and tuned afresh, so there are few of them.
+SIZE_STAGES = 4
+SIZE_MULTIPLE = 8
 
 
 def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
@@ -35,6 +41,9 @@ class RunSettings(Section):
     stop_after_steps: int = setting(
         0, "Checkpoint and stop at this step, schedule unchanged. 0: run on.", ge=0, free=True
     )
+    profile: bool = setting(
+        False, "Trace 20 steps into `trace.json`, and log where their time goes.", free=True
+    )
 
 
 class DataSettings(Section):
@@ -42,13 +51,18 @@ class DataSettings(Section):
     classes: OptionalLocation = setting(
         None, "A file that lists the classes to keep, or the name of a bundled list.", free=True
     )
+    hold_out: bool = setting(
+        False,
+        "Train on four fifths of the training images and score the rest, for choosing settings.",
+        free=True,
+    )
     loader: Literal["auto", "resident", "folder", "dali", "ffcv"] = setting(
         "auto", "How images are read. All loaders give the same views.", free=True
     )
     workers: int | None = setting(
         None, "Decoding workers for each rank. Unset, its share of the cores.", ge=0, free=True
     )
-    image_size: int = setting(224, "The side of a view, in pixels.", ge=16, le=2048)
+    image_size: int = setting(224, "The side of a view, in pixels.", ge=SMALLEST_VIEW, le=2048)
     eval_crop: Fraction = setting(0.875, "The share of the short side that evaluation keeps.")
     mean: tuple[float, float, float] = setting((0.485, 0.456, 0.406), "Subtracted from RGB in 0–1.")
     std: tuple[Positive, Positive, Positive] = setting((0.229, 0.224, 0.225), "Divides RGB next.")
@@ -57,6 +71,9 @@ class DataSettings(Section):
 class ViewSettings(Section):
     crop_scale: Annotated[tuple[Fraction, Fraction], AfterValidator(_ascending)] = setting(
         (0.08, 1.0), "The least and greatest share of the area that a crop keeps."
+    )
+    local_crop_scale: Annotated[tuple[Fraction, Fraction], AfterValidator(_ascending)] = setting(
+        (0.05, 0.4), "The same for `method.local_views`, whose side is 3/7 of a full view's."
     )
     interpolation: Literal["bicubic", "bilinear"] = setting("bicubic", "How crops are resized.")
     flip: Probability = setting(0.5, "The chance of a left-right flip.")
@@ -76,45 +93,14 @@ class ViewSettings(Section):
 
 
 class ModelSettings(Section):
-    backbone: Literal["resnet18", "resnet50", "small"] = setting("resnet18", "The encoder.")
+    backbone: str = setting(
+        "resnet18", "The encoder: `resnet18`, `resnet50`, `small`, or the name of a timm model."
+    )
     stem: Literal["auto", "small", "standard"] = setting(
-        "auto", "`small` is a ResNet's 3×3 stem with no pooling. `auto` picks it up to 64 pixels."
+        "auto",
+        "`small` is a ResNet's 3×3 stem with no pooling, or 8×8 patches for a vision transformer. "
+        "`auto` picks it up to 64 pixels.",
     )
-
-
-class HeadSettings(Section):
-    width: int = setting(2048, "The head's output width.", ge=2, le=MAX_WIDTH)
-    hidden_width: int | None = setting(
-        None, "The width of its hidden layers. Unset, the output's.", ge=2, le=MAX_WIDTH
-    )
-    layers: int = setting(3, "Its linear layers, with BatchNorm and ReLU between.", ge=1, le=8)
-    correlation: Literal["cross", "auto"] = setting(
-        "cross", "Correlate its outputs on two views, or those on one view with themselves."
-    )
-
-    @property
-    def view_count(self) -> int:
-        return 2 if self.correlation == "cross" else 1
-
-
-class MethodSettings(NamedSection, HeadSettings):
-    name: Literal["barlow"] = setting("barlow", "The method that coloring is added to.")
-    alpha: float = setting(0.0051, "α, the weight of W's off-diagonal entries.", ge=0)
-
-
-class ColoringSettings(HeadSettings):
-    weight: float = setting(0.002, "λ, the weight of the coloring loss. 0 turns it off.", ge=0)
-    tap: int | str | None = setting(
-        None, "A layer number or a module name. Unset, the last block's first convolution."
-    )
-    target: OptionalLocation = setting(None, "A target file. Unset, the run builds one.", free=True)
-
-
-class TargetSettings(Section):
-    epochs: int = setting(5, "Epochs of training for the VAEs.", ge=1)
-    lr: Positive = setting(1e-3, "Their AdamW rate, for each 256 samples of a batch.")
-    kl_weight: float = setting(0.02, "The KL term's weight against the squared error.", ge=0)
-    rank: int = setting(0, "Store E as factors of this rank. 0 keeps it whole.", ge=0)
 
 
 class TrainSettings(Section):
@@ -123,6 +109,11 @@ class TrainSettings(Section):
     batch_size: int = setting(256, "Images in a step, over all ranks.", ge=2)
     micro_batch_size: int = setting(
         0, "Images held in memory at once, over all ranks. 0: the whole batch.", ge=0
+    )
+    start_size: int | None = setting(
+        None,
+        "Progressive resizing: views start with this side, and grow each quarter of the run.",
+        ge=SMALLEST_VIEW,
     )
     activation_checkpointing: bool = setting(
         False, "Recompute the encoder's blocks in the backward pass, to save memory.", free=True
@@ -164,6 +155,12 @@ class EngineSettings(Section):
     kernels: Literal["auto", "triton", "torch", "reference"] = setting(
         "auto", "The back end of the losses and of E's accumulator.", free=True
     )
+    compile: bool | None = setting(
+        None, "`torch.compile` the networks. Unset, for a long stage on one GPU.", free=True
+    )
+    cuda_graph: bool | None = setting(
+        None, "Hold the step in a CUDA graph. Unset, on one GPU without DeepSpeed.", free=True
+    )
     rendezvous: OptionalLocation = setting(
         None, "A shared folder where several nodes meet. Unset, `MASTER_ADDR`.", free=True
     )
@@ -189,11 +186,39 @@ class Config(Section):
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
 
+    @property
+    def view_count(self) -> int:
+        """How many views of each image pre-training draws."""
+        coloring = self.coloring.view_count if self.coloring.weight else 0
+        return max(self.method.full_views + self.method.local_views, coloring)
+
+    def size_in_epoch(self, epoch: int) -> int:
+        """The side of a full view. Counted from the end, so the last epoch is always full size."""
+        full, epochs = self.data.image_size, self.train.epochs
+        start = self.train.start_size or full
+        stages_left = (epochs - 1 - epoch) * SIZE_STAGES // epochs
+        size = full - (full - start) * stages_left / (SIZE_STAGES - 1)
+        return full if size >= full else max(start, int(size // SIZE_MULTIPLE * SIZE_MULTIPLE))
+
+    def local_size(self, full_size: int) -> int:
+        return max(SMALLEST_VIEW, round(LOCAL_SIDE_SHARE * full_size))
+
     @model_validator(mode="after")
-    def _rank_fits_the_width(self) -> Self:
+    def _sections_agree(self) -> Self:
+        batch, start = self.train.batch_size, self.train.start_size
         if self.target.rank > self.coloring.width:
             raise ValueError(
                 f"target.rank is {self.target.rank}, "
                 f"which is more than coloring.width, {self.coloring.width}"
+            )
+        if start and start > self.data.image_size:
+            raise ValueError(
+                f"train.start_size is {start}, "
+                f"which is more than data.image_size, {self.data.image_size}"
+            )
+        if self.method.name == "wmse" and batch < 2 * self.method.width:
+            raise ValueError(
+                f"W-MSE needs twice as many samples as method.width, {self.method.width}, "
+                f"to whiten them, but train.batch_size is {batch}"
             )
         return self

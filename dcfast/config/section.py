@@ -41,4 +41,5 @@ class NamedSection(Section):
     def _bring_defaults(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        return cls.defaults_by_name.get(str(values.get("name")), {}) | values
+        name = values.get("name", cls.model_fields["name"].default)
+        return cls.defaults_by_name.get(str(name), {}) | values

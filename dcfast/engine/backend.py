@@ -16,8 +16,8 @@ class Backend(Protocol):
 
     def forward(self, *inputs: Any) -> Tensors: ...
 
-    def backward(self, loss: Tensor, *, last: bool) -> None:
-        """Add to the gradients. After the `last` call of a step, they are averaged over ranks."""
+    def backward(self, outputs: list[Tensor], gradients: list[Tensor], *, last: bool) -> None:
+        """Add to the weights' gradients. The `last` call of a step averages them over ranks."""
 
     def step(self) -> None:
         """Step the optimiser, and clear the gradients."""
@@ -38,8 +38,8 @@ class TorchBackend:
     def forward(self, *inputs: Any) -> Tensors:
         return self._network(*inputs)
 
-    def backward(self, loss: Tensor, *, last: bool) -> None:
-        loss.backward()
+    def backward(self, outputs: list[Tensor], gradients: list[Tensor], *, last: bool) -> None:
+        torch.autograd.backward(outputs, gradients)
 
     def step(self) -> None:
         self._optimizer.step()

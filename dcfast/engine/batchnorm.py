@@ -9,25 +9,32 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dcfast.runtime.world import World
 
 
+def batch_norms(network: nn.Module) -> list[Any]:
+    return [module for module in network.modules() if isinstance(module, _BatchNorm)]
+
+
 def synchronise_batchnorm(network: nn.Module, world: World) -> None:
+    """Each norm changes class in place, and so keeps its tensors and the hooks that tap it."""
     if world.size == 1:
         return
-    if world.device.type == "cuda":
-        nn.SyncBatchNorm.convert_sync_batchnorm(network)
-        return
-    # torch's own SyncBatchNorm refuses CPU tensors.
-    for parent in list(network.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, _BatchNorm):
-                setattr(parent, name, GlobalBatchNorm(child, world))
+    for norm in batch_norms(network):
+        if world.device.type == "cuda":
+            norm.__class__, norm.process_group = nn.SyncBatchNorm, None
+        else:  # torch's own refuses CPU tensors.
+            norm.__class__, norm.world = GlobalBatchNorm, world
+        if list(norm.children()):
+            norm.register_forward_hook(_run_children, prepend=True)
+
+
+def _run_children(norm: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    """timm keeps a dropout and an activation inside some of its norms."""
+    for child in norm.children():
+        output = child(output)
+    return output
 
 
 class GlobalBatchNorm(_BatchNorm):
-    def __init__(self, local: _BatchNorm, world: World) -> None:
-        super().__init__(local.num_features, local.eps, local.momentum, local.affine)
-        self.load_state_dict(local.state_dict())
-        self.train(local.training)
-        self._world = world
+    world: World
 
     def _check_input_dim(self, input: Tensor) -> None:
         """Any number of dimensions will do."""
@@ -36,7 +43,7 @@ class GlobalBatchNorm(_BatchNorm):
         if not self.training:
             return super().forward(input)
         values = input.float()
-        mean, variance, count = _global_moments(values.detach(), self._world)
+        mean, variance, count = _global_moments(values.detach(), self.world)
         assert self.running_mean is not None
         assert self.running_var is not None
         assert self.num_batches_tracked is not None
@@ -44,7 +51,7 @@ class GlobalBatchNorm(_BatchNorm):
         self.running_mean.lerp_(mean, self.momentum)
         self.running_var.lerp_(variance * count / (count - 1), self.momentum)
         self.num_batches_tracked += 1
-        output = _Standardise.apply(values, mean, (variance + self.eps).rsqrt(), count, self._world)
+        output = _Standardise.apply(values, mean, (variance + self.eps).rsqrt(), count, self.world)
         if self.affine:
             output = output * _spread(self.weight, input) + _spread(self.bias, input)
         return output.to(input.dtype)

@@ -1,8 +1,6 @@
 """A task with its optimiser and back end: takes one step, and gives up or takes back its state."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -12,30 +10,31 @@ from torch import Tensor
 from dcfast.artifacts.checkpoints import Checkpoint
 from dcfast.engine.backend import Backend, TorchBackend
 from dcfast.engine.batchnorm import synchronise_batchnorm
-from dcfast.engine.gradients import BufferSnapshot, GradientPass
+from dcfast.engine.cuda_graph import GraphedStep
+from dcfast.engine.gradients import GradientPass
 from dcfast.engine.optimizers import SLOTS, apply_lars, build_optimizer, is_matrix
 from dcfast.engine.plan import Plan
-from dcfast.engine.precision import Autocast, resolve_precision
+from dcfast.engine.precision import Autocast
+from dcfast.engine.profile import region
 from dcfast.engine.schedule import learning_rate
-from dcfast.engine.task import Task, Tensors
+from dcfast.engine.shards import Shard
+from dcfast.engine.speed import choose_speed
+from dcfast.engine.statistics import StatisticsSnapshot
+from dcfast.engine.step_result import StepResult
+from dcfast.engine.task import Task, Tensors, Update
 from dcfast.models.recompute import recompute_blocks
 from dcfast.runtime.world import World
 
 
-@dataclass(frozen=True)
-class StepResult:
-    terms: dict[str, float]
-    outputs: Tensors
-    rate: float
-    fault: str | None
-    """What was not finite, if the step was skipped."""
-
-
 class Learner:
+    """In one process a step never waits on the host, so that a CUDA graph can hold all of it."""
+
     def __init__(self, task: Task, plan: Plan, world: World, start: Checkpoint | None) -> None:
         self._task, self._plan, self._world = task, plan, world
         self.step = start.step if start else 0
-        self._updates = start.updates if start else 0
+        self.outputs: Tensors = {}
+        """The networks' outputs in the latest step."""
+        self._updates = torch.tensor(start.updates if start else 0, device=world.device)
         if start:
             task.load_state_dict(under("model/", start.tensors))
         synchronise_batchnorm(task, world)
@@ -43,66 +42,56 @@ class Learner:
             recompute_blocks(task)
         task.to(world.device).train()
 
-        self.precision = resolve_precision(plan.train.precision, world.device)
-        network = Autocast(task, world.device, self.precision)
-        self._optimizer = build_optimizer(task, plan.optimizer)
+        self.speed = choose_speed(plan, world)
+        if self.speed.compiled:
+            task.compile(dynamic=False)
+        network = Autocast(task, world.device, self.speed.precision)
+        self._rate = torch.zeros((), device=world.device)
+        self._optimizer = build_optimizer(task, plan.optimizer, self._rate)
         self.backend: Backend
         if dist.is_initialized():
             from dcfast.engine.zero import DeepSpeedBackend  # Importing DeepSpeed takes seconds.
 
-            self.backend = DeepSpeedBackend(network, self._optimizer, world, plan.zero_stage)
+            self.backend = DeepSpeedBackend(network, self._optimizer, world, plan.engine.zero_stage)
         else:
             self.backend = TorchBackend(network, self._optimizer)
         self._shards = {shard.name.removeprefix("inner."): shard for shard in self.backend.shards}
+        self._shard_of: dict[Tensor, Shard] = {
+            task.get_parameter(name): shard for name, shard in self._shards.items()
+        }
         self._fill_optimizer(start)
         self._gradient_pass = GradientPass(task, self.backend, plan, world)
-        self._statistics = BufferSnapshot(task)
+        self._statistics = StatisticsSnapshot(task)
+        self._term_names: list[str] = []
+        self._advance: Callable[[list[Any]], tuple[Tensor, Tensors]] = self._compute
+        if self.speed.graphed:
+            self._advance = GraphedStep(self._compute, self._optimizer)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._advance, self.outputs = self._compute, {}
         self.backend.close()
 
     def learn(self, batch: Any) -> StepResult:
-        """Take the next step, unless something in it is not finite."""
-        self._statistics.take()
-        terms, outputs = self._gradient_pass(batch, self.step)
+        """Take the next step. If something in it is not finite, it changes nothing."""
         rate = learning_rate(self._plan, self.step)
-        weights = [shard.within(shard.holder) for shard in self._shards.values()]
-        gradients = [shard.gradient() for shard in self._shards.values()]
-        norms = self._norms(weights, gradients)
-        values = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True))
-        fault = self._find_fault(values, norms)
-        if fault:
-            self._skip()
-        else:
-            if self._plan.optimizer.name == "lars":
-                adapted = [n for n, s in enumerate(self._shards.values()) if is_matrix(s.shape)]
-                apply_lars(
-                    [weights[n] for n in adapted],
-                    [gradients[n] for n in adapted],
-                    norms[:, adapted],
-                    rate,
-                    self._plan.optimizer,
-                )
-            for group in self._optimizer.param_groups:
-                group["lr"] = rate
-            del gradients  # ZeRO frees them as it steps.
-            self.backend.step()
-            self._updates += 1
+        self._rate.fill_(rate)
+        self._task.begin_step(self.step / self._plan.total_steps)
+        inputs = self._task.inputs(batch, self.step)
+        self._gradient_pass.begin_step(self.step)
+        readings, self.outputs = self._advance(inputs)
         self.step += 1
-        return StepResult(values, outputs, rate, fault)
+        # A graph writes its next readings over these.
+        return StepResult(self.step, rate, readings.clone(), self._term_names, list(self._shards))
 
     def weights(self, prefix: str = "") -> Tensors:
         """A CPU copy of the whole weights and buffers under `prefix`. Every rank must call it."""
-        tensors = {}
-        for name, tensor in self._task.state_dict().items():
-            if name.startswith(prefix):
-                if shard := self._shards.get(name):
-                    tensor = shard.assemble(shard.within(shard.holder), self._world)
-                tensors[name.removeprefix(prefix)] = tensor.to("cpu", copy=True)
-        return tensors
+        return {
+            name: self._whole(tensor).to("cpu", copy=True)
+            for name, tensor in under(prefix, self._task.state_dict(keep_vars=True)).items()
+        }
 
     def checkpoint(self) -> Checkpoint:
         """All that the next steps depend on. Every rank must call it."""
@@ -111,38 +100,61 @@ class Learner:
             for name, shard in self._shards.items():
                 part = shard.within(self._optimizer.state[shard.holder][slot])
                 tensors[f"{slot}/{name}"] = shard.assemble(part, self._world).to("cpu", copy=True)
-        return Checkpoint(self.step, self._updates, tensors)
+        return Checkpoint(self.step, int(self._updates), tensors)
+
+    def _compute(self, inputs: list[Any]) -> tuple[Tensor, Tensors]:
+        self._statistics.take()
+        terms, outputs = self._gradient_pass(inputs)
+        self._term_names = list(terms)
+        with region("optimiser"):
+            readings = torch.cat([torch.stack(list(terms.values())), self._shape_gradients()])
+            taken = readings.isfinite().all()
+            # torch's fused optimisers read this on the device, as they do for a gradient scaler.
+            self._optimizer.found_inf = (~taken).float()  # type: ignore[attr-defined]
+            self.backend.step()
+            self._updates += taken
+            self._statistics.restore_unless(taken)
+            self._task.end_step(Update(outputs, taken, self._whole))
+        return readings, outputs
+
+    def _shape_gradients(self) -> Tensor:
+        """Return the whole gradients' squared norms, and then apply LARS if it is the optimiser."""
+        shards = list(self._shards.values())
+        gradients = [shard.gradient() for shard in shards]
+        lars = self._plan.optimizer.name == "lars"
+        adapted = [n for n, shard in enumerate(shards) if lars and is_matrix(shard.shape)]
+        weights = [shards[n].within(shards[n].holder) for n in adapted]
+        squares = torch.stack(torch._foreach_norm(gradients + weights)).square()
+        if self.backend.zero_stage:
+            squares = self._world.sum(squares)
+        if adapted:
+            norms = squares.sqrt()
+            apply_lars(
+                weights,
+                [gradients[n] for n in adapted],
+                norms[len(gradients) :],
+                torch.stack([norms[n] for n in adapted]),
+                self._rate,
+                self._plan.optimizer,
+            )
+        return squares[: len(gradients)]
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        """Only stage 3 takes the weights themselves apart."""
+        if self.backend.zero_stage == 3 and (shard := self._shard_of.get(tensor)):
+            return shard.assemble(shard.within(shard.holder), self._world)
+        return tensor.detach()
 
     def _fill_optimizer(self, start: Checkpoint | None) -> None:
         """torch would make this state at the first step, which is too late to load it."""
         for name, shard in self._shards.items():
             state = self._optimizer.state[shard.holder]
-            state["step"] = torch.tensor(float(self._updates), device=self._world.device)
+            state["step"] = self._updates.float()
             for slot in SLOTS[self._plan.optimizer.name]:
                 if slot not in state:
                     state[slot] = torch.zeros_like(shard.holder)
                 if start:
                     shard.within(state[slot]).copy_(shard.share_of(start.tensors[f"{slot}/{name}"]))
-
-    def _norms(self, weights: list[Tensor], gradients: list[Tensor]) -> Tensor:
-        """The norms of the whole weights and the whole gradients, as two rows, in one reduction."""
-        squares = torch.stack(torch._foreach_norm(weights + gradients)).square().view(2, -1)
-        return (self._world.sum(squares) if self.backend.zero_stage else squares).sqrt().cpu()
-
-    def _find_fault(self, terms: dict[str, float], norms: Tensor) -> str | None:
-        """Terms and norms are the same on every rank, so all reach the same verdict."""
-        faults = [name for name, value in terms.items() if not math.isfinite(value)]
-        if faults:
-            return f"the {' and '.join(name for name in faults if name != 'loss') or 'total'} loss"
-        if not norms.square().sum().isfinite():
-            return f"the gradient of {list(self._shards)[norms[1].argmax()]}"
-        return None
-
-    def _skip(self) -> None:
-        self._statistics.restore()
-        # Only a step clears ZeRO's gradients, so one is taken that the optimiser sees none for.
-        with self._optimizer.register_step_pre_hook(lambda optimizer, *_: optimizer.zero_grad()):
-            self.backend.step()
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from dcfast.artifacts.checkpoints import Checkpoint
-from dcfast.engine.learner import Learner, StepResult
+from dcfast.engine.learner import Learner
 from dcfast.engine.plan import Plan
+from dcfast.engine.profile import Profiler, region
 from dcfast.engine.reporter import Reporter
+from dcfast.engine.step_result import StepResult
 from dcfast.engine.task import Batches, Task
 from dcfast.errors import UserError
 from dcfast.runtime.signals import Interrupted, StopRequest
@@ -21,9 +23,11 @@ from dcfast.runtime.world import World
 log = logging.getLogger(__name__)
 
 MAX_SKIPS_IN_A_ROW = 10
+# However rare the log lines are, a run that has gone wrong is noticed within this many steps.
+MAX_UNREAD_STEPS = 200
 
-Watcher = Callable[[Learner, StepResult, Any], Mapping[str, float]]
-"""Called on every rank after each step, with its batch. What it returns is logged."""
+Watcher = Callable[[Learner, StepResult], Mapping[str, float]]
+"""Called on every rank after each step. What it returns is logged."""
 
 
 def train(
@@ -33,14 +37,14 @@ def train(
     with _explained(plan):
         learner = Learner(task, plan, world, _starting_point(plan, world))
         log.info(
-            "%s: %d steps of %d images on %d × %s, in %s, ZeRO stage %d%s.",
+            "%s: %d steps of %d images on %d × %s, ZeRO stage %d, %s%s.",
             plan.name,
             plan.total_steps,
             plan.train.batch_size,
             learner.backend.world_size,
             world.device.type,
-            learner.precision,
             learner.backend.zero_stage,
+            learner.speed.summary,
             f", resuming after step {learner.step}" if learner.step else "",
         )
         _run(learner, batches, plan, world, watchers)
@@ -50,26 +54,34 @@ def train(
 def _run(
     learner: Learner, batches: Batches, plan: Plan, world: World, watchers: Sequence[Watcher]
 ) -> None:
-    skips = 0
-    saved_at = time.monotonic()
+    skips, saved_at = 0, time.monotonic()
+    unread: list[StepResult] = []
     reporter = Reporter(plan, world, learner.step, batches.steps_per_epoch)
-    with StopRequest() as stop, reporter:
+    profiler = Profiler(plan.trace if world.is_main else None, plan.last_step - learner.step)
+    with StopRequest() as stop, reporter, profiler:
         for batch in _remaining(batches, learner.step, plan.last_step):
             result = learner.learn(batch)
-            step = learner.step
-            skips = skips + 1 if result.fault else 0
-            if result.fault:
-                _report_skip(plan, step, result.fault, skips)
-            measures = {k: v for w in watchers for k, v in w(learner, result, batch).items()}
-            reporter.advance(step, result)
-            if measures or result.fault or reporter.is_due(step):
-                reporter.record(step, result, measures)
+            step = result.step
+            unread.append(result)
+            measures = {k: v for watch in watchers for k, v in watch(learner, result).items()}
+            reporter.advance(step)
 
             # Clocks and signals differ between ranks, which must all act on the same step.
             overdue = time.monotonic() - saved_at >= plan.saving.every_minutes * 60
             signal_number, is_time = world.largest(stop.signal_number, int(overdue))
             is_step = plan.saving.every_steps and step % plan.saving.every_steps == 0
-            if signal_number or is_time or is_step or step == plan.last_step:
+            saves = signal_number or is_time or is_step or step == plan.last_step
+            logs = bool(measures) or plan.logs(step)
+            if logs or saves or len(unread) == MAX_UNREAD_STEPS:
+                for earlier in unread:
+                    skips = _count_skips(plan, earlier, skips)
+                    if logs and earlier is result:
+                        reporter.record(result, measures)
+                    elif earlier.fault:
+                        reporter.record_skip(earlier)
+                unread.clear()
+            profiler.step()
+            if saves:
                 _save(learner, plan, world)
                 saved_at = time.monotonic()
             if signal_number:
@@ -87,12 +99,14 @@ def _starting_point(plan: Plan, world: World) -> Checkpoint | None:
 
 
 def _remaining(batches: Batches, step: int, last_step: int) -> Iterator[Any]:
-    while step < last_step:
-        for batch in batches.epoch(*divmod(step, batches.steps_per_epoch)):
-            yield batch
-            step += 1
-            if step == last_step:
-                return
+    batches_left: Iterator[Any] = iter(())
+    for coming in range(step, last_step):
+        epoch, place = divmod(coming, batches.steps_per_epoch)
+        with region("data"):
+            if coming == step or place == 0:
+                batches_left = batches.epoch(epoch, place)
+            batch = next(batches_left)
+        yield batch
 
 
 def _save(learner: Learner, plan: Plan, world: World) -> None:
@@ -102,13 +116,17 @@ def _save(learner: Learner, plan: Plan, world: World) -> None:
     world.barrier()
 
 
-def _report_skip(plan: Plan, step: int, fault: str, skips: int) -> None:
-    if skips >= MAX_SKIPS_IN_A_ROW:
+def _count_skips(plan: Plan, result: StepResult, skips: int) -> int:
+    """The number of steps in a row that have been skipped, given that before this one."""
+    if not result.fault:
+        return 0
+    if skips + 1 >= MAX_SKIPS_IN_A_ROW:
         raise UserError(
-            f"{skips} steps in a row were not finite, and at step {step} it was {fault}. "
-            f"The usual cause is too high a learning rate. {_last_good(plan)}"
+            f"{skips + 1} steps in a row were not finite, and at step {result.step} it was "
+            f"{result.fault}. The usual cause is too high a learning rate. {_last_good(plan)}"
         )
-    log.warning("Step %d is skipped, because %s is not finite.", step, fault)
+    log.warning("Step %d is skipped, because %s is not finite.", result.step, result.fault)
+    return skips + 1
 
 
 @contextmanager

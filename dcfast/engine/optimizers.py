@@ -24,11 +24,14 @@ def is_matrix(shape: Sequence[int]) -> bool:
     return len(shape) > 1
 
 
-def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+def build_optimizer(
+    network: nn.Module, settings: OptimizerSettings, rate: Tensor
+) -> torch.optim.Optimizer:
+    """It reads its rate from `rate` at each step, on the device."""
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     decay = 0.0 if settings.name == "lars" else settings.weight_decay
     groups = [
-        {"params": parameters, "weight_decay": decay if matrices else 0.0}
+        {"params": parameters, "lr": rate, "weight_decay": decay if matrices else 0.0}
         for matrices in (True, False)
         if (parameters := [p for p in trained if is_matrix(p.shape) == matrices])
     ]
@@ -40,19 +43,19 @@ def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> torch.op
 def apply_lars(
     weights: list[Tensor],
     gradients: list[Tensor],
-    norms: Tensor,
-    rate: float,
+    weight_norm: Tensor,
+    gradient_norm: Tensor,
+    rate: Tensor,
     settings: OptimizerSettings,
 ) -> None:
     """Turn the gradients, which may be slices of tensors, into LARS's steps, in place.
 
-    The two rows of `norms` hold the norms of the whole weights and the whole gradients.
+    The norms are those of the whole tensors.
     """
-    weight_norm, gradient_norm = norms
     trust = weight_norm / (gradient_norm + settings.weight_decay * weight_norm + LARS_EPSILON)
     trust *= settings.eta
     if settings.clip:
         trust = (trust / rate).clamp(max=1)
-    trust = trust.where((norms > 0).all(0), 1.0)
+    trust = trust.where((weight_norm > 0) & (gradient_norm > 0), 1.0)
     torch._foreach_add_(gradients, weights, alpha=settings.weight_decay)
-    torch._foreach_mul_(gradients, trust.tolist())
+    torch._foreach_mul_(gradients, trust.unbind())

@@ -4,7 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dcfast.artifacts.checkpoints import Checkpoints
-from dcfast.config.schema import CheckpointSettings, OptimizerSettings, TrainSettings
+from dcfast.config.schema import (
+    CheckpointSettings,
+    EngineSettings,
+    OptimizerSettings,
+    TrainSettings,
+)
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,17 @@ class Plan:
     saving: CheckpointSettings
     seed: int
     log_every: int
-    zero_stage: int = 0
+    engine: EngineSettings = EngineSettings()  # noqa: RUF009 - settings are frozen
     stop_after_steps: int = 0
     decay_to: float = 0.0
     """Above 0, the rate falls exponentially to this share of its peak, in place of the cosine."""
+    static_shapes: bool = False
+    """Whether every input is a tensor whose shape seldom changes, as compiling and graphs need."""
+    trace: Path | None = None
+    """Where a profile of a few steps goes, if one is wanted."""
+
+    def logs(self, step: int) -> bool:
+        return step % self.log_every == 0 or step in (1, self.total_steps)
 
     @property
     def last_step(self) -> int:

@@ -15,4 +15,9 @@ def learning_rate(plan: Plan, step: int) -> float:
         return peak * (step + 1) / warmup
     if plan.decay_to:
         return peak * plan.decay_to ** ((step - warmup) / max(1, plan.total_steps - warmup - 1))
-    return peak * (1 + math.cos(math.pi * (step - warmup) / (plan.total_steps - warmup))) / 2
+    return peak * cosine_fall((step - warmup) / (plan.total_steps - warmup))
+
+
+def cosine_fall(progress: float) -> float:
+    """From 1 to 0, as `progress` goes from 0 to 1."""
+    return (1 + math.cos(math.pi * progress)) / 2

@@ -1,12 +1,24 @@
 """What the loop needs from the thing that it trains, and from the data that feeds it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a task may follow once the optimiser has stepped."""
+
+    outputs: Tensors
+    taken: Tensor
+    """A boolean on the device. Where it is false the step was skipped, and nothing may change."""
+    whole: Callable[[Tensor], Tensor]
+    """A parameter's value, in any ZeRO stage. Every rank must ask for the same ones."""
 
 
 class Task(nn.Module, ABC):
@@ -31,6 +43,12 @@ class Task(nn.Module, ABC):
         Gradients are averaged over ranks afterwards. The kernels' `group` and
         `World.mean_of_rows` both allow for that.
         """
+
+    def begin_step(self, progress: float) -> None:
+        """Put scheduled values into buffers, where a compiled or captured step finds them."""
+
+    def end_step(self, update: Update) -> None:
+        """Change any state that the optimiser does not."""
 
 
 class Batches(Protocol):

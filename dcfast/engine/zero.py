@@ -43,9 +43,12 @@ class DeepSpeedBackend:
     def forward(self, *inputs: Any) -> Tensors:
         return self._engine(*inputs)
 
-    def backward(self, loss: Tensor, *, last: bool) -> None:
+    def backward(self, outputs: list[Tensor], gradients: list[Tensor], *, last: bool) -> None:
+        # The engine takes only a scalar, and this one's gradient at the outputs is `gradients`.
+        pairs = zip(outputs, gradients, strict=True)
+        loss = torch.stack([(output * slope).sum(dtype=torch.float32) for output, slope in pairs])
         self._engine.set_gradient_accumulation_boundary(last)
-        self._engine.backward(loss)
+        self._engine.backward(loss.sum())
         if not last:
             self._engine.step()  # Off the boundary this only counts the micro-batch.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from dcfast.artifacts.claim import exclusive
 from dcfast.config import Config
+from dcfast.config.loading import changed
 from dcfast.data import open_data
 from dcfast.errors import UserError
 from dcfast.evaluation.detection.annotations import Benchmark
@@ -20,7 +21,7 @@ from dcfast.evaluation.labelled import Labelled, open_labelled
 from dcfast.evaluation.linear import evaluate_linear
 from dcfast.evaluation.results import digest, save_result, scores_in_words
 from dcfast.evaluation.session import Paused, Session
-from dcfast.evaluation.settings import changed, check_flags, deciding_settings, evaluation_config
+from dcfast.evaluation.settings import check_flags, deciding_settings, evaluation_config
 from dcfast.evaluation.subject import Subject, open_subject
 from dcfast.export.onnx_file import OnnxEncoder
 from dcfast.runtime.world import World
@@ -94,13 +95,8 @@ def _labelled(subject: Subject, config: Config, flags: Mapping[str, Any]) -> Lab
     run = subject.run
     own = run.read_record()["data_fingerprint"] if run and run.record.exists() else None
     other_root = "data.root" in flags and "data.classes" not in flags
-    return open_labelled(
-        _own_or_whole(config, own) if other_root else open_data(config),
-        config.data.root,
-        fraction=config.eval.label_fraction,
-        seed=config.run.seed,
-        pretrained_on=own,
-    )
+    data = _own_or_whole(config, own) if other_root else open_data(config)
+    return open_labelled(data, config, pretrained_on=own)
 
 
 def _own_or_whole(config: Config, fingerprint: str | None) -> Dataset:

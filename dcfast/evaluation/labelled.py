@@ -1,18 +1,17 @@
 """Labelled images for classification: which are learnt from, which are scored, and how."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dcfast.config import Config
+from dcfast.data import hold_out
 from dcfast.errors import UserError
 from dcfast.evaluation.results import digest
 from dcfast_loaders import Dataset, Split
-
-HELD_OUT_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -29,26 +28,24 @@ class Labelled:
         return digest(*(split.fingerprint for split in splits), *(split.labels for split in splits))
 
 
-def open_labelled(
-    data: Dataset, root: Path, *, fraction: float, seed: int, pretrained_on: str | None
-) -> Labelled:
+def open_labelled(data: Dataset, config: Config, *, pretrained_on: str | None) -> Labelled:
     """`pretrained_on` is the fingerprint of the encoder's own training images, if that is known."""
     splits = scoring_splits(data)
     if splits is None:
         raise UserError(
-            f"The images in {root} have no labels, or only one class. Classification needs a "
-            "folder for each class, or a list with a column of labels."
+            f"The images in {config.data.root} have no labels, or only one class. "
+            "Classification needs a folder for each class, or a list with a column of labels."
         )
     train, test = splits
     assert train.labels is not None
     record = {
         "scored_on": "the validation split"
-        if test is data.val
+        if test is data.val and not config.data.hold_out
         else "a fifth of the training split",
         "classes": len(data.classes),
         "transfer": pretrained_on and pretrained_on != data.train.fingerprint,
     }
-    kept = share_of_each_class(train.labels, fraction, seed)
+    kept = share_of_each_class(train.labels, config.eval.label_fraction, config.run.seed)
     return Labelled(train.subset(kept), test, data.classes, record)
 
 
@@ -59,13 +56,6 @@ def scoring_splits(data: Dataset) -> tuple[Split, Split] | None:
     if data.val is not None and data.val.labels is not None:
         return data.train, data.val
     return hold_out(data.train, len(data.train))
-
-
-def hold_out(split: Split, images: int) -> tuple[Split, Split]:
-    """A fixed sample of up to `images`, as four fifths and one fifth."""
-    order = np.random.RandomState(0).permutation(len(split))[:images]
-    held_out = max(1, round(HELD_OUT_SHARE * len(order)))
-    return split.subset(np.sort(order[held_out:])), split.subset(np.sort(order[:held_out]))
 
 
 def share_of_each_class(labels: NDArray[np.int64], share: float, seed: int) -> NDArray[np.int64]:

@@ -130,6 +130,7 @@ def evaluate_linear(session: Session, data: Labelled) -> dict[str, Any]:
     probes.to(world.device).load_state_dict(weights)
 
     length = f"{steps} steps ({steps / batches.steps_per_epoch:.4g} epochs)"
+    details: dict[str, Any]
     if paper:
         best, details = 0, {}
         protocol = f"linear probe, the paper's: {length}, the rate falling from 1e-3 to 1e-6"

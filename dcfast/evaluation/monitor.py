@@ -1,13 +1,13 @@
 """The watcher of a pre-training run: signs of collapse, online probes and TensorBoard."""
 
 import logging
-from typing import Any
 
 from torch import Tensor
 
 from dcfast.config import Config
-from dcfast.engine.learner import Learner, StepResult
+from dcfast.engine.learner import Learner
 from dcfast.engine.plan import Plan
+from dcfast.engine.step_result import StepResult
 from dcfast.evaluation.collapse import MOST_ROWS, collapse_signs, collapse_warning
 from dcfast.evaluation.curves import Curves
 from dcfast.evaluation.online import OnlineProbes
@@ -24,12 +24,12 @@ class Monitor:
         self._curves = Curves(config.run.dir / "tensorboard")
         self._collapsed = False
 
-    def __call__(self, learner: Learner, result: StepResult, batch: Any) -> dict[str, float]:
-        step, plan = learner.step, self._plan
+    def __call__(self, learner: Learner, result: StepResult) -> dict[str, float]:
+        step = result.step
         probes = self._probes.is_due(step)
-        if not (probes or step % plan.log_every == 0 or step in (1, plan.total_steps)):
+        if not (probes or self._plan.logs(step)):
             return {}
-        measures = {} if result.fault else self._signs(result.outputs["features"], step)
+        measures = {} if result.fault else self._signs(learner.outputs["features"], step)
         if probes:
             measures |= self._probes.score(learner)
         if self._world.is_main:

@@ -5,10 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dcfast.config import Config
+from dcfast.data import hold_out
 from dcfast.engine.learner import Learner
 from dcfast.evaluation.features import extract_features
 from dcfast.evaluation.knn import knn_votes
-from dcfast.evaluation.labelled import accuracy, hold_out
+from dcfast.evaluation.labelled import accuracy
 from dcfast.evaluation.linear import Standardise
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.world import World

@@ -49,7 +49,7 @@ class Session:
             saving=config.checkpoint,
             seed=config.run.seed,
             log_every=config.run.log_every,
-            zero_stage=config.engine.zero_stage,
+            engine=config.engine,
             stop_after_steps=config.run.stop_after_steps,
         )
         plan = replace(plan, **changes)

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 # The starts of the keys that each evaluation reads.
 _ANY = ("data.root", "data.workers", "data.image_size", "run.seed", "engine.rendezvous")
-_LABELS = ("data.classes", "data.eval_crop", "eval.label_fraction")
+_LABELS = ("data.classes", "data.hold_out", "data.eval_crop", "eval.label_fraction")
 _STEPS = ("eval.steps", "train.batch_size", "run.log_every", "run.stop_after_steps", "checkpoint.")
 _UNFROZEN = (
     *("optimizer.", "engine.zero_stage", "train.precision"),
@@ -68,6 +68,7 @@ def evaluation_config(task: str, subject: Subject, flags: Mapping[str, Any]) -> 
     if subject.run and subject.run.config.exists():
         own = subject.run.read_config()
         data |= own.data.model_dump(mode="json", include={"root", "classes", "workers"})
+        data["hold_out"] = own.data.hold_out and "data.root" not in flags
         carried = own.eval.model_dump(exclude_defaults=True)
     elif "data.root" not in flags:
         raise UserError(f"{subject.name} has no data of its own. Give some with --data.root.")
@@ -81,10 +82,6 @@ def evaluation_config(task: str, subject: Subject, flags: Mapping[str, Any]) -> 
         "eval": defaults.get("eval", {}) | carried,
     }
     return build_config(tables, {"optimizer.loss_scale": 1.0, **flags})
-
-
-def changed(config: Config, values: Mapping[str, Any]) -> Config:
-    return build_config(config.model_dump(mode="json"), values)
 
 
 def deciding_settings(task: str, config: Config) -> dict[str, Any]:

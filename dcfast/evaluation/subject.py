@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -59,13 +60,14 @@ def _from_timm(source: str, image_size: int | None) -> Subject:
     try:
         card = timm.get_pretrained_cfg(name)
         assert card is not None
-        size = {"img_size": image_size} if image_size and card.fixed_input_size else {}
+        size: dict[str, Any] = (
+            {"img_size": image_size} if image_size and card.fixed_input_size else {}
+        )
         network = timm.create_model(name, pretrained=True, num_classes=0, **size)
     # The hub's client raises errors of many families, from several libraries.
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"timm could not load {name}: {reason}") from None
-    _split_norms_from_activations(network)
     spec = EncoderSpec.model_validate(
         {
             "backbone": name,
@@ -78,17 +80,6 @@ def _from_timm(source: str, image_size: int | None) -> Subject:
     )
     results = Path("runs", f"timm-{name}", "eval")
     return Subject(source, network.eval(), spec, _digest(network), results)
-
-
-def _split_norms_from_activations(network: nn.Module) -> None:
-    """timm joins some in one BatchNorm subclass. Synchronising it would drop the activation."""
-    from timm.layers import BatchNormAct2d
-
-    for name, joined in list(network.named_modules()):
-        if isinstance(joined, BatchNormAct2d):
-            norm = nn.BatchNorm2d(joined.num_features, joined.eps, joined.momentum, joined.affine)
-            norm.load_state_dict({key: joined.state_dict()[key] for key in norm.state_dict()})
-            network.set_submodule(name, nn.Sequential(norm, joined.drop, joined.act))
 
 
 def _digest(network: nn.Module) -> str:

@@ -40,19 +40,26 @@ FORMATS = {
 def export_encoder(run: Path, name: str, out: Path, *, force: bool) -> None:
     encoder, form = open_encoder(run), FORMATS[name]
     spec = encoder.spec
-    if form.only_resnets:
+    from_timm = name == "timm" and hasattr(encoder.network, "pretrained_cfg")
+    if form.only_resnets and not from_timm:
         _require_standard_resnet(spec, name)
     if out.resolve() in [path.resolve() for path in (run, *RunFolder(run).entries())]:
         raise UserError(f"{out} is a part of what is being exported. Name another file.")
     prepare_output(out, force=force)
     if out.suffix != form.suffix:
         log.warning("Loaders go by a file's name, and will expect it to end in %s.", form.suffix)
-    record = {
+    record: dict[str, Any] = {
         "format": name,
         "spec": spec.model_dump(),
         "step": encoder.step,
         "total_steps": encoder.total_steps,
     }
+    if from_timm:
+        from dcfast.models.timm_backbone import timm_arguments
+
+        arguments = timm_arguments(spec.timm_name, spec.image_size, small_stem=spec.small_stem)
+        record["timm"] = {"model_name": spec.timm_name, **arguments}
+        log.info("It fits timm.create_model(**%s).", record["timm"])
     form.save(out, encoder, record)
     log.info(
         "Wrote %s. It was trained on RGB at %d pixels, in 0–1, less %s and divided by %s.",

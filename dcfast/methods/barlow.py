@@ -1,35 +1,34 @@
 """Barlow Twins (Zbontar et al., 2021): pull the views' correlation matrix W to the identity."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from dcfast.config import Config
-from dcfast.models.heads import projection_head
+from dcfast.engine.task import Tensors
+from dcfast.methods.method import Method
+from dcfast.models.backbone import Backbone
 from dcfast.runtime.world import World
 from dcfast_kernels import whitening_loss
 
 
-class Barlow(nn.Module):
-    def __init__(self, feature_width: int, config: Config, world: World) -> None:
-        super().__init__()
-        self.head = projection_head(feature_width, config.method)
-        self._outputs = [f"whitening_{view}" for view in range(config.method.view_count)]
-        self._config, self._world = config, world
+class Barlow(Method):
+    def __init__(self, encoder: Backbone, config: Config, world: World) -> None:
+        super().__init__(encoder, config, world)
+        twinned = not self.settings.shared and self.settings.full_views == 2
+        self.second_head = self.build_head(encoder) if twinned else None
 
-    def forward(self, features: Sequence[Tensor]) -> dict[str, Tensor]:
-        return {name: self.head(features[view]) for view, name in enumerate(self._outputs)}
+    def forward(self, features: Sequence[Tensor], views: Sequence[Tensor]) -> Tensors:
+        heads = [self.head, self.head if self.second_head is None else self.second_head]
+        embeddings = [heads[view](features[view]) for view in range(self.settings.full_views)]
+        return {"embeddings": torch.stack(embeddings, dim=1)}
 
-    def embeddings(self, outputs: Mapping[str, Tensor]) -> list[Tensor]:
-        """The outputs whose correlation is W."""
-        return [outputs[name] for name in self._outputs]
-
-    def losses(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The terms whose sum is this method's loss."""
+    def losses(self, outputs: Tensors) -> Tensors:
         loss = whitening_loss(
-            *self.embeddings(outputs),
-            alpha=self._config.method.alpha,
-            group=self._world.group,
-            backend=self._config.engine.kernels,
+            *outputs["embeddings"].unbind(1),
+            alpha=self.settings.alpha,
+            group=self.world.group,
+            backend=self.config.engine.kernels,
         )
         return {"whitening": loss}

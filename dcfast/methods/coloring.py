@@ -1,41 +1,44 @@
 """Direct Coloring: pull the correlation matrix C of a tapped layer towards the target E."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from dcfast.config import Config
-from dcfast.models.backbone import Layer
+from dcfast.engine.schedule import cosine_fall
+from dcfast.engine.task import Tensors
 from dcfast.models.heads import projection_head
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget, coloring_loss
 
 
 class Coloring(nn.Module):
-    def __init__(self, tap: Layer, target: ColoringTarget, config: Config, world: World) -> None:
+    weight: Tensor
+
+    def __init__(self, channels: int, target: ColoringTarget, config: Config, world: World) -> None:
         super().__init__()
-        self.tap = tap
-        self.weight = config.coloring.weight
         # A head for each view. Half of E's energy is antisymmetric, because two VAEs order their
         # latents differently, and one shared head could only make a nearly symmetric C.
         self.heads = nn.ModuleList(
-            projection_head(tap.channels, config.coloring)
-            for _ in range(config.coloring.view_count)
+            projection_head(channels, config.coloring) for _ in range(config.coloring.view_count)
         )
+        self.register_buffer("weight", torch.tensor(config.coloring.weight), persistent=False)
         self._target = target.to(world.device)
-        self._kernels, self._world = config.engine.kernels, world
+        self._config, self._world = config, world
 
-    def forward(self, tapped: Sequence[Tensor]) -> dict[str, Tensor]:
-        return {f"coloring_{view}": head(tapped[view]) for view, head in enumerate(self.heads)}
+    def forward(self, tapped: Sequence[Tensor]) -> Tensors:
+        colored = [head(tapped[view]) for view, head in enumerate(self.heads)]
+        return {"colored": torch.stack(colored, dim=1)}
 
-    def embeddings(self, outputs: Mapping[str, Tensor]) -> list[Tensor]:
-        """The outputs whose correlation is C."""
-        return [outputs[f"coloring_{view}"] for view in range(len(self.heads))]
-
-    def loss(self, outputs: Mapping[str, Tensor]) -> Tensor:
+    def loss(self, outputs: Tensors) -> Tensor:
         return coloring_loss(
-            *self.embeddings(outputs),
+            *outputs["colored"].unbind(1),
             target=self._target,
             group=self._world.group,
-            backend=self._kernels,
+            backend=self._config.engine.kernels,
         )
+
+    def begin_step(self, progress: float) -> None:
+        if self._config.coloring.decay:
+            self.weight.fill_(self._config.coloring.weight * cosine_fall(progress))

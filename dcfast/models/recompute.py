@@ -5,6 +5,7 @@ from functools import partial
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from dcfast.models.backbone import Backbone
 from dcfast.models.resnet import BLOCKS
 from dcfast.models.small import ConvBlock
 
@@ -13,4 +14,9 @@ def recompute_blocks(network: nn.Module) -> None:
     """Change the blocks in place. A wrapper module would rename the weights in a checkpoint."""
     for block in network.modules():
         if isinstance(block, (*BLOCKS, ConvBlock)):
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            recomputed = partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = recomputed  # type: ignore[method-assign]
+        elif isinstance(block, Backbone) and callable(
+            timm_switch := getattr(block, "set_grad_checkpointing", None)
+        ):
+            timm_switch()

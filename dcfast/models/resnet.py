@@ -1,5 +1,7 @@
 """torchvision's ResNets as encoders, under torchvision's own parameter names."""
 
+from typing import Any
+
 from torch import nn
 from torchvision.models import resnet
 
@@ -13,16 +15,21 @@ BLOCKS = (resnet.BasicBlock, resnet.Bottleneck)
 
 
 class ResNet(resnet.ResNet, Backbone):
+    bn1: nn.Module
+    relu: nn.Module
+    layer4: nn.Sequential
+    fc: Any
+
     def __init__(self, name: str, *, small_stem: bool) -> None:
         super().__init__(*LAYOUTS[name])
         self.feature_width = self.fc.in_features
-        self.fc: nn.Module = nn.Identity()
+        self.fc = nn.Identity()
         if small_stem:
             self.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
             nn.init.kaiming_normal_(self.conv1.weight, mode="fan_out", nonlinearity="relu")
             self.maxpool = nn.Identity()
 
-    def layers(self) -> list[Layer]:
+    def taps(self) -> list[Layer]:
         layers = [Layer(1, "conv1", "bn1", self.conv1.out_channels)]
         for name, block in self._blocks():
             steps = _steps(block)
@@ -35,9 +42,9 @@ class ResNet(resnet.ResNet, Backbone):
         return layers
 
     def default_tap(self) -> int:
-        return len(self.layers()) - len(_steps(self.layer4[-1])) + 1
+        return len(self.taps()) - len(_steps(self.layer4[-1])) + 1
 
-    def trunk(self, tap: Layer) -> nn.Sequential:
+    def trunk_to(self, tap: Layer) -> nn.Sequential:
         trunk = nn.Sequential(self.conv1, self.bn1, self.relu)
         remaining = tap.number - 1
         if remaining:

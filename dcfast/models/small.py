@@ -7,17 +7,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dcfast.models.backbone import Backbone, Layer
+from dcfast.models.backbone import Backbone, Layer, average_over_image
 
 # Each layer halves the image. For the same arithmetic, a wide last layer beats a fifth one.
 CHANNELS = (32, 64, 128, 512)
+TINY_SIDE = 4
+
+
+class Conv(nn.Conv2d):
+    """On a tiny map in bf16, a CPU takes half the time over one matrix product of the patches."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        tiny = input.is_cpu and input.dtype == torch.bfloat16 and max(input.shape[2:]) <= TINY_SIDE
+        if not tiny or self.stride != (2, 2):
+            return super().forward(input)
+        height, width = input.shape[2:]
+        padded = F.pad(input, (1, 1, 1, 1)).permute(0, 2, 3, 1)
+        patches = [
+            padded[:, y : y + height : 2, x : x + width : 2] for y in range(3) for x in range(3)
+        ]
+        filters = self.weight.permute(0, 2, 3, 1).flatten(1)
+        return F.linear(torch.cat(patches, dim=3), filters).permute(0, 3, 1, 2)
 
 
 class ConvBlock(nn.Sequential):
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__(
             OrderedDict(
-                conv=nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False),
+                conv=Conv(inputs, outputs, 3, stride, padding=1, bias=False),
                 norm=nn.BatchNorm2d(outputs),
                 relu=nn.ReLU(inplace=True),
             )
@@ -53,9 +70,9 @@ class SmallNet(Backbone):
         first.register_buffer("weight", cosine_filters())
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.blocks(images).mean((2, 3))
+        return average_over_image(self.blocks(images))
 
-    def layers(self) -> list[Layer]:
+    def taps(self) -> list[Layer]:
         return [
             Layer(index + 1, f"blocks.{index}.conv", f"blocks.{index}.norm", channels)
             for index, channels in enumerate(CHANNELS)
@@ -64,5 +81,5 @@ class SmallNet(Backbone):
     def default_tap(self) -> int:
         return len(CHANNELS) - 1
 
-    def trunk(self, tap: Layer) -> nn.Sequential:
+    def trunk_to(self, tap: Layer) -> nn.Sequential:
         return nn.Sequential(*list(self.blocks)[: tap.number])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dcfast.config import Config
 from dcfast.models.backbone import Backbone
-from dcfast.models.resnet import ResNet
+from dcfast.models.resnet import LAYOUTS, ResNet
 from dcfast.models.small import SmallNet
 
 # The standard stem shrinks its input four times, which leaves too little of an image this small.
@@ -42,7 +42,15 @@ class EncoderSpec(BaseModel):
         """A new encoder, initialised from torch's global generator."""
         if self.backbone == "small":
             return SmallNet()
-        return ResNet(self.backbone, small_stem=self.small_stem)
+        if self.backbone in LAYOUTS:
+            return ResNet(self.backbone, small_stem=self.small_stem)
+        from dcfast.models.timm_backbone import build_timm  # Importing timm takes a second.
+
+        return build_timm(self.timm_name, self.image_size, small_stem=self.small_stem)
+
+    @property
+    def timm_name(self) -> str:
+        return self.backbone.removeprefix("timm/")
 
     def restore(self, weights: Mapping[str, Tensor]) -> Backbone:
         """An encoder that holds exactly `weights`, ready for inference."""

@@ -20,13 +20,16 @@ LOG_VARIANCE_LIMIT = 10.0
 class Vae(nn.Module):
     def __init__(self, backbone: Backbone, tap: Layer, width: int, image_size: int) -> None:
         super().__init__()
+        trunk = backbone.trunk_to(tap)
         self.encoder = nn.Sequential(
-            backbone.trunk(tap),
+            trunk,
             nn.AdaptiveAvgPool2d(LATENT_GRID),
             nn.Flatten(),
             nn.Linear(tap.channels * LATENT_GRID**2, 2 * width),
         )
-        self.decoder = Decoder(width, tap.number, image_size)
+        # One of a timm model's stages may hold many convolutions.
+        spatial = sum(isinstance(m, nn.Conv2d) and m.kernel_size != (1, 1) for m in trunk.modules())
+        self.decoder = Decoder(width, max(tap.number, spatial), image_size)
 
     def posterior(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the log-variance of each image's latents."""

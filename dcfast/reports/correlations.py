@@ -9,7 +9,7 @@ from dcfast.artifacts.run_folder import RunFolder
 from dcfast.data import open_data, training_loader
 from dcfast.engine.learner import under
 from dcfast.errors import UserError
-from dcfast.pretrain_task import PretrainTask, view_count
+from dcfast.pretrain_task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast.targets.stage import load_target
 from dcfast_kernels import CorrelationAccumulator
@@ -36,13 +36,13 @@ def run_correlations(
     whitening = CorrelationAccumulator(config.method.width)
     coloring = CorrelationAccumulator(config.coloring.width)
     split = split or open_data(config).train
-    with training_loader(config, split, world, views=view_count(config)) as loader:
+    with training_loader(config, split, world, views=config.view_count) as loader:
         for batch in islice(
             loader.epoch(config.train.epochs), -(-IMAGES // config.train.batch_size)
         ):
             outputs = task(*batch.views)
-            whitening.update(*task.method.embeddings(outputs))
+            whitening.update(*outputs["embeddings"].unbind(1)[:2])
             if task.coloring:
-                coloring.update(*task.coloring.embeddings(outputs))
+                coloring.update(*outputs["colored"].unbind(1))
     colored = {"C": coloring.compute(), "E": target.dense()} if target else {}
     return {name: matrix.cpu() for name, matrix in (colored | {"W": whitening.compute()}).items()}

@@ -9,8 +9,8 @@ from dcfast.reports.plots import as_png
 
 TITLES = {
     "C": "C, which coloring pulls to E",
-    "E": "E, the VAEs' target",
-    "W": "W, which whitening pulls to I",
+    "E": "E, the target",
+    "W": "W, of the method's head",
 }
 # A corner, since single entries vanish when thousands share a few hundred pixels.
 SHOWN = 64

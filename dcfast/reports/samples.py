@@ -11,10 +11,8 @@ from torchvision.transforms.functional import to_pil_image
 
 from dcfast.artifacts.encoder_file import StoredEncoder
 from dcfast.config import Config
-from dcfast.data import view_specs
+from dcfast.data import hold_out, view_specs
 from dcfast.evaluation.features import extract_features
-from dcfast.evaluation.labelled import hold_out
-from dcfast.pretrain_task import view_count
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset, Split, draw_sheet
 from dcfast_loaders.plain import centre_crop
@@ -35,7 +33,7 @@ class Tile:
 
 
 def sample_views(config: Config, data: Dataset) -> bytes:
-    views = view_specs(config, view_count(config))
+    views = view_specs(config, config.view_count)
     return _png(draw_sheet(data.train, views, seed=config.run.seed, count=ROWS))
 
 

@@ -10,11 +10,11 @@ from dcfast.artifacts.metrics import read_metrics
 from dcfast.artifacts.run_folder import RunFolder, read_json
 from dcfast.artifacts.stamp import DamagedFile
 from dcfast.config import Config
+from dcfast.config.loading import changed
 from dcfast.data import open_data
 from dcfast.errors import UserError
 from dcfast.evaluation import knn, online
 from dcfast.evaluation.results import read_results, scores_in_words
-from dcfast.evaluation.settings import changed
 from dcfast.reports.correlations import run_correlations
 from dcfast.reports.matrices import draw_matrices
 from dcfast.reports.plots import Curve, draw_spectra
@@ -25,7 +25,7 @@ from dcfast_loaders import DataError, Dataset
 
 log = logging.getLogger(__name__)
 
-NOT_CURVES = ("step", "epoch", "skipped")
+NOT_CURVES = ("seconds", "step", "epoch", "skipped")
 
 
 @dataclass(frozen=True)

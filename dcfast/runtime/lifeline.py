@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from datetime import timedelta
+from typing import Any
 from typing import NoReturn
 
 import torch
@@ -27,7 +28,7 @@ GOODBYE, SHARED, LOST = "g", "s", "l"
 class Lifeline:
     def __init__(self, rank: int, size: int) -> None:
         self._rank = rank
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=365))
         self._peers = range(1, size) if rank == 0 else range(1)
         self._ending = threading.Lock()
         self._watchers = [

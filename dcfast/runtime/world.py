@@ -38,6 +38,14 @@ class World:
         total, count = self.sum(torch.stack([rows.sum(), rows.new_full((), len(rows))]))
         return total / count
 
+    def whole_batch(self, rows: Tensor, batch_size: int) -> Tensor:
+        """Every rank's rows with their gradient, in the order that one process would have them."""
+        if self.size == 1:
+            return rows
+        whole = rows.new_zeros(batch_size, *rows.shape[1:])
+        whole[self.rank :: self.size] = rows
+        return self.sum(whole)
+
     def largest(self, *numbers: int) -> list[int]:
         """The largest of each number over ranks, which is how they agree on a flag or a step."""
         if self.size == 1:

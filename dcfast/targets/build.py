@@ -1,11 +1,13 @@
 """Building a target: train the VAEs, then correlate their latents over the whole data set."""
 
+import time
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dcfast.artifacts.metrics import add_seconds
 from dcfast.artifacts.run_folder import RunFolder
 from dcfast.artifacts.stamp import stamp
 from dcfast.config import Config
@@ -16,6 +18,7 @@ from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World
+from dcfast.targets.spectrum import reshape
 from dcfast.targets.statistics import describe
 from dcfast.targets.task import VaeTask
 from dcfast_kernels import ColoringTarget, CorrelationAccumulator
@@ -27,6 +30,26 @@ WARMUP_SHARE = 0.1
 def build_target(
     config: Config, split: Split, loader: Loader, folder: RunFolder, world: World
 ) -> ColoringTarget:
+    if config.target.kind == "identity":
+        matrix = torch.eye(config.coloring.width)
+    else:
+        matrix = _learn_matrix(config, split, loader, folder, world)
+    target = ColoringTarget(reshape(matrix, config.target, config.run.seed))
+    if config.target.rank:
+        target = target.truncated(config.target.rank)
+    target.provenance = {
+        **stamp("target"),
+        "settings": {key: value for key, value in flatten(config).items() if shapes_target(key)},
+        "images": len(split),
+        "data_fingerprint": split.fingerprint,
+        "statistics": describe(target, len(split), auto=config.coloring.correlation == "auto"),
+    }
+    return target
+
+
+def _learn_matrix(
+    config: Config, split: Split, loader: Loader, folder: RunFolder, world: World
+) -> Tensor:
     steps = config.target.epochs * loader.steps_per_epoch
     plan = Plan(
         name="target",
@@ -41,23 +64,18 @@ def build_target(
         saving=config.checkpoint,
         seed=config.run.seed,
         log_every=config.run.log_every,
-        zero_stage=config.engine.zero_stage,
+        engine=config.engine,
+        static_shapes=True,
     )
     with train(VaeTask(config, world), loader, plan, world) as learner:
         weights = learner.weights()
+    started = time.monotonic()
     vaes = VaeTask(config, world)
     vaes.load_state_dict(weights)
-    target = ColoringTarget(correlate(vaes.to(world.device).eval(), config, split, loader, world))
-    if config.target.rank:
-        target = target.truncated(config.target.rank)
-    target.provenance = {
-        **stamp("target"),
-        "settings": {key: value for key, value in flatten(config).items() if shapes_target(key)},
-        "images": len(split),
-        "data_fingerprint": split.fingerprint,
-        "statistics": describe(target, len(split), auto=config.coloring.correlation == "auto"),
-    }
-    return target
+    matrix = correlate(vaes.to(world.device).eval(), config, split, loader, world).cpu()
+    if world.is_main:
+        add_seconds(plan.metrics, time.monotonic() - started)
+    return matrix
 
 
 @torch.no_grad()

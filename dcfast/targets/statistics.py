@@ -62,7 +62,8 @@ def report(target: ColoringTarget) -> dict[str, Any]:
     )
     if target.truncation_error:
         log.info("It is stored at rank %s, %.2g from E.", target.rank, target.truncation_error)
-    if not statistics["has_signal"]:
+    is_control = target.provenance.get("settings", {}).get("target.kind") == "identity"
+    if not statistics["has_signal"] and not is_control:
         log.warning(
             "The target carries no signal: chance alone gives a norm near %.3g. Coloring towards "
             "it only pushes the views apart. Use more images, more target.epochs or a lower "

@@ -33,7 +33,9 @@ class VaeTask(Task):
         generator.manual_seed(derive_seed(config.run.seed, "noise", step))
         shape = (config.train.batch_size, len(self.vaes), config.coloring.width)
         noise = torch.randn(shape, generator=generator, device=world.device)
-        return [noise[world.rank :: world.size], *batch.views]
+        if config.target.kind == "autoencoder":
+            noise.zero_()
+        return [noise[world.rank :: world.size], *batch.views[: len(self.vaes)]]
 
     def forward(self, noise: Tensor, *views: Tensor) -> Tensors:
         terms = [vae(views[view], noise[:, view]) for view, vae in enumerate(self.vaes)]
@@ -42,6 +44,8 @@ class VaeTask(Task):
 
     def losses(self, outputs: Tensors) -> Tensors:
         terms = {name: self._world.mean_of_rows(rows) for name, rows in outputs.items()}
+        if self._config.target.kind == "autoencoder":
+            return {"loss": terms["reconstruction"]}
         loss = terms["reconstruction"] + self._config.target.kl_weight * terms["kl"]
         return {"loss": loss, **terms}
 

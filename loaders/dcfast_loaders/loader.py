@@ -89,7 +89,10 @@ class Loader(ABC):
             for asked in steps:
                 if self._running is not running:
                     raise RuntimeError("The loader was closed, or has started another epoch.")
-                yield self._augment(epoch, asked, next(running))
+                loaded = next(running)
+                with torch.profiler.record_function("augmentation"):
+                    batch = self._augment(epoch, asked, loaded)
+                yield batch
 
     def close(self) -> None:
         """Release the workers and buffers."""

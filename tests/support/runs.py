@@ -6,15 +6,19 @@ import logging
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import load_file
 
 from dcfast.cli import main
 from dcfast.config import load_config
+from dcfast.engine.plan import Plan
+from dcfast.pretrain import pretrain
 from dcfast.runtime.world import World
 
 REPOSITORY = Path(__file__).parents[2]
@@ -61,6 +65,24 @@ def tiny_config(images, folder, settings=None):
     return load_config("small_cpu", tiny_flags(images, folder, settings))
 
 
+def endless_plan(config):
+    """For a `Learner` that is stepped by hand, and never saves."""
+    return Plan(
+        name="steps",
+        total_steps=100_000,
+        warmup_steps=10,
+        train=config.train,
+        optimizer=config.optimizer,
+        checkpoints=None,
+        metrics=None,
+        saving=config.checkpoint,
+        seed=config.run.seed,
+        log_every=config.run.log_every,
+        engine=config.engine,
+        static_shapes=True,
+    )
+
+
 def this_world():
     """The world of a function that `run_ranks` started, or of a lone process."""
     return World(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else World()
@@ -105,3 +127,18 @@ def largest_gap(first, second):
 def snapshot(folder):
     """Every file's bytes, to show that a refused command changed nothing."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def run_jobs(images, jobs, smooth=True, work=pretrain):
+    """Run each (folder, settings) in turn on this process's world.
+
+    Rounding can carry a value across ReLU's kink, and at a full rate on 16 images that one
+    gradient grows past any tolerance. `smooth` takes the kink away, so what is left is the engine.
+    """
+    with contextlib.ExitStack() as stack:
+        if smooth:
+            stack.enter_context(patch.object(F, "relu", lambda x, inplace=False: F.silu(x)))
+            stack.enter_context(patch.object(torch.Tensor, "relu", F.silu))
+        if this_world().group:  # Or stage 3 would leave the smaller tensors whole.
+            stack.enter_context(patch("dcfast.engine.zero.PERSISTENT_VALUES", 0))
+        return [work(tiny_config(images, *job), this_world()) for job in jobs]

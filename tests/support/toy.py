@@ -6,7 +6,12 @@ import torch
 from torch import nn
 
 from dcfast.artifacts.checkpoints import Checkpoints
-from dcfast.config.schema import CheckpointSettings, OptimizerSettings, TrainSettings
+from dcfast.config.schema import (
+    CheckpointSettings,
+    EngineSettings,
+    OptimizerSettings,
+    TrainSettings,
+)
 from dcfast.engine.plan import Plan
 from dcfast.engine.task import Task
 from dcfast_kernels import whitening_loss
@@ -68,5 +73,5 @@ def toy_plan(folder, steps, *, stage=0, train=None, **optimizer):
         saving=CheckpointSettings(),
         seed=0,
         log_every=1,
-        zero_stage=stage,
+        engine=EngineSettings(zero_stage=stage),
     )

@@ -35,7 +35,7 @@ class Picture:
         return Picture(self.path, self.extent, boxes, labels, ignored, masks)
 
     def has_area(self) -> NDArray[np.bool_]:
-        return (self.boxes[:, 2:] > self.boxes[:, :2]).all(1)
+        return np.asarray((self.boxes[:, 2:] > self.boxes[:, :2]).all(1))
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class TrainingBatches:
         index, image = read_or_replace(pictures.pixels, asked, len(pictures), seed, epoch, faults)
         picture = pictures.items[index]
         # torchvision keeps class 0 for the background.
-        sample = {"image": image, "boxes": picture.boxes, "labels": picture.labels + 1}
+        sample: Sample = {"image": image, "boxes": picture.boxes, "labels": picture.labels + 1}
         if picture.masks:
             sample["masks"] = decode_masks(picture)
         if derive_seed(seed, "flip", epoch, asked) % 2:
@@ -59,7 +59,9 @@ class TrainingBatches:
 def mirrored(sample: Sample) -> Sample:
     left, top, right, bottom = sample["boxes"].T
     width = sample["image"].shape[2]
-    maps = {name: sample[name][..., ::-1].copy() for name in ("image", "masks") if name in sample}
+    maps: Sample = {
+        name: sample[name][..., ::-1].copy() for name in ("image", "masks") if name in sample
+    }
     return {**sample, **maps, "boxes": np.stack([width - right, top, width - left, bottom], 1)}
 
 

@@ -86,8 +86,8 @@ def find_levels(subject: Subject) -> list[Level]:
     """The encoder's last feature map at each stride, up to four of them."""
     encoder = subject.network.eval()
     names = []
-    if isinstance(encoder, Backbone):
-        names = [layer.source for layer in encoder.layers()]
+    if isinstance(encoder, Backbone) and not hasattr(encoder, "feature_info"):
+        names = [layer.source for layer in encoder.taps()]
     elif not getattr(encoder, "pretrained_cfg", {}).get("fixed_input_size"):
         names = [stage["module"] for stage in getattr(encoder, "feature_info", ())]
     blank = torch.zeros(1, 3, SURVEY_SIDE, SURVEY_SIDE)

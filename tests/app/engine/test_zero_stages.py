@@ -1,20 +1,17 @@
 """Any rank count and any ZeRO stage against one plain process, through the real engine."""
 
 import shutil
-from contextlib import ExitStack
-from unittest.mock import patch
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from dcfast.config import load_config
-from dcfast.pretrain import make_target, pretrain
+from dcfast.pretrain import make_target
 from dcfast.pretrain_task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
 from support.ranks import run_ranks
-from support.runs import largest_gap, last_checkpoint, this_world, tiny_config
+from support.runs import largest_gap, last_checkpoint, run_jobs, tiny_config
 
 STAGES = (0, 1, 2, 3)
 LARS, SGD = {"optimizer.name": "lars"}, {"optimizer.name": "sgd"}
@@ -27,21 +24,6 @@ CASES = {
     # AdamW magnifies rounding. After one step, its first moment is the gradient times 1 − β₁.
     "adamw": {"run.stop_after_steps": 1, "optimizer.loss_scale": 10},
 }
-
-
-def run_jobs(images, jobs, smooth=True, work=pretrain):
-    """Run each (folder, settings) in turn on this process's world.
-
-    Rounding can carry a value across ReLU's kink, and at a full rate on 16 images that one
-    gradient grows past any tolerance. `smooth` takes the kink away, so what is left is the engine.
-    """
-    with ExitStack() as stack:
-        if smooth:
-            stack.enter_context(patch.object(F, "relu", lambda x, inplace=False: F.silu(x)))
-            stack.enter_context(patch.object(torch.Tensor, "relu", F.silu))
-        if this_world().group:  # Or stage 3 would leave the smaller tensors whole.
-            stack.enter_context(patch("dcfast.engine.zero.PERSISTENT_VALUES", 0))
-        return [work(tiny_config(images, *job), this_world()) for job in jobs]
 
 
 def stored(folder, prefix="model/"):
@@ -136,7 +118,7 @@ def check_the_recipe(images, folder, width, optimizer, layouts):
     factors = torch.randn(2, width, 8, generator=generator) / 5
     ColoringTarget.from_factors(*factors).save(folder / "E.safetensors")
     recipe = load_config("small_cpu").train
-    settings = optimizer | FIVE_STEPS | {f"train.{key}": value for key, value in recipe}
+    settings = optimizer | FIVE_STEPS | {f"train.{key}": value for key, value in recipe if value}
     settings |= {"method.width": width, "coloring.width": width}
     settings |= {"coloring.target": folder / "E.safetensors"}
     run_jobs(images, [(folder / "alone", settings)], smooth=False)

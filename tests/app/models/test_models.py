@@ -6,8 +6,9 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 from dcfast.config import load_config
 from dcfast.errors import UserError
+from dcfast.models.backbone import Tap
 from dcfast.models.resnet import ResNet
-from dcfast.models.small import SmallNet
+from dcfast.models.small import Conv, SmallNet
 from dcfast.models.spec import EncoderSpec
 from dcfast.models.vae import Vae
 
@@ -42,11 +43,12 @@ def test_a_tap_is_torchvision_s_activation(encoders, name, wanted, number, node)
     expected = create_feature_extractor(peer.eval(), [node, "fc"])(images)
 
     tap = encoder.find_tap(wanted)
-    features, tapped = encoder.forward_with_tap(images, tap)
+    watcher = Tap(encoder, tap)
+    features, tapped = encoder(images), watcher.take()
     assert tap.number == number
     torch.testing.assert_close(features, expected["fc"])
     torch.testing.assert_close(tapped, expected[node].mean((2, 3)))
-    torch.testing.assert_close(encoder.trunk(tap)(images), expected[node])
+    torch.testing.assert_close(encoder.trunk_to(tap)(images), expected[node])
 
 
 @pytest.mark.parametrize("wanted", [0, 18, "layer5", "layer4.1.conv"])
@@ -79,3 +81,10 @@ def test_a_vae_is_as_deep_as_its_tap_and_uses_every_weight(encoders, name, depth
     expected = torch.distributions.kl_divergence(posterior, torch.distributions.Normal(0, 1))
     torch.testing.assert_close(divergence, expected.sum(1).float() / (3 * size**2))
     torch.autograd.grad(error.sum(), list(vae.parameters()))  # Raises for a weight left unused.
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (3, 2)])
+def test_the_product_of_patches_is_a_convolution(shape):
+    conv = Conv(5, 7, 3, 2, padding=1, bias=False).bfloat16()
+    maps = torch.randn(2, 5, *shape).bfloat16()
+    torch.testing.assert_close(conv(maps), nn.Conv2d.forward(conv, maps), atol=0.01, rtol=0.01)

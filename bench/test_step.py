@@ -1,0 +1,170 @@
+"""A whole training step, from the images to new weights, beside two yardsticks.
+
+The peer is the loop that lightly's docs teach. The floor is the networks' forward and backward
+passes alone, on a ready batch, compiled and captured wherever dcfast's are.
+"""
+
+import os
+from contextlib import ExitStack
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from lightly.data import LightlyDataset
+from lightly.loss import BarlowTwinsLoss
+from lightly.transforms import BYOLTransform, BYOLView1Transform, BYOLView2Transform
+from lightly.utils.lars import LARS
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from dcfast.config import load_config
+from dcfast.data import open_data, training_loader
+from dcfast.engine.cuda_graph import GraphedStep
+from dcfast.engine.learner import Learner
+from dcfast.engine.precision import Autocast
+from dcfast.engine.speed import choose_speed
+from dcfast.pretrain_task import PretrainTask
+from dcfast.runtime.world import World
+from dcfast_kernels import ColoringTarget, reference
+from support.runs import endless_plan, flags
+
+RECIPES = ["small_cpu", "r18_cifar10", "r18_in100"]
+CORES = len(os.sched_getaffinity(0))
+STEPS_A_ROUND, ROUNDS = 10, 5
+
+
+@pytest.fixture(scope="module", params=RECIPES)
+def config(request, device, tmp_path_factory):
+    if device.type == "cpu" and request.param != "small_cpu":
+        pytest.skip("a ResNet's step is measured only on a GPU")
+    root = tmp_path_factory.mktemp("images")
+    settings = {"data.root": root, "data.classes": "", "engine.zero_stage": 0}
+    config = load_config(request.param, flags(settings))
+    size = (32, 32) if config.data.image_size == 32 else (500, 375)
+    random, folder = np.random.default_rng(0), root / "class"
+    folder.mkdir()
+    for number in range(256):
+        coarse = random.integers(0, 256, (size[1] // 4, size[0] // 4, 3), np.uint8)
+        Image.fromarray(coarse).resize(size).save(folder / f"{number}.jpg", quality=85)
+    # One long epoch, so that no loader is timed while it starts the next.
+    for number in range(256, (ROUNDS + 3) * STEPS_A_ROUND * config.train.batch_size):
+        os.link(folder / f"{number % 256}.jpg", folder / f"{number}.jpg")
+    return config
+
+
+@pytest.fixture
+def all_cores():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(CORES)
+    yield
+    torch.set_num_threads(threads)
+
+
+def networks(config, world):
+    torch.manual_seed(0)
+    width = config.coloring.width
+    target = ColoringTarget(torch.randn(width, 8) @ torch.randn(8, width) / 10)
+    return PretrainTask(config, target, world).to(world.device), target.dense().to(world.device)
+
+
+def dcfast(config, world, stack):
+    loader = stack.enter_context(training_loader(config, open_data(config).train, world, views=2))
+    learner = Learner(networks(config, world)[0], endless_plan(config), world, None)
+    stack.enter_context(learner)
+    batches = (batch for epoch in count() for batch in loader.epoch(epoch))
+    return lambda: learner.learn(next(batches))
+
+
+def floor(config, world, stack):
+    task, speed = networks(config, world)[0], choose_speed(endless_plan(config), world)
+    if speed.compiled:
+        task.compile(dynamic=False)
+    network, side = Autocast(task, world.device, speed.precision), config.data.image_size
+    views = torch.randn(2, config.train.batch_size, side, side, 3, device=world.device)
+    slopes = {}
+
+    def passes(inputs):
+        outputs = network(*inputs)
+        ends = [outputs["embeddings"], outputs["colored"]]
+        slopes.update({} if slopes else dict(enumerate(map(torch.randn_like, ends))))
+        torch.autograd.backward(ends, list(slopes.values()))
+        task.zero_grad()
+
+    step = GraphedStep(passes, torch.optim.SGD(task.parameters())) if speed.graphed else passes
+    return lambda: step(list(views.movedim(-1, -3)))
+
+
+def lightly_loop(config, world, workers):
+    views, data = config.views, config.data
+    shared = {
+        "input_size": data.image_size,
+        "min_scale": views.crop_scale[0],
+        "normalize": {"mean": list(data.mean), "std": list(data.std)},
+    }
+    transform = BYOLTransform(
+        *(
+            view(gaussian_blur=views.blur[n], solarization_prob=views.solarize[n], **shared)
+            for n, view in enumerate([BYOLView1Transform, BYOLView2Transform])
+        )
+    )
+    loader = DataLoader(
+        LightlyDataset(str(data.root), transform=transform),
+        config.train.batch_size,
+        shuffle=True,
+        drop_last=True,
+        num_workers=workers,
+        pin_memory=world.device.type == "cuda",
+    )
+    task, target = networks(config, world)
+    on_lars = config.optimizer.name == "lars"
+    optimizer = (LARS if on_lars else torch.optim.AdamW)(task.parameters(), lr=1e-3)
+    whitening = BarlowTwinsLoss(config.method.alpha)
+    bf16 = choose_speed(endless_plan(config), world).precision == "bf16"
+    while True:
+        for pair, _, _ in loader:
+            with torch.autocast(world.device.type, torch.bfloat16, enabled=bf16):
+                outputs = task(*(view.to(world.device, non_blocking=True) for view in pair))
+                coloring = reference.coloring_loss(*outputs["colored"].unbind(1), target=target)
+                loss = whitening(*outputs["embeddings"].unbind(1))
+            (loss + config.coloring.weight * coloring).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield
+
+
+def measure_steps(measure, config, step, implementation, **options):
+    def steps():
+        for _ in range(STEPS_A_ROUND):
+            step()
+
+    measure(
+        steps,
+        subject=f"step of {config.run.dir.name} × {STEPS_A_ROUND}, {CORES} cores",
+        implementation=implementation,
+        items=STEPS_A_ROUND * config.train.batch_size,
+        unit="images",
+        peer=implementation != "dcfast",
+        seconds=0,
+        min_rounds=ROUNDS,
+        **options,
+    )
+
+
+@pytest.mark.usefixtures("all_cores")
+@pytest.mark.parametrize("make", [dcfast, floor], ids=lambda make: make.__name__)
+def test_step(measure, device, config, make):
+    with ExitStack() as stack:
+        step = make(config, World(device=device), stack)
+        measure_steps(measure, config, step, make.__name__)
+
+
+@pytest.mark.usefixtures("all_cores")
+@pytest.mark.parametrize(
+    "workers", sorted({0, CORES // 2, CORES} if CORES <= 4 else {CORES // 2, CORES})
+)
+def test_step_lightly(measure, device, config, workers):
+    """The peer to beat is the fastest of these."""
+    loop = lightly_loop(config, World(device=device), workers)
+    measure_steps(measure, config, lambda: next(loop), f"lightly, {workers} workers", memory=False)
+    loop.close()

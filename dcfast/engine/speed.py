@@ -1,0 +1,93 @@
+"""Which of the faster ways to take a step a stage uses, and why it leaves the others."""
+
+import os
+import shutil
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from dcfast.config.schema import EngineSettings, TrainSettings
+from dcfast.engine.plan import Plan
+from dcfast.engine.precision import resolve_precision
+from dcfast.errors import UserError
+from dcfast.runtime.world import World
+
+# Compiling takes about a minute, which a shorter stage would not win back.
+FEWEST_STEPS_TO_COMPILE = 5000
+
+
+@dataclass(frozen=True)
+class Speed:
+    precision: str
+    compiled: bool
+    graphed: bool
+    summary: str
+    """For the log."""
+
+
+def check_speed(train: TrainSettings, engine: EngineSettings, world: World) -> None:
+    """Refuse what was asked for and cannot run."""
+    resolve_precision(train.precision, world.device)
+    for key, asked, obstacle in [
+        ("compile", engine.compile, _no_compiler(world)),
+        ("cuda_graph", engine.cuda_graph, _no_graph(train, world)),
+    ]:
+        if asked and obstacle:
+            raise UserError(f"engine.{key} is true, but {obstacle}. Change that, or unset it.")
+
+
+def choose_speed(plan: Plan, world: World) -> Speed:
+    check_speed(plan.train, plan.engine, world)
+    precision = resolve_precision(plan.train.precision, world.device)
+    if world.device.type == "cuda":
+        # Tuning costs time for each new shape, and a detector's shapes never repeat.
+        torch.backends.cudnn.benchmark = plan.static_shapes
+    not_compiled = _reason(
+        plan.engine.compile, _compiling_loses(plan, world) or _no_compiler(world), plan
+    )
+    not_graphed = _reason(plan.engine.cuda_graph, _no_graph(plan.train, world), plan)
+    if plan.trace and not not_graphed:
+        not_graphed = "a profile cannot see inside one"
+    summary = [
+        precision,
+        f"not compiled ({not_compiled})" if not_compiled else "compiled",
+        f"no CUDA graph ({not_graphed})" if not_graphed else "in a CUDA graph",
+    ]
+    return Speed(precision, not not_compiled, not not_graphed, ", ".join(summary))
+
+
+def _reason(asked: bool | None, obstacle: str | None, plan: Plan) -> str | None:
+    """Why a setting is off, or None where it is on."""
+    if not plan.static_shapes:
+        return "this stage has no use for it"
+    if asked is None:
+        return obstacle
+    return None if asked else "turned off"
+
+
+def _no_compiler(world: World) -> str | None:
+    # Triton builds its launchers in C, and the CPU's kernels are C++.
+    variable, usual = ("CC", "gcc") if world.device.type == "cuda" else ("CXX", "g++")
+    compiler = os.environ.get(variable, usual)
+    return None if shutil.which(compiler) else f"{compiler} is not installed"
+
+
+def _compiling_loses(plan: Plan, world: World) -> str | None:
+    if world.device.type != "cuda":
+        return "on a CPU it seldom wins back its time"
+    if world.size > 1 or plan.engine.zero_stage == 3 or plan.train.activation_checkpointing:
+        return "collectives or recomputed blocks would cut the networks into pieces"
+    if plan.total_steps < FEWEST_STEPS_TO_COMPILE:
+        return "the stage is too short to win back its time"
+    return None
+
+
+def _no_graph(train: TrainSettings, world: World) -> str | None:
+    if world.device.type != "cuda":
+        return "there is no GPU"
+    if dist.is_initialized():
+        return "DeepSpeed runs the step"
+    if 0 < train.micro_batch_size < train.batch_size or train.activation_checkpointing:
+        return "the forward pass is repeated"
+    return None

@@ -1,0 +1,38 @@
+"""A copy of a network whose weights are a moving average of the original's."""
+
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+
+from dcfast.engine.schedule import cosine_fall
+from dcfast.engine.task import Update
+
+
+class Teacher(nn.Module):
+    """Its weights are buffers, so checkpoints hold them and ZeRO leaves them whole."""
+
+    pace: Tensor
+
+    def __init__(self, student: nn.Module, momentum: float) -> None:
+        super().__init__()
+        self.network = deepcopy(student)
+        self._student, self._momentum = dict(student.named_parameters()), momentum
+        for module in self.network.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                delattr(module, name)
+                module.register_buffer(name, weight.detach())
+        self.register_buffer("pace", torch.zeros(()), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self.network(images)
+
+    def schedule(self, progress: float) -> None:
+        self.pace.fill_((1 - self._momentum) * cosine_fall(progress))
+
+    def follow(self, update: Update) -> None:
+        own = [self.network.get_buffer(name) for name in self._student]
+        gaps = torch._foreach_sub([update.whole(weight) for weight in self._student.values()], own)
+        torch._foreach_mul_(gaps, self.pace * update.taken)
+        torch._foreach_add_(own, gaps)

@@ -1,0 +1,32 @@
+"""W-MSE (Ermolov et al., 2021): whiten each view's embeddings, then pull the views together."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dcfast.engine.task import Tensors
+from dcfast.methods.method import Method
+
+
+class Wmse(Method):
+    def losses(self, outputs: Tensors) -> Tensors:
+        batch_size = self.config.train.batch_size
+        embeddings = self.world.whole_batch(outputs["embeddings"].float(), batch_size)
+        views, width = embeddings.shape[1:]
+        # The batch is already shuffled, so runs of rows are the random slices that W-MSE asks for.
+        slices = embeddings.transpose(0, 1).tensor_split(batch_size // (2 * width), dim=1)
+        directions = F.normalize(torch.cat([whiten(rows) for rows in slices], dim=1), dim=2)
+        # The square of a sum holds every pair's product twice, and each view's own square.
+        pairs = directions.sum(0).square().sum(1) - directions.square().sum((0, 2))
+        return {"distance": 2 - 2 * pairs.mean() / (views * (views - 1))}
+
+
+def whiten(embeddings: Tensor) -> Tensor:
+    """Give each view of (views, rows, width) zero mean and the identity as its covariance."""
+    # A covariance squares the condition number, which can then be past what fp32 holds.
+    centred = embeddings.double() - embeddings.double().mean(1, keepdim=True)
+    covariance = centred.mT @ centred / (centred.shape[1] - 1)
+    factor, failed = torch.linalg.cholesky_ex(covariance)
+    white = torch.linalg.solve_triangular(factor, centred.mT, upper=False).mT
+    # A singular covariance makes the step one that is skipped, with no wait on the host.
+    return white.masked_fill(failed.bool().view(-1, 1, 1), torch.nan).to(embeddings.dtype)

@@ -1,0 +1,41 @@
+"""Finding out, before a run starts, whether its encoder fits its views and its tap."""
+
+import torch
+
+from dcfast.config import Config
+from dcfast.errors import UserError
+from dcfast.models.backbone import Tap
+from dcfast.models.resnet import LAYOUTS
+from dcfast.models.spec import EncoderSpec
+
+
+@torch.no_grad()
+def check_encoder(config: Config) -> None:
+    spec = EncoderSpec.from_config(config)
+    if spec.backbone in ("small", *LAYOUTS):  # These take any size, so need not be tried.
+        with torch.device("meta"):
+            spec.build().find_tap(config.coloring.tap)
+        return
+    sizes = {config.size_in_epoch(epoch) for epoch in range(config.train.epochs)}
+    if config.method.local_views:
+        sizes |= {config.local_size(size) for size in sizes}
+    try:
+        encoder = spec.build().eval()
+        for size in sizes:
+            encoder(torch.zeros(1, 3, size, size))
+        if config.coloring.weight:
+            blank = torch.zeros(1, 3, spec.image_size, spec.image_size)
+            layer = encoder.find_tap(config.coloring.tap)
+            cut = encoder.trunk_to(layer)(blank)
+            tap = Tap(encoder, layer)
+            encoder(blank)
+            if not cut.shape[1] == tap.take().shape[1] == layer.channels:
+                raise ValueError(f"its stage {layer.name} cannot be tapped")
+    # Each family of timm's models has its own way to refuse a size or an argument.
+    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"timm's {spec.timm_name} does not fit this run, whose views are "
+            f"{' and '.join(map(str, sorted(sizes)))} pixels: {reason}. Choose another "
+            "model.backbone or data.image_size."
+        ) from None

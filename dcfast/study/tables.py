@@ -1,0 +1,96 @@
+"""A study's results as Markdown and CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dcfast.artifacts.atomic import write_bytes
+from dcfast.study.design import Cell, Study
+from dcfast.study.outcomes import Estimate, Outcome, estimate, paired_gaps, values_of
+from dcfast.study.plot import draw_study
+
+Results = Mapping[str, Mapping[int, Outcome]]
+
+HEADINGS = {"knn": "kNN", "untrained": "kNN untrained", "rank": "effective rank"}
+LEGEND = (
+    "Accuracies are top-1 percentages, as the mean ± the standard deviation over seeds. A gain is "
+    "the mean difference, seed by seed, from the nearest row above that has none, ± its 95% "
+    "interval. Minutes include the target stage."
+)
+
+
+def write_tables(study: Study, results: Results) -> str:
+    """Write every file, and return the Markdown."""
+    scores = ["knn", *study.evaluations]
+    rows = [_row(cell, results, scores) for cell in study.cells]
+    markdown = _markdown(rows, scores)
+    each_run = [
+        {"row": label, "seed": seed, **outcome}
+        for label, runs in results.items()
+        for seed, outcome in runs.items()
+    ]
+    write_bytes(study.folder / "table.md", markdown.encode())
+    write_bytes(study.folder / "table.csv", _csv([_flat(row) for row in rows]))
+    write_bytes(study.folder / "runs.csv", _csv(each_run))
+    write_bytes(study.folder / "plot.png", draw_study(study.cells, results, scores[-1]))
+    return markdown
+
+
+def _row(cell: Cell, results: Results, scores: Sequence[str]) -> dict[str, Any]:
+    runs, baseline = results[cell.label], results.get(cell.against or "", {})
+    row: dict[str, Any] = {"row": cell.label, "against": cell.against, "seeds": len(runs)}
+    for figure in (*scores, "untrained", "rank", "minutes"):
+        row[figure] = estimate(list(values_of(runs, figure).values()))
+        if figure in scores:
+            row[f"{figure}_gain"] = estimate(paired_gaps(runs, baseline, figure))
+    return row
+
+
+def _markdown(rows: Sequence[Mapping[str, Any]], scores: Sequence[str]) -> str:
+    plain = ("untrained", "rank", "minutes")
+    headings = ["", "seeds"]
+    for score in scores:
+        headings += [HEADINGS.get(score, score), "gain"]
+    lines = [[*headings, *(HEADINGS.get(name, name) for name in plain)]]
+    lines.append(["---", *["--:"] * (len(lines[0]) - 1)])
+    for row in rows:
+        label = re.sub(r"([\\`*\[\]<>|&~$]|\b_|_\b)", r"\\\1", " ".join(row["row"].split()))
+        cells = [label, str(row["seeds"])]
+        for score in scores:
+            level, gain = row[score], row[f"{score}_gain"]
+            cells.append(_shown(f"{level.mean:.2f}", level.deviation) if level else "")
+            cells.append(_shown(f"{gain.mean:+.2f}", gain.margin) if gain else "")
+        lines.append([*cells, *(f"{row[name].mean:.1f}" if row[name] else "" for name in plain)])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{LEGEND}\n"
+
+
+def _shown(mean: str, spread: float | None) -> str:
+    return mean if spread is None else f"{mean} ± {spread:.2f}"
+
+
+def _flat(row: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in row.items():
+        if isinstance(value, Estimate):
+            flat |= {name: value.mean, f"{name}_sd": value.deviation, f"{name}_ci95": value.margin}
+        elif value is not None:
+            flat[name] = value
+    return flat
+
+
+def _csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
+    writer.writeheader()
+    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
+    return text.getvalue().encode()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return round(value, 4)
+    # A spreadsheet would run a label that starts as a formula does.
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value

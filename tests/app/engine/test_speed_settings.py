@@ -1,0 +1,182 @@
+"""The ways to a faster step change neither the losses, nor BatchNorm, nor resuming."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from dcfast.artifacts.metrics import read_metrics
+from dcfast.config import load_config
+from dcfast.data import GrowingViews, open_data, training_loader
+from dcfast.engine.learner import Learner
+from dcfast.engine.loop import train
+from dcfast.engine.profile import PARTS, time_by_part
+from dcfast.engine.step_result import StepResult
+from dcfast.methods import METHODS
+from dcfast.pretrain_task import PretrainTask
+from dcfast.runtime.world import World
+from dcfast_kernels import ColoringTarget
+from support.runs import endless_plan, flags, largest_gap, last_checkpoint, tiny_config, train_tiny
+from support.toy import ToyBatches, ToyTask, toy_plan
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+PLAIN = {"train.precision": "fp32", "engine.compile": False, "engine.cuda_graph": False}
+FASTER = {
+    "bf16": {"train.precision": "bf16"},
+    "compiled": {"engine.compile": True},
+    "graph": {"engine.cuda_graph": True},
+    "all": {"train.precision": "bf16", "engine.compile": True, "engine.cuda_graph": True},
+}
+
+
+@pytest.fixture(scope="module")
+def base(finished_run):
+    settings = {"coloring.target": finished_run / "target.safetensors", "optimizer.name": "lars"}
+    return PLAIN | settings | {"eval.knn": False}
+
+
+def losses(folder):
+    return [row["loss"] for row in read_metrics(folder / "metrics.jsonl")]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["bf16", "compiled", *(pytest.param(name, marks=needs_gpu) for name in ("graph", "all"))],
+)
+def test_a_speed_setting_gives_the_plain_losses_and_resumes(images, base, tmp_path, name):
+    faster = base | FASTER[name]
+    for folder, settings in [
+        ("plain", base),
+        ("whole", faster),
+        ("parts", faster | {"run.stop_after_steps": 3}),
+        ("parts", faster),
+    ]:
+        outcome = train_tiny(images, tmp_path / folder, settings)
+        assert outcome.code == 0, outcome.err
+    assert losses(tmp_path / "whole")[:5] == pytest.approx(losses(tmp_path / "plain")[:5], rel=0.02)
+    plain, whole, parts = (last_checkpoint(tmp_path / n) for n in ("plain", "whole", "parts"))
+    for key in (key for key in plain if key.endswith("num_batches_tracked")):
+        assert whole[key] == parts[key] == plain[key]
+    if torch.cuda.is_available():  # cuDNN adds in no fixed order.
+        assert losses(tmp_path / "parts") == pytest.approx(losses(tmp_path / "whole"), rel=0.02)
+    else:
+        assert largest_gap(whole, parts) == 0
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method_runs_in_a_cuda_graph(images, base, tmp_path, name):
+    settings = base | {"method.name": name, "method.width": 8, "train.start_size": 16}
+    settings |= {"train.epochs": 8, "optimizer.name": "adamw", "optimizer.lr": 1e-4}
+    for folder, graphed in [("plain", False), ("graph", True)]:
+        train_tiny(images, tmp_path / folder, settings | {"engine.cuda_graph": graphed})
+    assert losses(tmp_path / "graph") == pytest.approx(
+        losses(tmp_path / "plain"), rel=0.02, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["lars", "adamw"])
+@pytest.mark.parametrize("name", METHODS)
+def test_a_step_never_reads_a_tensor_s_value(name, optimizer):
+    """Fake tensors have no values, so any read that would wait for a GPU raises."""
+    settings = {"method.name": name, "optimizer.name": optimizer, "train.batch_size": 8}
+    config = load_config("small_cpu", flags(settings | {"coloring.width": 4, "method.width": 4}))
+    task = PretrainTask(config, ColoringTarget(torch.eye(4)), World())
+    learner = Learner(task, endless_plan(config), World(), None)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        result = learner.learn(
+            SimpleNamespace(views=[torch.empty(8, 3, 32, 32)] * config.view_count)
+        )
+    assert result.term_names[0] == "loss"
+
+
+def test_the_loop_reads_results_only_at_log_lines(tmp_path, monkeypatch):
+    taken, read_at = [], []
+
+    def spy(result):
+        read_at.append(len(taken))
+        return result.readings.tolist()
+
+    monkeypatch.setattr(StepResult, "_values", property(spy))
+    plan = toy_plan(tmp_path, 12)
+    plan = type(plan)(**{**vars(plan), "log_every": 5})
+    batches = ToyBatches(256, World(), poisoned=[7])
+    train(ToyTask(World()), batches, plan, World(), [lambda _, result: taken.append(result) or {}])
+    assert sorted(set(read_at)) == [1, 5, 10, 12]
+    rows = [(row["step"], "skipped" in row) for row in read_metrics(plan.metrics)]
+    assert rows == [(1, False), (5, False), (7, True), (10, False), (12, False)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"engine.cuda_graph": True, "train.micro_batch_size": 8},
+            "engine.cuda_graph is true, but",
+        ),
+        ({"engine.compile": True}, "no-such-compiler is not installed"),
+    ],
+)
+def test_a_setting_that_cannot_run_is_an_error(images, tmp_path, monkeypatch, settings, message):
+    for variable in ("CC", "CXX"):
+        monkeypatch.setenv(variable, "no-such-compiler")
+    assert message in train_tiny(images, tmp_path / "run", settings).err
+    assert not (tmp_path / "run").exists()
+
+
+def test_views_grow_by_quarters_and_end_at_full_size():
+    config = load_config("r18_in1k", ["--train.start_size", "128"])
+    sizes = [config.size_in_epoch(epoch) for epoch in range(100)]
+    assert sizes == [128] * 25 + [160] * 25 + [192] * 25 + [224] * 25
+    short = load_config("r18_in1k", ["--train.start_size=128", "--train.epochs=1"])
+    assert short.size_in_epoch(0) == 224
+
+
+def test_growing_views_keep_the_samples_and_resume_exactly(images, base, tmp_path):
+    settings = base | {"train.start_size": 16, "train.epochs": 4}
+    config = tiny_config(images, tmp_path, settings)
+    loader = training_loader(config, open_data(config).train, World(), views=2)
+    with loader, GrowingViews(config, loader, World()) as growing:
+        for epoch, size in enumerate([16, 16, 24, 32]):
+            batch = next(growing.epoch(epoch, 1))
+            assert batch.views[1].shape[-1] == size
+            assert torch.equal(batch.indices, next(loader.epoch(epoch, 1)).indices)
+    for folder, steps in [("whole", 0), ("parts", 9), ("parts", 0)]:
+        train_tiny(images, tmp_path / folder, settings | {"run.stop_after_steps": steps})
+    assert losses(tmp_path / "parts") == pytest.approx(losses(tmp_path / "whole"), rel=1e-3)
+
+
+def test_a_profile_names_every_part_and_writes_a_trace(images, base, tmp_path):
+    assert load_config("small_cpu", ["--run.profile", "--run.seed", "1"]).run.profile
+    outcome = train_tiny(images, tmp_path, base | {"run.profile": True})
+    shares = dict(re.findall(r"(\w+) +[\d.]+ ms a step +([\d.]+)%", outcome.out))
+    assert shares.keys() == set(PARTS)
+    assert sum(map(float, shares.values())) == pytest.approx(100, abs=0.5)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {"data", "augmentation", "networks", "losses", "optimiser"} <= {
+        e.get("name") for e in events
+    }
+
+
+def test_time_inside_another_part_is_counted_once():
+    spans = [
+        ("data", 0, 10),
+        ("augmentation", 4, 9),
+        ("networks", 12, 30),
+        ("gloo:all_reduce", 25, 32),
+    ]
+    events = [
+        SimpleNamespace(name=name, time_range=SimpleNamespace(start=start, end=end))
+        for name, start, end in [*spans, ("aten::mm", 13, 20)]
+    ]
+    spent = {part: time for part, time in time_by_part(events).items() if time}
+    assert spent == {"other": 2, "data": 5, "augmentation": 5, "networks": 13, "communication": 7}
+
+
+def test_the_summary_gives_each_stage_s_time(finished_run):
+    seconds = json.loads((finished_run / "summary.json").read_text())["seconds"]
+    assert seconds["pretrain"] == read_metrics(finished_run / "metrics.jsonl")[-1]["seconds"]
+    assert seconds["target"] > read_metrics(finished_run / "target_metrics.jsonl")[0]["seconds"]
