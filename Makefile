@@ -2,13 +2,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test lint bench gpu-check docs
 
 demo: .venv/installed
 	$(BIN)/dcfast demo $(if $(value DATA),--data "$$DATA")
 
+# The tests of several ranks are written for CPUs. `make gpu-check` runs those for a GPU.
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -18,6 +19,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/pytest bench --benchmark-only
+
+gpu-check: .venv/installed-dev
+	$(BIN)/python bench/gpu_check.py
 
 docs: .venv/installed
 	$(BIN)/python -m dcfast.config.reference > docs/settings.md

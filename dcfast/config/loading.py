@@ -86,6 +86,7 @@ def build_config(tables: Tables, overrides: Mapping[str, Any]) -> Config:
             if overrides.get(f"{section}.name", current) != current:
                 # One optimiser's rate, or one method's head, would be a trap for another.
                 merged[section] = {}
+                merged["optimizer"].pop("loss_scale", None)
     for key, value in overrides.items():
         section, name = key.split(".")
         merged[section][name] = value
@@ -94,9 +95,12 @@ def build_config(tables: Tables, overrides: Mapping[str, Any]) -> Config:
         merged["data"]["classes"] = find_class_list(merged["data"]["classes"])
     try:
         # Strict JSON takes a list for a pair and text for a path, but not "10" for a number.
-        return Config.model_validate_json(json.dumps(merged, default=str), strict=True)
+        config = Config.model_validate_json(json.dumps(merged, default=str), strict=True)
     except ValidationError as error:
         raise _explain(error) from None
+    if "loss_scale" in merged["optimizer"] or config.optimizer.name == "adamw":
+        return config
+    return changed(config, {"optimizer.loss_scale": config.method.loss_scale})
 
 
 def changed(config: Config, values: Mapping[str, Any]) -> Config:

@@ -105,6 +105,14 @@ class MethodSettings(NamedSection, HeadSettings):
     def full_views(self) -> int:
         return 1 if self.correlation == "auto" else self.views
 
+    @property
+    def loss_scale(self) -> float:
+        """Brings the gradient to a size that SGD can follow, as LARS does for biases and norms."""
+        if self.name == "barlow":
+            # Its first loss is near (d + α d² / 25) / 2.
+            return float(f"{2 / (self.width + self.alpha * self.width**2 / 25):.2g}")
+        return 0.1 if self.name == "vicreg" else 1.0
+
     def _unread(self) -> set[str]:
         read = {"name", *HeadSettings.model_fields, *METHOD_DEFAULTS[self.name]}
         return set(MethodSettings.model_fields) - read

@@ -147,7 +147,11 @@ class OptimizerSettings(NamedSection):
     momentum: float = setting(0.9, "The momentum of LARS and SGD, and AdamW's β₁.", ge=0, lt=1)
     eta: Positive = setting(0.02, "LARS's trust coefficient.")
     clip: bool = setting(True, "Keep each tensor's LARS rate under the global rate.")
-    loss_scale: Positive = setting(0.1, "Multiplies the gradient. The log shows the plain loss.")
+    loss_scale: Positive = setting(
+        1.0,
+        "Multiplies the gradient, and not the logged loss. Unset, LARS and SGD take 0.1 for "
+        "VICReg, and about 1 over the first loss for Barlow Twins.",
+    )
 
 
 class EngineSettings(Section):

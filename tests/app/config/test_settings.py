@@ -131,3 +131,17 @@ def test_any_value_is_taken_or_refused_by_name(key, text):
 def test_the_settings_page_is_current():
     page = (REPOSITORY / "docs/settings.md").read_text(encoding="utf-8")
     assert page == settings_page(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "words", "scale"),
+    [
+        ("r18_cifar10", "", 0.1),
+        ("r18_cifar10", "--method.name simclr", 1),
+        ("small_cpu", "--optimizer.name lars", 0.0019),
+        ("small_cpu", "--optimizer.name sgd --method.width 4096", 5.3e-5),
+        ("small_cpu", "--optimizer.name sgd --optimizer.loss_scale 3", 3),
+    ],
+)
+def test_the_loss_scale_follows_the_loss_unless_it_is_given(recipe, words, scale):
+    assert load_config(recipe, words.split()).optimizer.loss_scale == scale

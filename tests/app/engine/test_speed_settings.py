@@ -47,6 +47,8 @@ def losses(folder):
     ["bf16", "compiled", *(pytest.param(name, marks=needs_gpu) for name in ("graph", "all"))],
 )
 def test_a_speed_setting_gives_the_plain_losses_and_resumes(images, base, tmp_path, name):
+    # The first steps of a real run, which are early in a long warm-up.
+    base = base | {"train.epochs": 480, "train.warmup_epochs": 40, "run.stop_after_steps": 8}
     faster = base | FASTER[name]
     for folder, settings in [
         ("plain", base),

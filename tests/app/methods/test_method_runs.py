@@ -16,6 +16,8 @@ from support.runs import dcfast, largest_gap, last_checkpoint, run_jobs, tiny_co
 
 SMALL = {"width": 8, "hidden_width": 20, "predictor_width": 12, "prototypes": 10, "local_views": 1}
 TRANSFORMER = {"model.backbone": "test_vit"}
+# Its last norms see 16 values, so at the full rate it magnifies rounding 500 times in five steps.
+CONVNET = {"model.backbone": "test_efficientnet", "optimizer.lr": 0.03}
 
 
 def small(name):
@@ -37,7 +39,7 @@ CASES = {
     **{name: (small(name), (2, 3)) for name in METHODS},
     "twins": (small("barlow") | {"method.shared": False}, (3,)),
     "transformer": (small("dino") | TRANSFORMER, (1, 3)),
-    "timm-convnet": (small("byol") | {"model.backbone": "test_efficientnet"}, (3,)),
+    "timm-convnet": (small("byol") | CONVNET, (3,)),
     "micro-batches": (small("dino") | {"train.micro_batch_size": 8}, (2,)),
 }
 
