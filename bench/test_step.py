@@ -5,6 +5,8 @@ passes alone, on a ready batch, compiled and captured wherever dcfast's are.
 """
 
 import os
+import statistics
+import time
 from contextlib import ExitStack
 from itertools import count
 
@@ -25,6 +27,7 @@ from dcfast.engine.learner import Learner
 from dcfast.engine.precision import Autocast
 from dcfast.engine.speed import choose_speed
 from dcfast.pretrain_task import PretrainTask
+from dcfast.runtime.allocator import keep_freed_memory
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget, reference
 from support.runs import endless_plan, flags
@@ -32,6 +35,7 @@ from support.runs import endless_plan, flags
 RECIPES = ["small_cpu", "r18_cifar10", "r18_in100"]
 CORES = len(os.sched_getaffinity(0))
 STEPS_A_ROUND, ROUNDS = 10, 5
+STEPS_A_TURN, TURNS = 3, 25
 
 
 @pytest.fixture(scope="module", params=RECIPES)
@@ -57,6 +61,7 @@ def config(request, device, tmp_path_factory):
 def all_cores():
     threads = torch.get_num_threads()
     torch.set_num_threads(CORES)
+    keep_freed_memory()  # As `dcfast train` does. The yardsticks gain by it too.
     yield
     torch.set_num_threads(threads)
 
@@ -133,6 +138,15 @@ def lightly_loop(config, world, workers):
             yield
 
 
+def seconds_of(step):
+    started = time.perf_counter()
+    for _ in range(STEPS_A_TURN):
+        step()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
 def measure_steps(measure, config, step, implementation, **options):
     def steps():
         for _ in range(STEPS_A_ROUND):
@@ -152,11 +166,19 @@ def measure_steps(measure, config, step, implementation, **options):
 
 
 @pytest.mark.usefixtures("all_cores")
-@pytest.mark.parametrize("make", [dcfast, floor], ids=lambda make: make.__name__)
-def test_step(measure, device, config, make):
+def test_step_dcfast(measure, device, config):
     with ExitStack() as stack:
-        step = make(config, World(device=device), stack)
-        measure_steps(measure, config, step, make.__name__)
+        measure_steps(measure, config, dcfast(config, World(device=device), stack), "dcfast")
+
+
+@pytest.mark.usefixtures("all_cores")
+def test_step_floor(measure, device, config):
+    """A machine's speed drifts by more than the two differ, so they are also timed in turns."""
+    with ExitStack() as stack:
+        ours, bare = (make(config, World(device=device), stack) for make in (dcfast, floor))
+        ratio = statistics.median(seconds_of(ours) / seconds_of(bare) for _ in range(TURNS))
+        note = f"in turns, dcfast takes {ratio:.2f}× its time"
+        measure_steps(measure, config, bare, "floor", note=note)
 
 
 @pytest.mark.usefixtures("all_cores")

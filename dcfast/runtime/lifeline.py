@@ -11,8 +11,7 @@ import threading
 import time
 import traceback
 from datetime import timedelta
-from typing import Any
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist

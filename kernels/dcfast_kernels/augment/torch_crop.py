@@ -27,7 +27,7 @@ def resized_crop(
     if image.is_cpu:
         return interpolate(crop, size, mode=interpolation, antialias=True)[0]
     resized = interpolate(crop.float(), size, mode=interpolation, antialias=True)
-    return _to_levels(resized[0]).byte()
+    return _to_levels(resized[0], interpolation).byte()
 
 
 def resized_crops(
@@ -50,8 +50,8 @@ def _by_matrices(images: Tensor, boxes: Tensor, size: int, interpolation: Interp
     pixels = images.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
     with torch.autocast(images.device.type, enabled=False):
         # Like Pillow and torchvision, resize the rows first and round after each direction.
-        pixels = _to_levels(torch.bmm(pixels.view(count, -1, width), across))
-        pixels = _to_levels(torch.bmm(down.mT, pixels.view(count, height, -1)))
+        pixels = _to_levels(torch.bmm(pixels.view(count, -1, width), across), interpolation)
+        pixels = _to_levels(torch.bmm(down.mT, pixels.view(count, height, -1)), interpolation)
     return pixels.view(count, size, 3, size).transpose(1, 2).contiguous()
 
 
@@ -75,5 +75,7 @@ def _weights(side: int, size: int, interpolation: Interpolation, device: torch.d
     return padded.view(-1, size).to(device)
 
 
-def _to_levels(pixels: Tensor) -> Tensor:
-    return pixels.add_(0.5).floor_().clamp_(0, 255)
+def _to_levels(pixels: Tensor, interpolation: Interpolation) -> Tensor:
+    pixels.add_(0.5).floor_()
+    # Only bicubic has negative weights, which can overshoot.
+    return pixels.clamp_(0, 255) if interpolation == "bicubic" else pixels

@@ -12,7 +12,7 @@ from dcfast_kernels.augment.params import Interpolation, ViewParams, blur_radius
 from dcfast_kernels.augment.torch_color import jitter, luma, plan_jitter
 from dcfast_kernels.augment.torch_crop import resized_crops
 
-# A CPU makes some thirty passes over each pixel, so it takes as many as stay in its cache.
+# A CPU makes some thirty passes over each pixel, so each thread takes as many as stay in its cache.
 CPU_CHUNK_PIXELS = 2**17
 # Past this side, sorting a few images by their next operator costs more than the calls it saves.
 MAX_CHUNKED_SIDE = 128
@@ -32,7 +32,8 @@ def render(
     count, _, size, _ = views.shape
     step = count
     if views.is_cpu:
-        step = CPU_CHUNK_PIXELS // size**2 if size <= MAX_CHUNKED_SIDE else 1
+        chunk_pixels = CPU_CHUNK_PIXELS * torch.get_num_threads()
+        step = chunk_pixels // size**2 if size <= MAX_CHUNKED_SIDE else 1
     gain, bias = views.new_tensor([scale, shift]).view(2, 3, 1, 1)
     turns = plan_jitter(params)
     flip, gray, sigma, solarize = (
