@@ -52,16 +52,17 @@ METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "vicreg": {"invariance": 25.0, "variance": 25.0, "covariance": 1.0},
 }
-# The methods' losses differ in size by hundreds of times, so one λ cannot suit them all.
+# The methods' gradients differ in size by thousands of times, so one λ cannot suit them all. Each
+# of these gives coloring about the same share of the first step's gradient at the tap.
 COLORING_WEIGHTS = {
-    "barlow": 2e-3,
-    "simclr": 2e-5,
-    "byol": 1e-5,
-    "simsiam": 5e-6,
-    "swav": 2e-5,
-    "wmse": 1e-5,
-    "dino": 2e-5,
-    "vicreg": 1e-4,
+    "barlow": 5e-4,
+    "simclr": 5e-6,
+    "byol": 2e-6,
+    "simsiam": 2e-7,
+    "swav": 8e-7,
+    "wmse": 2e-6,
+    "dino": 6e-7,
+    "vicreg": 4e-5,
 }
 
 

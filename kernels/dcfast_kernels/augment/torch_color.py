@@ -25,17 +25,17 @@ def jitter(pixels: Tensor, turns: Turns) -> Tensor:
     At each turn the images are sorted by the operator that is due, so an operator runs in place
     on one slice and no image pays for another's work.
     """
-    origin = list(range(len(turns)))
+    origin, spare = list(range(len(turns))), torch.empty_like(pixels)
     for turn in range(4):
-        pixels, origin = _sort(pixels, origin, [plan[turn][0] for plan in turns])
-        due, amounts = zip(*(turns[image][turn] for image in origin), strict=True)
+        pixels, spare, origin = _sort(pixels, spare, origin, [plan[turn][0] for plan in turns])
+        due, amounts = zip(*[turns[image][turn] for image in origin], strict=True)
         amount = pixels.new_tensor(amounts).view(-1, 1, 1, 1)
         start = 0
         for op, operator in enumerate((_brightness, _contrast, _saturation, _hue)):
             if (stop := start + due.count(op)) > start:
                 operator(pixels[start:stop], amount[start:stop])
             start = stop
-    return _sort(pixels, origin, list(range(len(turns))))[0]
+    return _sort(pixels, spare, origin, list(range(len(turns))))[0]
 
 
 def luma(pixels: Tensor) -> Tensor:
@@ -43,13 +43,19 @@ def luma(pixels: Tensor) -> Tensor:
     return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
 
 
-def _sort(pixels: Tensor, origin: list[int], keys: list[int]) -> tuple[Tensor, list[int]]:
-    """Sort by `keys`, which are indexed by each image's first place, as `origin` records it."""
+def _sort(
+    pixels: Tensor, spare: Tensor, origin: list[int], keys: list[int]
+) -> tuple[Tensor, Tensor, list[int]]:
+    """Sort by `keys`, which are indexed by each image's first place, as `origin` records it.
+
+    The two buffers take turns, because a new one would come with page faults.
+    """
     held = [keys[image] for image in origin]
     if held == sorted(held):
-        return pixels, origin
+        return pixels, spare, origin
     rows = sorted(range(len(held)), key=held.__getitem__)
-    return pixels.index_select(0, torch.tensor(rows).to(pixels.device)), [origin[r] for r in rows]
+    torch.index_select(pixels, 0, torch.tensor(rows).to(pixels.device), out=spare)
+    return spare, pixels, [origin[row] for row in rows]
 
 
 def _brightness(pixels: Tensor, factor: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Antialiased resized crops in torch operators."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -45,14 +46,21 @@ def resized_crops(
 def _by_matrices(images: Tensor, boxes: Tensor, size: int, interpolation: Interpolation) -> Tensor:
     count, _, height, width = images.shape
     top, left, box_height, box_width = boxes.unbind(1)
-    across = _matrices(width, left, box_width, size, interpolation)
-    down = _matrices(height, top, box_height, size, interpolation)
-    pixels = images.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
-    with torch.autocast(images.device.type, enabled=False):
-        # Like Pillow and torchvision, resize the rows first and round after each direction.
-        pixels = _to_levels(torch.bmm(pixels.view(count, -1, width), across), interpolation)
-        pixels = _to_levels(torch.bmm(down.mT, pixels.view(count, height, -1)), interpolation)
-    return pixels.view(count, size, 3, size).transpose(1, 2).contiguous()
+    # Two buffers take turns. With more, malloc gives pages back and has to fault them in again.
+    room = count * 3 * max(height, size) * max(width, size)
+    first, second = (images.new_empty(room, dtype=torch.float32) for _ in range(2))
+
+    def shaped(buffer: Tensor, *shape: int) -> Tensor:
+        return buffer[: count * math.prod(shape)].view(count, *shape)
+
+    rows = shaped(first, height, 3, width).copy_(images.transpose(1, 2)).flatten(1, 2)
+    narrow, resized = shaped(second, height * 3, size), shaped(first, size, 3 * size)
+    # Like Pillow and torchvision, resize the rows first and round after each direction.
+    torch.bmm(rows, _matrices(width, left, box_width, size, interpolation), out=narrow)
+    columns = _to_levels(narrow, interpolation).view(count, height, -1)
+    torch.bmm(_matrices(height, top, box_height, size, interpolation).mT, columns, out=resized)
+    levels = _to_levels(resized, interpolation).view(count, size, 3, size)
+    return shaped(second, 3, size, size).copy_(levels.transpose(1, 2))
 
 
 def _matrices(

@@ -52,7 +52,9 @@ def render(
         pixels = _where(gray[rows], pixels, lambda chosen: torch.cat([luma(chosen)] * 3, 1))
         pixels = _where(sigma[rows], pixels, partial(_blur, sigmas=[s for s in sigma[rows] if s]))
         pixels = _where(solarize[rows], pixels, lambda chosen: chosen.clamp_(max=255 - chosen))
-        views[rows] = pixels.mul_(gain).add_(bias)
+        # Channel by channel: one copy of all three would run an inner loop of three values.
+        for channel, levels in enumerate(pixels.mul_(gain).add_(bias).unbind(1)):
+            views[rows, channel] = levels
 
 
 def _where(chosen: Sequence[float], pixels: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:

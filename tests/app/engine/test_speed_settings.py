@@ -4,6 +4,7 @@ import json
 import re
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -182,3 +183,20 @@ def test_the_summary_gives_each_stage_s_time(finished_run):
     seconds = json.loads((finished_run / "summary.json").read_text())["seconds"]
     assert seconds["pretrain"] == read_metrics(finished_run / "metrics.jsonl")[-1]["seconds"]
     assert seconds["target"] > read_metrics(finished_run / "target_metrics.jsonl")[0]["seconds"]
+
+
+@pytest.mark.parametrize("steps", [400, pytest.param(12_480, marks=pytest.mark.long)])
+def test_memory_stays_flat(images, base, tmp_path, monkeypatch, steps):
+    """The long form is ten times the steps of `small_cpu` on 20,000 images."""
+    resident, learn = [], Learner.learn
+
+    def measured(learner, batch):
+        resident.append(psutil.Process().memory_info().rss / 2**20)
+        return learn(learner, batch)
+
+    monkeypatch.setattr(Learner, "learn", measured)
+    settings = {"train.epochs": steps // 4, "run.log_every": 20, "checkpoint.every_steps": 20}
+    assert train_tiny(images, tmp_path, base | settings).code == 0
+    early, late = max(resident[: steps // 4]), max(resident[steps // 4 :])
+    print(f"resident: {early:.1f} MiB in the first quarter, and {late:.1f} MiB after it")
+    assert late < early + 10
