@@ -59,13 +59,14 @@ def measure(benchmark, device, request):
         min_rounds=3,
         warm_up=True,
         memory=True,
+        peak=None,
         note="",
     ):
         """Time `function()`, which handles `items` of `unit` a call, and return its Row.
 
         One untimed call comes first, unless `warm_up` is off. Rounds then fill about `seconds`.
         With `memory`, one more call finds the peak that torch's allocator adds on `device`; turn it
-        off for work done in other processes or by other allocators.
+        off for work done in other processes or by other allocators, and give their `peak`.
         """
 
         def run():
@@ -76,7 +77,7 @@ def measure(benchmark, device, request):
         rounds = min_rounds
         if warm_up:
             run()
-        peak = peak_bytes(run, device) if memory else None
+        peak = peak_bytes(run, device) if memory else peak
         if seconds:
             start = time.perf_counter()
             run()

@@ -36,9 +36,9 @@ def pytest_part(name, words, share, needs=()):
     return Part(name, [["-m", "pytest", "-q", report, *words]], share, needs)
 
 
-def bench_part(name, share, needs=()):
+def bench_part(name, share, needs=(), chosen=""):
     words = [f"bench/test_{name}.py", "--benchmark-only", f"--benchmark-json={{out}}/{name}.json"]
-    return pytest_part(f"bench-{name}", words, share, needs)
+    return pytest_part(f"bench-{name}", [*words, "-k", chosen], share, needs)
 
 
 def training_part(name, launcher, flags, needs):
@@ -46,7 +46,7 @@ def training_part(name, launcher, flags, needs):
     words = ["dcfast", "train", "--cfg=r18_cifar10", "--data.root={out}/digits", *flags]
     words += [f"--run.dir={{out}}/{name}", "--train.epochs=8", "--target.epochs=1"]
     command = ["-m", *launcher, *words]
-    return Part(name, [[*command, "--run.stop_after_steps=17"], command], 1, needs)
+    return Part(name, [[*command, "--run.stop_after_steps=17"], command], 1.5, needs)
 
 
 def standard_parts(gpus):
@@ -54,20 +54,25 @@ def standard_parts(gpus):
     parity = ["loss_parity", "loss_precision", "loss_inputs", "loss_operators", "accumulator"]
     parity = [*(f"tests/kernels/test_{name}.py" for name in parity), "tests/kernels/augment"]
     graphs = ["tests/app/engine/test_speed_settings.py", "-k", "cuda_graph or plain_losses"]
-    launcher = ["deepspeed.launcher.runner", f"--num_gpus={min(2, gpus)}", "--module"]
+    alone, launcher = (
+        ["deepspeed.launcher.runner", f"--num_gpus={ranks}", "--module"]
+        for ranks in (1, min(2, gpus))
+    )
+    zero = ["--engine.zero_stage=2"]
     digits = "import sys, pathlib; from dcfast.demo import images as i; "
     digits += "i.write_pictures(i.digit_pictures(), pathlib.Path(sys.argv[1]))"
     return [
         pytest_part("parity", [*parity, *side_by_side], 3, ("hypothesis",)),
         Part("digits", [["-c", digits, "{out}/digits"]], 0.3, ("sklearn",)),
         training_part("training", [], [], ("pydantic",)),
-        training_part("training-zero", launcher, ["--engine.zero_stage=2"], ("deepspeed",)),
+        training_part("training-zero", launcher, zero, ("deepspeed",)),
+        training_part("training-compiled", alone, [*zero, "--engine.compile"], ("deepspeed",)),
         pytest_part("speed-settings", [*graphs, *side_by_side], 1.5, ("pydantic",)),
         bench_part("losses", 1.5, ("lightly",)),
         bench_part("target_correlation", 0.3),
         bench_part("augment", 0.7, ("kornia",)),
         bench_part("loaders", 1),
-        bench_part("step", 4, ("lightly", "pydantic")),
+        bench_part("step", 3, ("lightly", "pydantic"), "r18_cifar10"),
     ]
 
 

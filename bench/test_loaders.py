@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from contextlib import closing, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
 
 from augment_peers import MEAN, STD, torchvision_view, two_views
-from conftest import ROWS
 from dcfast_loaders import extras, make_loader, open_dataset, pack
 from dcfast_loaders.workers import default_workers
 
@@ -94,14 +94,9 @@ def peak_tree_bytes(function):
 
 
 @pytest.fixture
-def measure_once_warm(measure, request):
+def measure_once_warm(measure):
     """Three rounds, with a peak that was measured outside torch's allocator."""
-
-    def measure_once_warm(function, *, peak, **labels):
-        if row := measure(function, seconds=0, warm_up=False, memory=False, **labels):
-            request.config.stash[ROWS][-1] = row._replace(peak_bytes=peak)
-
-    return measure_once_warm
+    return partial(measure, seconds=0, warm_up=False, memory=False)
 
 
 @pytest.mark.parametrize("name", ["folder", "dali", "ffcv", "resident", *PEERS])

@@ -4,6 +4,7 @@ The peer is the loop that lightly's docs teach. The floor is the networks' forwa
 passes alone, on a ready batch, compiled and captured wherever dcfast's are.
 """
 
+import math
 import os
 import statistics
 import time
@@ -25,16 +26,19 @@ from dcfast.data import open_data, training_loader
 from dcfast.engine.cuda_graph import GraphedStep
 from dcfast.engine.learner import Learner
 from dcfast.engine.precision import Autocast
-from dcfast.engine.speed import choose_speed
+from dcfast.engine.speed import choose_speed, compile_networks
 from dcfast.pretrain_task import PretrainTask
 from dcfast.runtime.allocator import keep_freed_memory
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget, reference
+from dcfast_loaders.workers import default_workers
+from peak_memory import peak_bytes
 from support.runs import endless_plan, flags
 
 RECIPES = ["small_cpu", "r18_cifar10", "r18_in100"]
-CORES = len(os.sched_getaffinity(0))
-STEPS_A_ROUND, ROUNDS = 10, 5
+CORES = default_workers()
+# A DataLoader's batches come in bursts of one from each worker, so a round holds whole bursts.
+STEPS_A_ROUND, ROUNDS = CORES * math.ceil(8 / CORES), 5
 STEPS_A_TURN, TURNS = 3, 25
 
 
@@ -84,7 +88,7 @@ def dcfast(config, world, stack):
 def floor(config, world, stack):
     task, speed = networks(config, world)[0], choose_speed(endless_plan(config), world)
     if speed.compiled:
-        task.compile(dynamic=False)
+        compile_networks(task)
     network, side = Autocast(task, world.device, speed.precision), config.data.image_size
     views = torch.randn(2, config.train.batch_size, side, side, 3, device=world.device)
     slopes = {}
@@ -152,6 +156,9 @@ def measure_steps(measure, config, step, implementation, **options):
         for _ in range(STEPS_A_ROUND):
             step()
 
+    if torch.cuda.is_available():
+        # A graph's replays allocate nothing, so the peak is that of the steps that capture it.
+        options = {**options, "memory": False, "peak": peak_bytes(steps, torch.device("cuda"))}
     measure(
         steps,
         subject=f"step of {config.run.dir.name} × {STEPS_A_ROUND}, {CORES} cores",

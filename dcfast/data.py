@@ -14,16 +14,12 @@ from dcfast_loaders import Batch, Dataset, Loader, Split, ViewSpec, make_loader,
 HELD_OUT_SHARE = 0.2
 
 
-def require_root(config: Config) -> None:
+def open_data(config: Config) -> Dataset:
     if not config.data.root.exists():
         raise UserError(
             f"There are no images at {config.data.root}. Set data.root to your own, "
             "with --data.root FOLDER or under [data] in the recipe."
         )
-
-
-def open_data(config: Config) -> Dataset:
-    require_root(config)
     data = open_dataset(config.data.root, classes=config.data.classes)
     if config.data.hold_out:
         return Dataset(*hold_out(data.train, len(data.train)), data.classes)
@@ -60,12 +56,10 @@ def training_loader(
     config: Config, split: Split, world: World, *, views: int, size: int | None = None
 ) -> Loader:
     train = config.train
-    for key, rows in [
-        ("batch_size", train.batch_size),
-        ("micro_batch_size", train.micro_batch_size),
-    ]:
-        if 0 < rows < world.size:
-            raise UserError(f"train.{key} is {rows}, which leaves some of {world.size} ranks idle.")
+    if 0 < (rows := train.micro_batch_size) < world.size:
+        raise UserError(
+            f"train.micro_batch_size is {rows}, which leaves some of {world.size} ranks idle."
+        )
     return make_loader(
         config.data.loader,
         split,

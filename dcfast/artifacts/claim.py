@@ -37,7 +37,7 @@ def claim(folder: RunFolder, config: Config, data_fingerprint: str) -> None:
                     f"{folder.path} already holds {entry.name}, but no dcfast run. "
                     f"Move that away, or {ELSEWHERE}."
                 )
-    elif changes := _changes(folder, config, data_fingerprint):
+    elif changes := differences(folder, config, data_fingerprint):
         raise UserError(
             f"{folder.path} holds a different run: {'; '.join(changes)}. "
             f"Repeat its settings to resume it, or {ELSEWHERE}."
@@ -54,7 +54,7 @@ def _has_pretrained(folder: RunFolder) -> bool:
     return has_logged or bool(folder.checkpoints.steps()) or folder.encoder.exists()
 
 
-def _changes(folder: RunFolder, config: Config, data_fingerprint: str) -> list[str]:
+def differences(folder: RunFolder, config: Config, data_fingerprint: str) -> list[str]:
     """What differs among the things that the folder's stored work depends on."""
     record = folder.read_record()
     wanted = flatten(config)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -24,8 +25,11 @@ class StoredEncoder:
 def save_encoder(
     path: Path, weights: Mapping[str, Tensor], spec: EncoderSpec, *, step: int, total_steps: int
 ) -> None:
-    record = {"spec": spec.model_dump(), "step": step, "total_steps": total_steps}
-    save_tensors(path, "encoder", weights, record)
+    save_tensors(path, "encoder", weights, encoder_record(spec, step, total_steps))
+
+
+def encoder_record(spec: EncoderSpec, step: int, total_steps: int) -> dict[str, Any]:
+    return {"spec": spec.model_dump(), "step": step, "total_steps": total_steps}
 
 
 def load_encoder(path: Path) -> StoredEncoder:

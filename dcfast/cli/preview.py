@@ -31,7 +31,9 @@ def preview(
 
     split = open_data(config).train
     prepare_output(out, force=force)
-    sheet = draw_sheet(split, view_specs(config, 2), seed=config.run.seed, count=count)
+    sheet = draw_sheet(
+        split, view_specs(config, config.view_count), seed=config.run.seed, count=count
+    )
     sheet.save(png := BytesIO(), "PNG")
     write_bytes(out, png.getvalue())
     console.print(f"Wrote {out}.")

@@ -87,6 +87,8 @@ def build_config(tables: Tables, overrides: Mapping[str, Any]) -> Config:
                 # One optimiser's rate, or one method's head, would be a trap for another.
                 merged[section] = {}
                 merged["optimizer"].pop("loss_scale", None)
+                if section == "method" and merged["coloring"].get("weight"):
+                    del merged["coloring"]["weight"]
     for key, value in overrides.items():
         section, name = key.split(".")
         merged[section][name] = value
@@ -123,7 +125,8 @@ def _bring_method_defaults(merged: Tables) -> None:
 
 
 def _typed(key: str, text: str) -> Any:
-    if not text:  # The schema takes it as no path, and refuses it for any other key.
+    # No text means no path, and a list of classes may be a bundled one, which is no path yet.
+    if not text or key == "data.classes":
         return text
     annotation: Any = FIELDS[key].annotation
     adapter = TypeAdapter(annotation)

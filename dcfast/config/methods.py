@@ -1,8 +1,13 @@
 """The settings of the loss: the method, coloring on top of it, and coloring's target."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from dcfast.config.section import (
     NamedSection,
@@ -64,6 +69,11 @@ COLORING_WEIGHTS = {
     "dino": 6e-7,
     "vicreg": 4e-5,
 }
+
+
+def _as_number(tap: int | str | None) -> int | str | None:
+    """A flag gives text, which must mean the same run as a recipe's number."""
+    return int(tap) if isinstance(tap, str) and tap.isdecimal() else tap
 
 
 class HeadSettings(Section):
@@ -137,8 +147,10 @@ class ColoringSettings(HeadSettings):
         ge=0,
     )
     decay: bool = setting(False, "Ours, not the paper's: λ falls to 0 on a cosine.")
-    tap: int | str | None = setting(
-        None, "A layer number or a module name. Unset, the last block's first convolution."
+    tap: Annotated[int | str | None, AfterValidator(_as_number)] = setting(
+        None,
+        "A layer number or a module name. Unset, the first convolution of a ResNet's last block, "
+        "or another encoder's last layer but one.",
     )
     correlation: Literal["cross", "auto"] = setting(
         "cross", "C and E correlate two views, or one view with itself."

@@ -54,7 +54,6 @@ class DataSettings(Section):
     hold_out: bool = setting(
         False,
         "Train on four fifths of the training images and score the rest, for choosing settings.",
-        free=True,
     )
     loader: Literal["auto", "resident", "folder", "dali", "ffcv"] = setting(
         "auto", "How images are read. All loaders give the same views.", free=True

@@ -18,7 +18,7 @@ from dcfast.engine.precision import Autocast
 from dcfast.engine.profile import region
 from dcfast.engine.schedule import learning_rate
 from dcfast.engine.shards import Shard
-from dcfast.engine.speed import choose_speed
+from dcfast.engine.speed import choose_speed, compile_networks
 from dcfast.engine.statistics import StatisticsSnapshot
 from dcfast.engine.step_result import StepResult
 from dcfast.engine.task import Task, Tensors, Update
@@ -44,7 +44,7 @@ class Learner:
 
         self.speed = choose_speed(plan, world)
         if self.speed.compiled:
-            task.compile(dynamic=False)
+            compile_networks(task)
         network = Autocast(task, world.device, self.speed.precision)
         self._rate = torch.zeros((), device=world.device)
         self._optimizer = build_optimizer(task, plan.optimizer, self._rate)

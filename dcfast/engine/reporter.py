@@ -61,12 +61,12 @@ class Reporter:
         }
         append_metrics(self._plan.metrics, {**self._row(result), **measures, **timing})
         log.info(
-            "%s %d/%d  %s  %.0f images/s  %s left",
+            "%s %d/%d  %s  %s images/s  %s left",
             self._plan.name,
             step,
             self._plan.total_steps,
             "  ".join(f"{name} {value:.4g}" for name, value in shown.items()),
-            timing["images_per_second"],
+            f"{rate:.0f}" if (rate := timing["images_per_second"]) >= 10 else rate,
             timedelta(seconds=round((self._plan.last_step - step) / speed)),
         )
 

@@ -5,7 +5,9 @@ import shutil
 from dataclasses import dataclass
 
 import torch
+import torch._functorch.config
 import torch.distributed as dist
+from torch import nn
 
 from dcfast.config.schema import EngineSettings, TrainSettings
 from dcfast.engine.plan import Plan
@@ -43,10 +45,11 @@ def choose_speed(plan: Plan, world: World) -> Speed:
     if world.device.type == "cuda":
         # Tuning costs time for each new shape, and a detector's shapes never repeat.
         torch.backends.cudnn.benchmark = plan.static_shapes
-    not_compiled = _reason(
-        plan.engine.compile, _compiling_loses(plan, world) or _no_compiler(world), plan
-    )
-    not_graphed = _reason(plan.engine.cuda_graph, _no_graph(plan.train, world), plan)
+    if not plan.static_shapes:
+        return Speed(precision, compiled=False, graphed=False, summary=precision)
+    engine = plan.engine
+    not_compiled = _reason(engine.compile, _compiling_loses(plan, world) or _no_compiler(world))
+    not_graphed = _reason(engine.cuda_graph, _no_graph(plan.train, world))
     if plan.trace and not not_graphed:
         not_graphed = "a profile cannot see inside one"
     summary = [
@@ -57,10 +60,14 @@ def choose_speed(plan: Plan, world: World) -> Speed:
     return Speed(precision, not not_compiled, not not_graphed, ", ".join(summary))
 
 
-def _reason(asked: bool | None, obstacle: str | None, plan: Plan) -> str | None:
+def compile_networks(task: nn.Module) -> None:
+    # The compiler would otherwise take the backward pass to be under autocast too.
+    torch._functorch.config.backward_pass_autocast = "off"
+    task.compile(dynamic=False)
+
+
+def _reason(asked: bool | None, obstacle: str | None) -> str | None:
     """Why a setting is off, or None where it is on."""
-    if not plan.static_shapes:
-        return "this stage has no use for it"
     if asked is None:
         return obstacle
     return None if asked else "turned off"
@@ -75,7 +82,7 @@ def _no_compiler(world: World) -> str | None:
 
 def _compiling_loses(plan: Plan, world: World) -> str | None:
     if world.device.type != "cuda":
-        return "on a CPU it seldom wins back its time"
+        return "it is no faster on a CPU"
     if world.size > 1 or plan.engine.zero_stage == 3 or plan.train.activation_checkpointing:
         return "collectives or recomputed blocks would cut the networks into pieces"
     if plan.total_steps < FEWEST_STEPS_TO_COMPILE:

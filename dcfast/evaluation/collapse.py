@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dcfast.models.rank import effective_rank
+
 # More rows add little to these estimates, and the spectrum's cost grows with their cube.
 MOST_ROWS = 512
 # A column is dead when it varies by less than this share of the features' typical size.
@@ -21,11 +23,9 @@ FEWEST_TO_JUDGE = 8
 def collapse_signs(features: Tensor) -> dict[str, float]:
     rows = features[:: -(-len(features) // MOST_ROWS)].detach().cpu().double()
     alive = rows.std(0, correction=0) > DEAD_VARIATION * rows.square().mean().sqrt()
-    # Rounding errors in dead columns would pass for a full spectrum.
-    spectrum = torch.linalg.svdvals((rows - rows.mean(0))[:, alive])
-    entropy = torch.special.entr(spectrum / spectrum.sum()).sum()
     return {
-        "effective_rank": float(entropy.exp()) if alive.any() else 0.0,
+        # Rounding errors in dead columns would pass for a full spectrum.
+        "effective_rank": effective_rank((rows - rows.mean(0))[:, alive]),
         "dead_columns": int((~alive).sum()),
         "spread": float(F.normalize(rows).var(0, correction=0).sum().sqrt()),
     }

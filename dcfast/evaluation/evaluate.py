@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dcfast.artifacts.claim import exclusive
+from dcfast.artifacts.digest import digest
 from dcfast.config import Config
 from dcfast.config.loading import changed
 from dcfast.data import open_data
@@ -19,7 +20,7 @@ from dcfast.evaluation.finetune import evaluate_finetune
 from dcfast.evaluation.knn import evaluate_knn
 from dcfast.evaluation.labelled import Labelled, open_labelled
 from dcfast.evaluation.linear import evaluate_linear
-from dcfast.evaluation.results import digest, save_result, scores_in_words
+from dcfast.evaluation.results import save_result, scores_in_words
 from dcfast.evaluation.session import Paused, Session
 from dcfast.evaluation.settings import check_flags, deciding_settings, evaluation_config
 from dcfast.evaluation.subject import Subject, open_subject

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dcfast.artifacts.digest import digest
 from dcfast.config import Config
 from dcfast.data import hold_out
 from dcfast.errors import UserError
-from dcfast.evaluation.results import digest
 from dcfast_loaders import Dataset, Split
 
 

@@ -1,7 +1,5 @@
 """The results of evaluations. The newest is `TASK.json`, and it never replaces a different one."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 
 from dcfast.artifacts.atomic import write_bytes, write_json
+from dcfast.artifacts.digest import digest
 from dcfast.artifacts.run_folder import read_json
 from dcfast.artifacts.stamp import DamagedFile, check_stamp, stamp
 
@@ -31,16 +29,6 @@ SCORES = {
     "mask_ap50": "mask AP50",
     "mask_ap75": "mask AP75",
 }
-
-
-def digest(*parts: Any) -> str:
-    """A short name for arrays, bytes and JSON values."""
-    hashed = hashlib.blake2b(digest_size=6)
-    for part in parts:
-        if isinstance(part, np.ndarray):
-            part = part.tobytes()
-        hashed.update(part if isinstance(part, bytes) else json.dumps(part).encode())
-    return hashed.hexdigest()
 
 
 def scores_in_words(result: Mapping[str, Any]) -> str:

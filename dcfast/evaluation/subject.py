@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from dcfast.artifacts.digest import digest
 from dcfast.artifacts.encoder_file import open_encoder
 from dcfast.artifacts.run_folder import RunFolder
 from dcfast.errors import UserError
-from dcfast.evaluation.results import digest
 from dcfast.export.onnx_file import load_onnx
 from dcfast.models.spec import EncoderSpec
 
@@ -42,6 +42,11 @@ def open_subject(source: str, *, image_size: int | None = None) -> Subject:
             raise UserError(f"{path} takes only images of {spec.image_size} pixels.")
         return Subject(source, graph, spec, digest(path.read_bytes()), beside)
     stored = open_encoder(path)
+    if image_size not in (None, stored.spec.image_size) and _takes_one_size(stored.network):
+        raise UserError(
+            f"{source} takes only images of {stored.spec.image_size} pixels, "
+            "so data.image_size cannot be changed."
+        )
     results, run = (beside, None) if path.is_file() else (path / "eval", RunFolder(path))
     return Subject(source, stored.network, stored.spec, _digest(stored.network), results, run)
 
@@ -80,6 +85,11 @@ def _from_timm(source: str, image_size: int | None) -> Subject:
     )
     results = Path("runs", f"timm-{name}", "eval")
     return Subject(source, network.eval(), spec, _digest(network), results)
+
+
+def _takes_one_size(network: nn.Module) -> bool:
+    fixed = getattr(network, "pretrained_cfg", {}).get("fixed_input_size", False)
+    return fixed and not getattr(network, "dynamic_img_size", False)
 
 
 def _digest(network: nn.Module) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dcfast.artifacts.atomic import prepare_output
-from dcfast.artifacts.encoder_file import StoredEncoder, open_encoder
+from dcfast.artifacts.encoder_file import StoredEncoder, encoder_record, open_encoder
 from dcfast.artifacts.run_folder import RunFolder
 from dcfast.artifacts.tensor_file import save_tensors
 from dcfast.errors import UserError
@@ -48,12 +48,7 @@ def export_encoder(run: Path, name: str, out: Path, *, force: bool) -> None:
     prepare_output(out, force=force)
     if out.suffix != form.suffix:
         log.warning("Loaders go by a file's name, and will expect it to end in %s.", form.suffix)
-    record: dict[str, Any] = {
-        "format": name,
-        "spec": spec.model_dump(),
-        "step": encoder.step,
-        "total_steps": encoder.total_steps,
-    }
+    record = {"format": name, **encoder_record(spec, encoder.step, encoder.total_steps)}
     if from_timm:
         from dcfast.models.timm_backbone import timm_arguments
 

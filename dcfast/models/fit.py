@@ -5,6 +5,7 @@ import torch
 from dcfast.config import Config
 from dcfast.errors import UserError
 from dcfast.models.backbone import Tap
+from dcfast.models.recompute import recompute_blocks
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
 
@@ -23,6 +24,8 @@ def check_encoder(config: Config) -> None:
         encoder = spec.build().eval()
         for size in sizes:
             encoder(torch.zeros(1, 3, size, size))
+        if config.train.activation_checkpointing:
+            recompute_blocks(spec.build())
         if config.coloring.weight:
             blank = torch.zeros(1, 3, spec.image_size, spec.image_size)
             layer = encoder.find_tap(config.coloring.tap)

@@ -5,6 +5,7 @@ from functools import partial
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from dcfast.errors import UserError
 from dcfast.models.backbone import Backbone
 from dcfast.models.resnet import BLOCKS
 from dcfast.models.small import ConvBlock
@@ -19,4 +20,10 @@ def recompute_blocks(network: nn.Module) -> None:
         elif isinstance(block, Backbone) and callable(
             timm_switch := getattr(block, "set_grad_checkpointing", None)
         ):
-            timm_switch()
+            try:
+                timm_switch()
+            except AssertionError:
+                raise UserError(
+                    f"timm cannot recompute a {type(block).__name__}'s blocks. Use "
+                    "train.micro_batch_size in place of train.activation_checkpointing."
+                ) from None

@@ -12,7 +12,7 @@ import jinja2
 import torch
 
 from dcfast.artifacts.atomic import prepare_output, write_bytes
-from dcfast.config.keys import flatten
+from dcfast.config.keys import FIELDS, flatten
 from dcfast.reports.plots import COLOURS, draw_curves
 from dcfast.reports.survey import Survey, add_pictures, read_run
 from dcfast.runtime.world import World
@@ -45,7 +45,9 @@ def write_report(
 
 def differing_settings(surveys: Sequence[Survey]) -> dict[str, list[Any]]:
     settings = [flatten(survey.config) for survey in surveys]
-    table = {key: [each[key] for each in settings] for key in settings[0] if key != "run.dir"}
+    # A method's own keys are absent from the settings of another.
+    keys = [key for key in FIELDS if key != "run.dir"]
+    table = {key: [each.get(key) for each in settings] for key in keys}
     return {key: row for key, row in table.items() if any(value != row[0] for value in row)}
 
 

@@ -2,46 +2,35 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import product
 
 from dcfast.artifacts.atomic import write_bytes
 from dcfast.artifacts.claim import exclusive
+from dcfast.artifacts.digest import digest
 from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config, to_toml
 from dcfast.config.keys import flatten, shapes_target
 from dcfast.config.loading import changed
-from dcfast.data import require_root
+from dcfast.config.schema import DataSettings
+from dcfast.data import open_data
 from dcfast.errors import UserError
-from dcfast.evaluation.results import digest
 from dcfast.models.fit import check_encoder
 from dcfast.runtime.console import console
 from dcfast.study.design import Study
 from dcfast.study.jobs import Job, run_jobs
-from dcfast.study.outcomes import Outcome, read_outcome
+from dcfast.study.outcomes import SCORING_KEYS, Outcome, PlannedRun, read_outcome
 from dcfast.study.tables import write_tables
 
 log = logging.getLogger(__name__)
-
-# These may change when a run resumes, but only by moving the same images.
-CHOOSE_THE_IMAGES = ("data.classes", "data.hold_out")
 
 
 def conduct(study: Study, *, jobs: int = 1, ranks: int = 1) -> None:
     if jobs > 1 and ranks > 1:
         raise UserError("Use --jobs for several runs at once or --ranks for larger ones, not both.")
-    for cell in study.cells:
-        config = cell.runs[study.seeds[0]]
-        require_root(config)
-        check_encoder(config)
-    targets: dict[str, Config] = {}
-    # Seed by seed, so that a study that is stopped early has whole pairs to show.
-    runs = {
-        f"{cell.label}, seed {seed}": _with_shared_target(study, cell.runs[seed], targets)
-        for seed in study.seeds
-        for cell in study.cells
-    }
+    runs, targets = _plan(study)
     with exclusive(study.folder):
-        outcomes = {name: read_outcome(config, study.evaluations) for name, config in runs.items()}
-        missing = {name: runs[name] for name, outcome in outcomes.items() if outcome is None}
+        outcomes = {name: read_outcome(run, study.evaluations) for name, run in runs.items()}
+        missing = {name: runs[name].config for name, outcome in outcomes.items() if outcome is None}
         log.info("%d runs, of which %d are left to do.", len(runs), len(missing))
         wanted = {config.coloring.target for config in missing.values()}
         building = [
@@ -65,15 +54,26 @@ def conduct(study: Study, *, jobs: int = 1, ranks: int = 1) -> None:
         )
 
 
-def _with_shared_target(study: Study, config: Config, targets: dict[str, Config]) -> Config:
-    """Point the run at the one target that serves all runs like it, which is added to `targets`."""
-    if not config.coloring.weight or config.coloring.target:
-        return config
-    settings = flatten(config).items()
-    key = digest({k: v for k, v in settings if shapes_target(k) or k in CHOOSE_THE_IMAGES})
-    folder = RunFolder(study.folder / ".targets" / key)
-    targets.setdefault(key, changed(config, {"run.dir": str(folder.path)}))
-    return changed(config, {"coloring.target": str(folder.target)})
+def _plan(study: Study) -> tuple[dict[str, PlannedRun], dict[str, Config]]:
+    """Every run by name, each pointed at the one target that serves all runs like it."""
+    images: dict[DataSettings, str] = {}
+    for cell in study.cells:
+        config = cell.runs[study.seeds[0]]
+        check_encoder(config)
+        if config.data not in images:
+            images[config.data] = open_data(config).train.fingerprint
+    runs, targets = {}, {}
+    # Seed by seed, so that a study that is stopped early has whole pairs to show.
+    for seed, cell in product(study.seeds, study.cells):
+        config = cell.runs[seed]
+        if config.coloring.weight and not config.coloring.target:
+            shaping = {key: value for key, value in flatten(config).items() if shapes_target(key)}
+            key = digest(images[config.data], shaping)
+            folder = RunFolder(study.folder / ".targets" / key)
+            targets[key] = changed(config, {"run.dir": str(folder.path)})
+            config = changed(config, {"coloring.target": str(folder.target)})
+        runs[f"{cell.label}, seed {seed}"] = PlannedRun(config, images[config.data])
+    return runs, targets
 
 
 def _job(name: str, config: Config, command: str, evaluations: Sequence[str]) -> Job:
@@ -81,7 +81,10 @@ def _job(name: str, config: Config, command: str, evaluations: Sequence[str]) ->
     folder.parent.mkdir(parents=True, exist_ok=True)
     settings = folder.with_suffix(".toml")
     write_bytes(settings, to_toml(config).encode())
-    scoring = [["eval", task, str(folder)] for task in evaluations]
+    # A finished run keeps the settings that it had, so today's are handed to its evaluations.
+    chosen = config.eval.model_dump(include=set(SCORING_KEYS), exclude_none=True)
+    flags = [f"--eval.{key}={value}" for key, value in chosen.items()]
+    scoring = [["eval", task, str(folder), *flags] for task in evaluations]
     return Job(name, [[command, "--cfg", str(settings)], *scoring], folder.with_suffix(".log"))
 
 

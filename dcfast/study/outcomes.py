@@ -2,33 +2,45 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from scipy import stats
 
+from dcfast.artifacts.claim import differences
 from dcfast.artifacts.metrics import read_metrics, seconds_spent
 from dcfast.artifacts.run_folder import RunFolder, read_json
 from dcfast.config import Config
-from dcfast.config.keys import flatten, is_free
 from dcfast.errors import UserError
+from dcfast.targets.stage import given_target
 
 Outcome = dict[str, float]
 """A run's figures by name. One that it lacks, such as kNN without labels, is left out."""
 
 
-def read_outcome(config: Config, evaluations: Sequence[str]) -> Outcome | None:
-    """None unless the run's folder holds this very run, finished and scored."""
-    folder = RunFolder(config.run.dir)
-    scores = {task: folder.path / "eval" / f"{task}.json" for task in evaluations}
+SCORING_KEYS = ("protocol", "label_fraction", "steps")
+
+
+class PlannedRun(NamedTuple):
+    config: Config
+    data_fingerprint: str
+
+
+def read_outcome(run: PlannedRun, evaluations: Sequence[str]) -> Outcome | None:
+    """None unless the run's folder holds this very run, finished and scored as it asks."""
+    config, folder = run.config, RunFolder(run.config.run.dir)
     try:
-        if not folder.is_finished() or _identity(folder.read_config()) != _identity(config):
+        if not folder.is_finished() or differences(folder, config, run.data_fingerprint):
             return None
+        given_target(config, folder)  # Raises if the run had another.
         summary = read_json(folder.summary)
+        results = {task: read_json(folder.path / "eval" / f"{task}.json") for task in evaluations}
+        if not all(_is_as_asked(result, config) for result in results.values()):
+            return None
         figures = {
             "knn": summary["knn_top1"],
-            **{task: read_json(path)["top1"] for task, path in scores.items()},
+            **{task: result["top1"] for task, result in results.items()},
             "untrained": summary["knn_top1_untrained"],
-            "rank": read_metrics(folder.metrics)[-1].get("effective_rank"),
+            "rank": [{}, *read_metrics(folder.metrics)][-1].get("effective_rank"),
             "minutes": (seconds_spent(folder.metrics) + _target_seconds(config)) / 60,
         }
     except (UserError, FileNotFoundError):  # Running it again names the fault, or mends it.
@@ -36,8 +48,11 @@ def read_outcome(config: Config, evaluations: Sequence[str]) -> Outcome | None:
     return {name: value for name, value in figures.items() if value is not None}
 
 
-def _identity(config: Config) -> dict[str, object]:
-    return {k: v for k, v in flatten(config).items() if k == "data.hold_out" or not is_free(k)}
+def _is_as_asked(result: Mapping[str, Any], config: Config) -> bool:
+    """The user may since have scored the run on other images, or in another way."""
+    asked = {f"eval.{key}": getattr(config.eval, key) for key in SCORING_KEYS}
+    same = all(result["settings"].get(key, value) == value for key, value in asked.items())
+    return same and not result["transfer"]
 
 
 def _target_seconds(config: Config) -> float:

@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from dcfast.models.rank import effective_rank
 from dcfast_kernels import ColoringTarget
 
 log = logging.getLogger(__name__)
@@ -15,16 +15,6 @@ log = logging.getLogger(__name__)
 NOISE_MARGIN = 5.0
 # With no image count to go by, only a matrix that is as good as zero is called empty.
 ASSUMED_IMAGES = 10**7
-
-
-def effective_rank(matrix: Tensor) -> float:
-    """exp of the entropy of the normalised singular values (Roy and Vetterli, 2007)."""
-    # The Gram matrix's eigenvalues take a third of the time of an SVD.
-    wide = matrix.double()
-    spectrum = torch.linalg.eigvalsh(wide.T @ wide).clamp(min=0).sqrt()
-    if not spectrum.any():
-        return 0.0
-    return float(torch.special.entr(spectrum / spectrum.sum()).sum().exp())
 
 
 def describe(target: ColoringTarget, images: int | None, *, auto: bool) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dcfast.artifacts.digest import digest
 from dcfast.errors import UserError
-from dcfast.evaluation.results import digest
 from dcfast_loaders import Split
 from dcfast_loaders.errors import BadImageError
 from dcfast_loaders.stores import FileStore, Names

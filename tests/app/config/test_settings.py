@@ -145,3 +145,16 @@ def test_the_settings_page_is_current():
 )
 def test_the_loss_scale_follows_the_loss_unless_it_is_given(recipe, words, scale):
     assert load_config(recipe, words.split()).optimizer.loss_scale == scale
+
+
+def test_a_flag_finds_a_bundled_class_list_and_a_tap_by_number():
+    config = load_config("r18_in1k", ["--data.classes=imagenet100.txt", "--coloring.tap=10"])
+    assert (config.data.classes, config.coloring.tap) == (load_config("r18_in100").data.classes, 10)
+
+
+@pytest.mark.parametrize(("stored", "kept"), [("0.002", False), ("0", True)])
+def test_another_method_brings_its_own_coloring_weight_unless_it_is_off(tmp_path, stored, kept):
+    path = tmp_path / "mine.toml"
+    path.write_text(to_toml(load_config("small_cpu", ["--coloring.weight", stored])))
+    own = load_config("small_cpu", ["--method.name=byol"]).coloring.weight
+    assert load_config(str(path), ["--method.name=byol"]).coloring.weight == (0 if kept else own)

@@ -20,7 +20,16 @@ from dcfast.methods import METHODS
 from dcfast.pretrain_task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
-from support.runs import endless_plan, flags, largest_gap, last_checkpoint, tiny_config, train_tiny
+from support.ranks import run_ranks
+from support.runs import (
+    endless_plan,
+    flags,
+    largest_gap,
+    last_checkpoint,
+    run_jobs,
+    tiny_config,
+    train_tiny,
+)
 from support.toy import ToyBatches, ToyTask, toy_plan
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -69,11 +78,22 @@ def test_a_speed_setting_gives_the_plain_losses_and_resumes(images, base, tmp_pa
         assert largest_gap(whole, parts) == 0
 
 
+@pytest.mark.parametrize("name", ["barlow", pytest.param("dino", marks=pytest.mark.long)])
+def test_compiling_gives_the_same_losses_under_zero(images, base, tmp_path, name):
+    settings = base | {"method.name": name, "optimizer.lr": 0.03, "run.stop_after_steps": 3}
+    settings |= {"method.hidden_width": 24, "engine.zero_stage": 2}
+    jobs = [(tmp_path / str(on), settings | {"engine.compile": on}) for on in (False, True)]
+    run_ranks(run_jobs, 1, images, jobs, False)
+    assert losses(tmp_path / "True") == pytest.approx(losses(tmp_path / "False"), rel=1e-3)
+
+
 @needs_gpu
+@pytest.mark.parametrize("optimizer", ["adamw", "lars"])
 @pytest.mark.parametrize("name", METHODS)
-def test_every_method_runs_in_a_cuda_graph(images, base, tmp_path, name):
+def test_every_method_runs_in_a_cuda_graph(images, base, tmp_path, name, optimizer):
     settings = base | {"method.name": name, "method.width": 8, "train.start_size": 16}
-    settings |= {"train.epochs": 8, "optimizer.name": "adamw", "optimizer.lr": 1e-4}
+    settings |= {"train.epochs": 8, "optimizer.name": optimizer, "optimizer.lr": 1e-4}
+    settings |= {"train.precision": "bf16"}
     for folder, graphed in [("plain", False), ("graph", True)]:
         train_tiny(images, tmp_path / folder, settings | {"engine.cuda_graph": graphed})
     assert losses(tmp_path / "graph") == pytest.approx(

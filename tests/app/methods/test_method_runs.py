@@ -119,12 +119,12 @@ def test_wmse_fits_its_width_to_a_small_batch_unless_it_is_given(images, tmp_pat
     assert "twice as many samples" in outcome.err
 
 
-def test_a_transformer_builds_its_target_trains_and_is_reported(images, tmp_path):
+def test_a_transformer_builds_its_target_trains_and_is_reported(images, finished_run, tmp_path):
     run = tmp_path / "run"
     assert train_tiny(images, run, small("dino") | TRANSFORMER).code == 0
     assert json.loads((run / "summary.json").read_text())["knn_top1"] > 50
     assert all(row["coloring"] > 0 for row in read_metrics(run / "metrics.jsonl"))
-    assert dcfast("report", run, "--out", tmp_path / "report.html").code == 0
+    assert dcfast("report", finished_run, run, "--out", tmp_path / "report.html").code == 0
 
 
 def test_twins_train_an_encoder_each(runs):

@@ -4,10 +4,13 @@ import json
 import pytest
 from scipy import stats
 
+from dcfast.config.loading import changed, parse_flags
 from dcfast.config.recipes import bundled_studies
 from dcfast.models.fit import check_encoder
 from dcfast.study.design import load_study
+from dcfast.study.outcomes import PlannedRun, read_outcome
 from dcfast.study.tables import write_tables
+from dcfast_loaders import open_dataset
 from support.runs import TINY, dcfast, flags, snapshot
 
 
@@ -119,3 +122,17 @@ def test_a_study_shares_targets_survives_a_failed_run_and_resumes(images, tmp_pa
     write(tmp_path, text.replace("[arms.diverges]\n        coloring.weight = 1e38", ""))
     assert dcfast(*command).code == 0
     assert snapshot(folder / "colored") == before
+
+
+def test_other_images_or_another_protocol_never_reuse_a_score(images, tmp_path):
+    file = write(tmp_path, 'recipe = "small_cpu"\nseeds = [1]\nevaluations = ["linear"]')
+    settings = TINY | {"coloring.weight": 0, "eval.steps": 5, "run.dir": tmp_path / "study"}
+    assert dcfast("study", file, *flags(settings), "--data.root", images).code == 0
+    assert "| linear | gain |" in (tmp_path / "study" / "table.md").read_text()
+
+    (config,) = load_study(str(file), parse_flags(flags(settings))).cells[0].runs.values()
+    own = open_dataset(images).train.fingerprint
+    assert "linear" in read_outcome(PlannedRun(config, own), ["linear"])
+    assert read_outcome(PlannedRun(config, "other images"), ["linear"]) is None
+    paper = changed(config, {"eval.protocol": "paper"})
+    assert read_outcome(PlannedRun(paper, own), ["linear"]) is None

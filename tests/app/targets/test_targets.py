@@ -6,9 +6,10 @@ import torch
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.data import open_data, training_loader
+from dcfast.models.rank import effective_rank
 from dcfast.runtime.world import World
 from dcfast.targets.build import correlate
-from dcfast.targets.statistics import describe, effective_rank
+from dcfast.targets.statistics import describe
 from dcfast.targets.task import VaeTask
 from dcfast_kernels import ColoringTarget, reference
 from support.runs import dcfast, snapshot, tiny_config, tiny_flags, train_tiny, write_images
