@@ -49,6 +49,8 @@ def cosine_filters() -> Tensor:
     """
     waves = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
     basis = torch.einsum("ai,bj,ck->abcijk", waves, waves, waves)
+    # A flat pattern's variance would pass 20, where torch's fp32 BatchNorm is off by over 1e-4.
+    basis[:, 0, 0] /= 4
     colours = basis[1:, [0, 0, 1], [0, 1, 0]]
     diagonal = (basis[0, 0, 1] + basis[0, 1, 0]) / 2**0.5
     filters = torch.cat([basis[0].flatten(0, 1), colours.flatten(0, 1), diagonal[None]])

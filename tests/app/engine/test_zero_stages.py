@@ -120,7 +120,7 @@ def check_the_recipe(images, folder, width, optimizer, layouts):
     recipe = load_config("small_cpu").train
     settings = optimizer | FIVE_STEPS | {f"train.{key}": value for key, value in recipe if value}
     settings |= {"method.width": width, "coloring.width": width}
-    settings |= {"coloring.target": folder / "E.safetensors"}
+    settings |= {"coloring.target": folder / "E.safetensors", "data.loader": "folder"}
     run_jobs(images, [(folder / "alone", settings)], smooth=False)
     for ranks, stages in layouts.items():
         jobs = [(folder / f"{ranks}-{s}", settings | {"engine.zero_stage": s}) for s in stages]
