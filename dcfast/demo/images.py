@@ -11,9 +11,9 @@ from dcfast.runtime.console import track
 from dcfast_loaders import Dataset, Split, plain_batches
 
 SIZE = 32
-DIGIT_SIZE = 20
+DIGIT_SIZE = 26
 COPIES_OF_A_DIGIT = 2
-MAX_TURN_DEGREES, MAX_SHIFT_PIXELS = 20, 6
+MAX_TURN_DEGREES, MAX_SHIFT_PIXELS = 12, 4
 # So that a folder of any size gives a demo of the same length.
 MAX_TRAINING_IMAGES, MAX_VALIDATION_IMAGES = 6000, 2000
 BATCH = 64
@@ -36,7 +36,9 @@ def digit_pictures() -> Iterator[Picture]:
             turn = random.uniform(-MAX_TURN_DEGREES, MAX_TURN_DEGREES)
             across, down = random.uniform(-MAX_SHIFT_PIXELS, MAX_SHIFT_PIXELS, 2)
             moved = canvas.rotate(turn, Image.Resampling.BILINEAR, translate=(across, down))
-            paper, ink = (tuple(random.randint(low, low + 100, 3).tolist()) for low in (0, 156))
+            # An untrained encoder sees little but the hue, which the views teach it to ignore.
+            hue = random.randint(360)
+            paper, ink = f"hsv({hue}, 100%, 60%)", f"hsv({hue}, 50%, 100%)"
             tinted = ImageOps.colorize(moved, paper, ink)
             yield Path(split, str(label), f"{number}-{copy}.png"), tinted
 

@@ -22,7 +22,12 @@ BATCH_SIZE = 128
 FEWEST_IMAGES = 8
 TARGET_SHARE = 0.15
 # A mirrored digit is another shape, half a digit is no digit, and its colours mean nothing.
-DIGIT_VIEWS = {"views.flip": 0.0, "views.crop_scale": [0.5, 1.0], "views.gray": 0.8}
+DIGIT_VIEWS = {
+    "views.flip": 0.0,
+    "views.crop_scale": [0.4, 1.0],
+    "views.jitter": 1.0,
+    "views.hue": 0.5,
+}
 
 
 def run_demo(data: Path | None, out: Path | None, steps: int, world: World) -> None:
