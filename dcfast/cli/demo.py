@@ -11,7 +11,7 @@ def demo(
     out: Annotated[
         Path | None, typer.Option(help="The run folder. Unset, one under `runs/`.")
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Roughly how many steps to train.")] = 600,
+    steps: Annotated[int, typer.Option(min=1, help="Roughly how many steps to train.")] = 400,
 ) -> None:
     """Train a small encoder in a few minutes, score it, and draw C, E and W."""
     from dcfast.demo.run import run_demo
