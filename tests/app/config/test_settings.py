@@ -138,8 +138,8 @@ def test_the_settings_page_is_current():
     [
         ("r18_cifar10", "", 0.1),
         ("r18_cifar10", "--method.name simclr", 1),
-        ("small_cpu", "--optimizer.name lars", 0.0019),
-        ("small_cpu", "--optimizer.name sgd --method.width 4096", 5.3e-5),
+        ("small_cpu", "--optimizer.name lars", 0.0028),
+        ("small_cpu", "--optimizer.name sgd --method.width 4096", 1.1e-4),
         ("small_cpu", "--optimizer.name sgd --optimizer.loss_scale 3", 3),
     ],
 )

@@ -82,7 +82,10 @@ def probed(images, tmp_path_factory):
 
 
 def logged(folder):
-    return [row | {"images_per_second": 0} for row in read_metrics(folder / "metrics.jsonl")]
+    return [
+        row | {"images_per_second": 0, "seconds": 0}
+        for row in read_metrics(folder / "metrics.jsonl")
+    ]
 
 
 def test_probes_share_the_logs_rows(probed):

@@ -56,7 +56,7 @@ def agree(method, outputs, peer):
 @pytest.mark.parametrize(
     ("name", "peer"),
     [
-        ("barlow", lightly.BarlowTwinsLoss(0.05)),
+        ("barlow", lightly.BarlowTwinsLoss(load_config("small_cpu").method.alpha)),
         ("vicreg", lightly.VICRegLoss()),
         ("simclr", lightly.NTXentLoss(0.2)),
     ],
