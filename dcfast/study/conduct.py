@@ -72,7 +72,7 @@ def _plan(study: Study) -> tuple[dict[str, PlannedRun], dict[str, Config]]:
             folder = RunFolder(study.folder / ".targets" / key)
             targets[key] = changed(config, {"run.dir": str(folder.path)})
             config = changed(config, {"coloring.target": str(folder.target)})
-        runs[f"{cell.label}, seed {seed}"] = PlannedRun(config, images[config.data])
+        runs[cell.run_name(seed)] = PlannedRun(config, images[config.data])
     return runs, targets
 
 
@@ -97,6 +97,6 @@ def _announce(job: Job, fault: str | None) -> None:
 
 def _by_cell(study: Study, outcomes: dict[str, Outcome | None]) -> dict[str, dict[int, Outcome]]:
     return {
-        cell.label: {s: o for s in study.seeds if (o := outcomes[f"{cell.label}, seed {s}"])}
+        cell.label: {s: o for s in study.seeds if (o := outcomes[cell.run_name(s)])}
         for cell in study.cells
     }

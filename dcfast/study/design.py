@@ -43,6 +43,9 @@ class Cell:
     """The label of the row that this one is compared with, seed by seed."""
     runs: dict[int, Config]
 
+    def run_name(self, seed: int) -> str:
+        return f"{self.label}, seed {seed}"
+
 
 @dataclass(frozen=True)
 class Study:
