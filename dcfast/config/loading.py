@@ -14,7 +14,6 @@ from dcfast.config.keys import FIELDS, SECTIONS, require_known
 from dcfast.config.methods import COLORING_WEIGHTS, METHOD_DEFAULTS
 from dcfast.config.recipes import find_class_list, find_recipe
 from dcfast.config.schema import Config
-from dcfast.config.section import NamedSection
 from dcfast.errors import UserError, nearest
 
 MAX_RECIPE_BYTES = 1 << 20
@@ -80,15 +79,7 @@ def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
 
 def build_config(tables: Tables, overrides: Mapping[str, Any]) -> Config:
     merged = {section: dict(tables.get(section, {})) for section in SECTIONS}
-    for section, model in SECTIONS.items():
-        if issubclass(model, NamedSection):
-            current = merged[section].get("name", model.model_fields["name"].default)
-            if overrides.get(f"{section}.name", current) != current:
-                # One optimiser's rate, or one method's head, would be a trap for another.
-                merged[section] = {}
-                merged["optimizer"].pop("loss_scale", None)
-                if section == "method" and merged["coloring"].get("weight"):
-                    del merged["coloring"]["weight"]
+    _forget_what_is_switched(merged, overrides)
     for key, value in overrides.items():
         section, name = key.split(".")
         merged[section][name] = value
@@ -111,6 +102,22 @@ def changed(config: Config, values: Mapping[str, Any]) -> Config:
 
 def to_toml(config: Config) -> str:
     return tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
+
+
+def _forget_what_is_switched(merged: Tables, overrides: Mapping[str, Any]) -> None:
+    """One optimiser's rate, or one method's head and λ, would be a trap for another."""
+
+    def is_switched(section: str) -> bool:
+        current = merged[section].get("name", FIELDS[f"{section}.name"].default)
+        return bool(overrides.get(f"{section}.name", current) != current)
+
+    if is_switched("optimizer"):
+        merged["optimizer"] = {}
+    if is_switched("method"):
+        merged["method"] = {}
+        merged["optimizer"].pop("loss_scale", None)
+        if merged["coloring"].get("weight"):
+            del merged["coloring"]["weight"]
 
 
 def _bring_method_defaults(merged: Tables) -> None:
