@@ -24,8 +24,6 @@ def check_encoder(config: Config) -> None:
         encoder = spec.build().eval()
         for size in sizes:
             encoder(torch.zeros(1, 3, size, size))
-        if config.train.activation_checkpointing:
-            recompute_blocks(spec.build())
         if config.coloring.weight:
             blank = torch.zeros(1, 3, spec.image_size, spec.image_size)
             layer = encoder.find_tap(config.coloring.tap)
@@ -34,6 +32,8 @@ def check_encoder(config: Config) -> None:
             encoder(blank)
             if not cut.shape[1] == tap.take().shape[1] == layer.channels:
                 raise ValueError(f"its stage {layer.name} cannot be tapped")
+        if config.train.activation_checkpointing:
+            recompute_blocks(encoder)
     # Each family of timm's models has its own way to refuse a size or an argument.
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
