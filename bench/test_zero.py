@@ -10,7 +10,7 @@ import torch
 
 from dcfast.config import load_config
 from dcfast.engine.learner import Learner
-from dcfast.pretrain_task import PretrainTask
+from dcfast.pretraining.task import PretrainTask
 from dcfast_kernels import ColoringTarget
 from support.ranks import run_ranks
 from support.runs import endless_plan, flags, this_world

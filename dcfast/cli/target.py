@@ -11,7 +11,7 @@ def target(context: typer.Context, cfg: Recipe) -> None:
     """
     config = load_config(cfg, context.args)
 
-    from dcfast.pretrain import make_target
+    from dcfast.pretraining.run import make_target
     from dcfast.runtime.launch import join_world
 
     engine = config.engine

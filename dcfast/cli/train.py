@@ -12,7 +12,7 @@ def train(context: typer.Context, cfg: Recipe) -> None:
     """
     config = load_config(cfg, context.args)
 
-    from dcfast.pretrain import pretrain
+    from dcfast.pretraining.run import pretrain
     from dcfast.runtime.launch import join_world
 
     engine = config.engine

@@ -10,7 +10,7 @@ from dcfast.config import build_config, read_toml
 from dcfast.config.recipes import bundled_recipes
 from dcfast.demo.images import digit_pictures, thumbnails, write_pictures
 from dcfast.errors import UserError
-from dcfast.pretrain import pretrain
+from dcfast.pretraining.run import pretrain
 from dcfast.reports.correlations import run_correlations
 from dcfast.reports.matrices import draw_matrices
 from dcfast.runtime.world import World

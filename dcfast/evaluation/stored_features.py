@@ -9,9 +9,9 @@ import numpy as np
 from dcfast.artifacts.stamp import DamagedFile
 from dcfast.artifacts.tensor_file import load_tensors, save_tensors
 from dcfast.errors import UserError
-from dcfast.evaluation.collapse import collapse_signs, collapse_warning
 from dcfast.evaluation.features import Features, feature_batches, no_features
 from dcfast.evaluation.session import Session
+from dcfast.pretraining.collapse import collapse_signs, collapse_warning
 from dcfast_loaders import Split
 
 log = logging.getLogger(__name__)

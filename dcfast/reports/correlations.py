@@ -9,7 +9,7 @@ from dcfast.artifacts.run_folder import RunFolder
 from dcfast.data import open_data, training_loader
 from dcfast.engine.learner import under
 from dcfast.errors import UserError
-from dcfast.pretrain_task import PretrainTask
+from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast.targets.stage import load_target
 from dcfast_kernels import CorrelationAccumulator

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from dcfast.cli import main
 from dcfast.config import load_config
 from dcfast.engine.plan import Plan
-from dcfast.pretrain import pretrain
+from dcfast.pretraining.run import pretrain
 from dcfast.runtime.world import World
 
 REPOSITORY = Path(__file__).parents[2]

@@ -17,7 +17,7 @@ from dcfast.engine.loop import train
 from dcfast.engine.profile import PARTS, time_by_part
 from dcfast.engine.step_result import StepResult
 from dcfast.methods import METHODS
-from dcfast.pretrain_task import PretrainTask
+from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
 from support.ranks import run_ranks

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dcfast.config import load_config
-from dcfast.pretrain import make_target
-from dcfast.pretrain_task import PretrainTask
+from dcfast.pretraining.run import make_target
+from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
 from support.ranks import run_ranks

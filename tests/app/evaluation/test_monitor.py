@@ -8,9 +8,9 @@ from sklearn.preprocessing import StandardScaler
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.evaluation.collapse import collapse_signs, collapse_warning
-from dcfast.evaluation.online import RIDGE, ridge_scores
-from dcfast.pretrain import pretrain
+from dcfast.pretraining.collapse import collapse_signs, collapse_warning
+from dcfast.pretraining.online import RIDGE, ridge_scores
+from dcfast.pretraining.run import pretrain
 from support.ranks import run_ranks
 from support.runs import largest_gap, last_checkpoint, this_world, tiny_config, train_tiny
 

@@ -17,12 +17,11 @@ from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.engine.speed import check_speed
 from dcfast.errors import UserError
-from dcfast.evaluation.knn import knn_top1
-from dcfast.evaluation.monitor import Monitor
-from dcfast.models.backbone import Backbone
 from dcfast.models.fit import check_encoder
 from dcfast.models.spec import EncoderSpec
-from dcfast.pretrain_task import PretrainTask
+from dcfast.pretraining.monitor import Monitor
+from dcfast.pretraining.scores import RunScores
+from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.kernels import require_kernels
 from dcfast.runtime.world import World
 from dcfast.targets.stage import given_target, provide_target
@@ -49,18 +48,6 @@ class Run:
         return provide_target(
             self.config, self.given_target, self.data.train, self.loader, self.folder, self.world
         )
-
-    def knn(self, encoder: Backbone, when: str) -> float | None:
-        if not self.config.eval.knn:
-            return None
-        score = knn_top1(
-            encoder, self.spec, self.data, self.world, workers=self.config.data.workers
-        )
-        if score is None:
-            log.info("kNN %s is skipped: the images are not in two classes or more.", when)
-        else:
-            log.info("kNN %s: %.2f%%", when, score)
-        return score
 
     def plan(self) -> Plan:
         config, steps = self.config, self.loader.steps_per_epoch
@@ -121,7 +108,8 @@ def pretrain(config: Config, world: World) -> dict[str, Any]:
         target = run.target() if config.coloring.weight else None
         statistics = report(target) if target and world.is_main else None
         task = PretrainTask(config, target, world)
-        untrained = _untrained_knn(run, task.encoder)
+        scores = RunScores(config, run.spec, run.data, run.folder, world)
+        before = scores.before_training(task.encoder)
 
         plan = run.plan()
         monitor = Monitor(config, run.data, plan, world)
@@ -142,8 +130,8 @@ def pretrain(config: Config, world: World) -> dict[str, Any]:
             "finished": learner.step == plan.total_steps,
             "step": learner.step,
             "total_steps": plan.total_steps,
-            "knn_top1": run.knn(run.spec.restore(weights), "after training"),
-            "knn_top1_untrained": untrained,
+            **scores.after_training(run.spec.restore(weights)),
+            **before,
             "world_size": learner.backend.world_size,
             "zero_stage": learner.backend.zero_stage,
             "target": statistics,
@@ -154,17 +142,6 @@ def pretrain(config: Config, world: World) -> dict[str, Any]:
         state = "Finished" if summary["finished"] else f"Stopped after step {learner.step}"
         log.info("%s. The encoder is %s.", state, run.folder.encoder)
         return summary
-
-
-def _untrained_knn(run: Run, encoder: Backbone) -> float | None:
-    """Kept in the run's record, since on ImageNet it takes minutes that a resume can spare."""
-    record = run.folder.read_record()
-    run.world.barrier()
-    if record.get("knn_top1_untrained") is None:
-        record["knn_top1_untrained"] = run.knn(encoder, "before training")
-        if run.world.is_main:
-            write_json(run.folder.record, record)
-    return record["knn_top1_untrained"]
 
 
 def _report_time(folder: RunFolder) -> dict[str, float]:

@@ -8,9 +8,9 @@ from dcfast.config import Config
 from dcfast.engine.learner import Learner
 from dcfast.engine.plan import Plan
 from dcfast.engine.step_result import StepResult
-from dcfast.evaluation.collapse import MOST_ROWS, collapse_signs, collapse_warning
-from dcfast.evaluation.curves import Curves
-from dcfast.evaluation.online import OnlineProbes
+from dcfast.pretraining.collapse import MOST_ROWS, collapse_signs, collapse_warning
+from dcfast.pretraining.curves import Curves
+from dcfast.pretraining.online import OnlineProbes
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset
 
