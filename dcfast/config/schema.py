@@ -30,6 +30,12 @@ def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _on_unit_scale(statistics: tuple[float, float, float]) -> tuple[float, float, float]:
+    if not all(0 <= value <= 1 for value in statistics):
+        raise ValueError("pixels run from 0 to 1 here, so divide statistics of 0 to 255 by 255")
+    return statistics
+
+
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Sigma = Annotated[float, Field(gt=0, le=8)]
 
@@ -48,6 +54,9 @@ class RunSettings(Section):
 
 class DataSettings(Section):
     root: Location = setting(..., "The images: a folder, a list or packed data.", free=True)
+    unlabelled: tuple[Location, ...] = setting(
+        (), "Further folders or lists of images, which join pre-training alone.", free=True
+    )
     classes: OptionalLocation = setting(
         None, "A file that lists the classes to keep, or the name of a bundled list.", free=True
     )
@@ -63,8 +72,12 @@ class DataSettings(Section):
     )
     image_size: int = setting(224, "The side of a view, in pixels.", ge=SMALLEST_VIEW, le=2048)
     eval_crop: Fraction = setting(0.875, "The share of the short side that evaluation keeps.")
-    mean: tuple[float, float, float] = setting((0.485, 0.456, 0.406), "Subtracted from RGB in 0–1.")
-    std: tuple[Positive, Positive, Positive] = setting((0.229, 0.224, 0.225), "Divides RGB next.")
+    mean: Annotated[tuple[float, float, float], AfterValidator(_on_unit_scale)] = setting(
+        (0.485, 0.456, 0.406), "Subtracted from RGB in 0–1."
+    )
+    std: Annotated[tuple[Positive, Positive, Positive], AfterValidator(_on_unit_scale)] = setting(
+        (0.229, 0.224, 0.225), "Divides RGB next."
+    )
 
 
 class ViewSettings(Section):
@@ -94,6 +107,9 @@ class ViewSettings(Section):
 class ModelSettings(Section):
     backbone: str = setting(
         "resnet18", "The encoder: `resnet18`, `resnet50`, `small`, or the name of a timm model."
+    )
+    weights: OptionalLocation = setting(
+        None, "A run or an encoder file to start from. It implies the backbone.", free=True
     )
     stem: Literal["auto", "small", "standard"] = setting(
         "auto",
@@ -142,7 +158,13 @@ class OptimizerSettings(NamedSection):
         "lars", "Switching it by a flag brings that optimiser's defaults for this whole section."
     )
     lr: Positive = setting(0.3, "The peak rate for each 256 samples of a batch.")
+    batch_power: float = setting(
+        1.0, "The peak rate is `lr` × (batch size / 256) to this power.", ge=0, le=1
+    )
     weight_decay: float = setting(1e-4, "Never applied to biases and norms.", ge=0)
+    decay_embeddings: bool = setting(
+        False, "Also decay what a timm model exempts, such as its position embeddings."
+    )
     momentum: float = setting(0.9, "The momentum of LARS and SGD, and AdamW's β₁.", ge=0, lt=1)
     eta: Positive = setting(0.02, "LARS's trust coefficient.")
     clip: bool = setting(True, "Keep each tensor's LARS rate under the global rate.")

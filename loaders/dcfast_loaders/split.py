@@ -58,6 +58,11 @@ class Split:
             return digest.hex()
         return hashlib.sha256(digest + self.rows.astype("<i8").tobytes()).hexdigest()
 
+    @property
+    def format_1_fingerprint(self) -> str:
+        """What files of format 1 hold in its place. It covers the names and only 64 images."""
+        return self.fingerprint
+
     def subset(self, indices: ArrayLike) -> "Split":
         """The samples at these positions, in this order."""
         chosen = np.asarray(indices)
@@ -102,3 +107,11 @@ class Dataset:
     train: Split
     val: Split | None
     classes: tuple[str, ...]
+
+    @cached_property
+    def labelled(self) -> Split | None:
+        """The training images that have a label. The others' is -1, and they only pre-train."""
+        labels = self.train.labels
+        if labels is None or (labels < 0).all():
+            return None
+        return self.train if labels.min() >= 0 else self.train.subset(np.flatnonzero(labels >= 0))

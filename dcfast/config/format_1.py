@@ -1,0 +1,8 @@
+"""What a run folder of format 1 means by the settings that its `config.toml` lacks."""
+
+from typing import Any
+
+IMPLIED_SETTINGS: dict[str, Any] = {
+    "optimizer.batch_power": 1.0,
+    "optimizer.decay_embeddings": True,
+}
