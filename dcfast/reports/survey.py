@@ -13,8 +13,9 @@ from dcfast.config import Config
 from dcfast.config.loading import changed
 from dcfast.data import open_data
 from dcfast.errors import UserError
-from dcfast.evaluation import knn, online
+from dcfast.evaluation import knn
 from dcfast.evaluation.results import read_results, scores_in_words
+from dcfast.pretraining import online
 from dcfast.reports.correlations import run_correlations
 from dcfast.reports.matrices import draw_matrices
 from dcfast.reports.plots import Curve, draw_spectra
