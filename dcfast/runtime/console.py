@@ -2,17 +2,41 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 Item = TypeVar("Item")
 
-# No markup: file and class names are shown as they are, brackets and all.
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-error_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+# Control codes but the line feed, the marks that reorder text, and bytes that are not UTF-8.
+UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\udc80-\udcff]")
+
+
+class PlainConsole(Console):
+    """Shows file and class names as text, whatever brackets, escape codes or bytes they hold."""
+
+    def __init__(self, *, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every string passes through here, those in a table's cells too."""
+        text = UNPRINTABLE.sub(_escaped, text)
+        text = text.encode(self.encoding, "backslashreplace").decode(self.encoding)
+        return super().render_str(text, **options)
+
+
+def _escaped(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    # Python carries a file name's byte 0xE9 as the character U+DCE9.
+    return f"\\u{code:04x}" if 0xFF < code < 0xDC80 else f"\\x{code & 0xFF:02x}"
+
+
+console = PlainConsole()
+error_console = PlainConsole(stderr=True)
 
 
 def is_main_process() -> bool:
@@ -41,6 +65,10 @@ def start_logging() -> None:
         # A bad image is seen by one rank only, so the loaders' warnings come from all of them.
         quiet = logging.WARNING if name == "dcfast_loaders" else logging.ERROR
         logger.setLevel(logging.INFO if is_main_process() else quiet)
+    if not is_main_process():
+        # Every rank reads the same sources, but only one, and any one, hashes the images.
+        logging.getLogger("dcfast_loaders.sources").setLevel(logging.ERROR)
+        logging.getLogger("dcfast_loaders.hashing").setLevel(logging.INFO)
 
 
 def progress_bar() -> Progress:
