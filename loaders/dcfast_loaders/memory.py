@@ -1,7 +1,10 @@
 """Small data sets, decoded once in a process and then kept in memory."""
 
 import logging
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,9 +16,11 @@ from dcfast_loaders.decode import Pixels
 from dcfast_loaders.errors import BadImageError
 from dcfast_loaders.split import Split
 from dcfast_loaders.stores import Store
-from dcfast_loaders.workers import parallel_map
+from dcfast_loaders.workers import default_workers, parallel_map
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # A split is small if it is within both. Tiny ImageNet takes 1.2 GB and labelled STL-10 0.1 GB.
 SMALL_IMAGE_PIXELS = 128 * 128
@@ -25,17 +30,25 @@ IMAGES_PER_TASK = 256
 MANY_IMAGES = 10_000
 
 _decoded: WeakKeyDictionary[Store, dict[int, Pixels | str]] = WeakKeyDictionary()
+_areas: WeakKeyDictionary[Store, NDArray[np.int64]] = WeakKeyDictionary()
 
 
 def mean_pixels(split: Split) -> float:
-    """Estimate an image's area from a few headers."""
-    areas = [height * width for height, width in split.probe(split.store.extent)]
-    return float(np.mean(areas)) if areas else 0.0
+    """The images' mean area, from every header: a few large ones can outweigh all the rest."""
+    store = split.store
+    areas = _areas.setdefault(store, np.full(len(store.names), -1))
+    missing = split.rows[areas[split.rows] < 0].tolist()
+    areas[missing] = list(_in_workers(partial(_area, store), missing, default_workers()))
+    return float(areas[split.rows].sum() / max(1, len(split)))
 
 
 def is_small(split: Split) -> bool:
-    area = mean_pixels(split)
-    return area <= SMALL_IMAGE_PIXELS and 3 * area * len(split) <= SMALL_SPLIT_BYTES
+    def fits(area: float) -> bool:
+        return area <= SMALL_IMAGE_PIXELS and 3 * area * len(split) <= SMALL_SPLIT_BYTES
+
+    # A few headers are enough to rule out a large set, which spares reading a million.
+    areas = [height * width for height, width in split.probe(split.store.extent)]
+    return fits(sum(areas) / max(1, len(areas))) and fits(mean_pixels(split))
 
 
 def load(split: Split, indices: NDArray[np.int64], workers: int) -> dict[int, Pixels]:
@@ -46,10 +59,7 @@ def load(split: Split, indices: NDArray[np.int64], workers: int) -> dict[int, Pi
     missing = [row for row in rows if row not in known]
     if len(missing) >= MANY_IMAGES:
         logger.info("Decoding %s images into memory.", f"{len(missing):,}")
-    # One worker is no faster than none, and a few images are not worth a fork.
-    workers = min(workers, len(missing) // IMAGES_PER_TASK)
-    read = partial(_pixels_or_fault, store)
-    images = parallel_map(read, missing, workers if workers > 1 else 0, IMAGES_PER_TASK)
+    images = _in_workers(partial(_pixels_or_fault, store), missing, workers)
     known.update(zip(missing, images, strict=True))
     found = {index: known[row] for index, row in zip(indices.tolist(), rows, strict=True)}
     split.report({index: fault for index, fault in found.items() if isinstance(fault, str)})
@@ -59,6 +69,19 @@ def load(split: Split, indices: NDArray[np.int64], workers: int) -> dict[int, Pi
 def as_tensor(images: Pixels) -> Tensor:
     """View one image or a stack of them with the channels before the height and width."""
     return torch.from_numpy(images).movedim(-1, -3)
+
+
+def _in_workers(read: Callable[[int], T], rows: list[int], workers: int) -> Iterator[T]:
+    # One worker is no faster than none, and a few images are not worth a fork.
+    workers = min(workers, len(rows) // IMAGES_PER_TASK)
+    return parallel_map(read, rows, workers if workers > 1 else 0, IMAGES_PER_TASK)
+
+
+def _area(store: Store, row: int) -> int:
+    try:
+        return math.prod(store.extent(row))
+    except BadImageError:
+        return 0
 
 
 def _pixels_or_fault(store: Store, row: int) -> Pixels | str:
