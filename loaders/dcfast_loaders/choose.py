@@ -12,7 +12,6 @@ from dcfast_loaders.errors import DataError
 from dcfast_loaders.loader import Job, Loader
 from dcfast_loaders.packing.reading import PackStore
 from dcfast_loaders.split import Split
-from dcfast_loaders.stores import FileStore
 from dcfast_loaders.views import ViewSpec
 from dcfast_loaders.workers import default_workers
 
@@ -64,7 +63,7 @@ def _choose(job: Job) -> tuple[str, str]:
         return "folder", "the images are too large or many to keep, and there is no GPU for DALI"
     if not extras.is_installed("dali"):
         return "folder", "the images are too large or many to keep, and DALI is not installed"
-    if not _mostly_plain_jpegs(job.split):
+    if not (job.split.store.holds_files and _mostly_plain_jpegs(job.split)):
         return "folder", "the images are too large or many to keep, and few are plain JPEGs"
     return "dali", "the images are JPEGs, which it decodes on the GPU"
 
@@ -78,7 +77,7 @@ def _backend(name: str, split: Split) -> type[Loader]:
         extras.require(name)
         from dcfast_loaders.backends.dali import DaliLoader
 
-        if not isinstance(split.store, FileStore):
+        if not split.store.holds_files:
             raise DataError(
                 f"The dali loader reads image files, which {split.path} does not hold. "
                 "Set data.loader to auto."
@@ -96,7 +95,8 @@ def _backend(name: str, split: Split) -> type[Loader]:
         if not isinstance(split.store, PackStore):
             raise DataError(
                 f"The ffcv loader reads packed data, which {split.path} is not. "
-                "Run `dcfast pack ROOT --out DIR`, and set data.root to DIR."
+                "Run `dcfast pack ROOT --out DIR`, and set data.root to DIR. "
+                "Give any data.unlabelled to `dcfast pack --unlabelled` instead."
             )
         return FfcvLoader
     raise DataError(f"There is no loader {name!r}. Choose auto, resident, folder, dali or ffcv.")

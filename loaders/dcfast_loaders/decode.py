@@ -21,6 +21,20 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".bmp", ".gif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
+DEPTHS = {
+    "1": "1-bit",
+    "L": "8-bit gray",
+    "LA": "8-bit gray with alpha",
+    "P": "8-bit palette",
+    "RGB": "8-bit RGB",
+    "RGBA": "8-bit RGB with alpha",
+    "CMYK": "8-bit CMYK",
+    "I;16": "16-bit gray",
+    "I;16B": "16-bit gray",
+    "I": "32-bit gray",
+    "F": "32-bit float",
+}
+"""Pillow's modes, in words."""
 # A file's contents decide its format, but only among these: others start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
@@ -50,6 +64,13 @@ def header_extent(data: bytes, name: str) -> tuple[int, int]:
     """Return the stored height and width without decoding."""
     with _blame(name):
         return _open(data).size[::-1]
+
+
+def header_depth(data: bytes, name: str) -> str:
+    """Return the depth that Pillow reads the pixels at, without decoding."""
+    with _blame(name):
+        mode = _open(data).mode
+        return DEPTHS.get(mode, mode)
 
 
 def plain_jpeg_extent(data: bytes, name: str) -> tuple[int, int] | None:

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from dcfast_loaders.errors import BadImageError, DataError
+from dcfast_loaders.hashing import Hashes
 from dcfast_loaders.stores import Names, Store, spread
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ PROBED_IMAGES = 64
 
 
 class Split:
-    """Images in a fixed order, with a label for each or with none."""
+    """Images in a fixed order. A label of -1 means none, and `labels` is None if all have none."""
 
     def __init__(
         self,
@@ -50,18 +51,23 @@ class Split:
             return self.store.names
         return Names(self.store.names[row] for row in self.rows.tolist())
 
+    @property
+    def hashes(self) -> Hashes:
+        """A hash of each sample's content."""
+        return self.store.hashes(self.rows)
+
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the samples and their order, but not when the data is moved or copied."""
-        digest = self.store.digest()
+        """Changes with any sample's content and with their order, but not with where they lie."""
+        return hashlib.sha256(self.hashes.tobytes()).hexdigest()
+
+    @cached_property
+    def format_1_fingerprint(self) -> str:
+        """What files of format 1 hold in its place. It covers the names and only 64 images."""
+        digest = self.store.format_1_digest()
         if self._is_whole():
             return digest.hex()
         return hashlib.sha256(digest + self.rows.astype("<i8").tobytes()).hexdigest()
-
-    @property
-    def format_1_fingerprint(self) -> str:
-        """What files of format 1 hold in its place. It covers the names and only 64 images."""
-        return self.fingerprint
 
     def subset(self, indices: ArrayLike) -> "Split":
         """The samples at these positions, in this order."""

@@ -3,18 +3,32 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dcfast_loaders import decode
 from dcfast_loaders.decode import Pixels
 from dcfast_loaders.errors import BadImageError
+from dcfast_loaders.hashing import (
+    HASH,
+    UNREADABLE,
+    Hashes,
+    as_hashes,
+    cached_hashes,
+    content_hash,
+    file_key,
+)
 
-# Hashing every file would take as long as an epoch, so a fingerprint reads this many.
-FINGERPRINT_FILES = 64
+Rows = NDArray[np.int64]
+
+FORMAT_1_FILES = 64
 
 
 class Names(Sequence[str]):
@@ -23,7 +37,7 @@ class Names(Sequence[str]):
     def __init__(self, names: Iterable[str], prefix: str = "") -> None:
         self.joined = os.fsencode("\0".join([*names, ""]))
         self._ends = np.flatnonzero(np.frombuffer(self.joined, np.uint8) == 0)
-        self._prefix = prefix
+        self.prefix = prefix
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -33,13 +47,22 @@ class Names(Sequence[str]):
         if isinstance(row, range):
             return [self[each] for each in row]
         name = os.fsdecode(self.joined[self._ends[row - 1] + 1 if row else 0 : self._ends[row]])
-        return self._prefix + name
+        return self.prefix + name
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.prefix.__add__, self.relative())
+
+    def relative(self) -> list[str]:
+        """The names without their prefix."""
+        return os.fsdecode(self.joined).split("\0")[:-1]
 
 
 class Store(ABC):
     """Numbered images. Reading a bad one raises BadImageError."""
 
     names: Names
+    holds_files = False
+    """Whether each name is a file that another library could open."""
 
     @abstractmethod
     def pixels(self, row: int) -> Pixels: ...
@@ -48,17 +71,37 @@ class Store(ABC):
     def extent(self, row: int) -> tuple[int, int]:
         """The two sides, in either order, found without decoding."""
 
-    @abstractmethod
-    def digest(self) -> bytes:
-        """A hash of the images and their order, wherever they are kept."""
+    def depth(self, row: int) -> str:
+        """How the pixels are stored, in words."""
+        return decode.DEPTHS["RGB"]
 
     def plain_jpeg(self, row: int) -> tuple[bytes, tuple[int, int]] | None:
         """The bytes, height and width of an image that any JPEG decoder may be given."""
         return None
 
+    def hashes(self, rows: Rows) -> Hashes:
+        """A hash of each image, wherever it is kept. A process finds each only once."""
+        hashes, done = self._known_hashes
+        if len(missing := np.unique(rows[~done[rows]])):
+            hashes[missing], done[missing] = self._hash(missing), True
+        return hashes[rows]
+
+    @abstractmethod
+    def format_1_digest(self) -> bytes:
+        """What files of format 1 know these images by."""
+
+    @abstractmethod
+    def _hash(self, rows: Rows) -> Hashes: ...
+
+    @cached_property
+    def _known_hashes(self) -> tuple[Hashes, NDArray[np.bool_]]:
+        return np.zeros(len(self.names), HASH), np.zeros(len(self.names), bool)
+
 
 class FileStore(Store):
     """One file for each image."""
+
+    holds_files = True
 
     def __init__(self, names: Names) -> None:
         self.names = names
@@ -72,17 +115,31 @@ class FileStore(Store):
     def extent(self, row: int) -> tuple[int, int]:
         return decode.header_extent(self.encoded(row), self.names[row])
 
+    def depth(self, row: int) -> str:
+        return decode.header_depth(self.encoded(row), self.names[row])
+
     def plain_jpeg(self, row: int) -> tuple[bytes, tuple[int, int]] | None:
         data = self.encoded(row)
         extent = decode.plain_jpeg_extent(data, self.names[row])
         return (data, extent) if extent else None
 
-    def digest(self) -> bytes:
+    def format_1_digest(self) -> bytes:
         digest = hashlib.sha256(self.names.joined)
-        for row in spread(len(self.names), FINGERPRINT_FILES):
+        for row in spread(len(self.names), FORMAT_1_FILES):
             with suppress(BadImageError):
                 digest.update(self.encoded(row))
         return digest.digest()
+
+    def _hash(self, rows: Rows) -> Hashes:
+        def compute(position: int) -> bytes:
+            try:
+                return content_hash(self.encoded(rows[position]))
+            except BadImageError:
+                return UNREADABLE.tobytes()
+
+        prefix, names = self.names.prefix, np.array(self.names.relative(), object)[rows]
+        keys = np.fromiter((file_key(prefix, name) for name in names), np.uint64, len(rows))
+        return cached_hashes(Path(prefix or Path(names[0]).parent), keys, compute)
 
 
 class ArrayStore(Store):
@@ -97,15 +154,21 @@ class ArrayStore(Store):
     def extent(self, row: int) -> tuple[int, int]:
         return self.images.shape[2], self.images.shape[3]
 
-    def digest(self) -> bytes:
+    def format_1_digest(self) -> bytes:
         return hashlib.sha256(np.ascontiguousarray(self.images).data).digest()
+
+    def _hash(self, rows: Rows) -> Hashes:
+        return as_hashes(content_hash(self.images[row].tobytes()) for row in rows)
 
 
 class JoinedStore(Store):
     """Several stores, end to end."""
 
     def __init__(self, stores: Sequence[Store]) -> None:
-        self.names = Names(name for store in stores for name in store.names)
+        self.names = Names(chain.from_iterable(store.names for store in stores))
+        self.holds_files = all(store.holds_files for store in stores)
+        self.starts = np.cumsum([0, *(len(store.names) for store in stores[:-1])])
+        """The row of each store's first image."""
         self._stores = stores
 
     def pixels(self, row: int) -> Pixels:
@@ -116,15 +179,26 @@ class JoinedStore(Store):
         store, row = self._find(row)
         return store.extent(row)
 
-    def digest(self) -> bytes:
-        return hashlib.sha256(b"".join(store.digest() for store in self._stores)).digest()
+    def depth(self, row: int) -> str:
+        store, row = self._find(row)
+        return store.depth(row)
+
+    def plain_jpeg(self, row: int) -> tuple[bytes, tuple[int, int]] | None:
+        store, row = self._find(row)
+        return store.plain_jpeg(row)
+
+    def format_1_digest(self) -> bytes:
+        return hashlib.sha256(b"".join(store.format_1_digest() for store in self._stores)).digest()
+
+    def _hash(self, rows: Rows) -> Hashes:
+        hashes, owners = np.zeros(len(rows), HASH), self.starts.searchsorted(rows, "right") - 1
+        for owner, store in enumerate(self._stores):
+            hashes[owners == owner] = store.hashes(rows[owners == owner] - self.starts[owner])
+        return hashes
 
     def _find(self, row: int) -> tuple[Store, int]:
-        for store in self._stores:
-            if row < len(store.names):
-                return store, row
-            row -= len(store.names)
-        raise IndexError(row)
+        owner = self.starts.searchsorted(row, "right") - 1
+        return self._stores[owner], int(row - self.starts[owner])
 
 
 def spread(count: int, most: int) -> list[int]:

@@ -12,10 +12,15 @@ class PackedSplit(BaseModel):
     count: PositiveInt
     checksum: str
     fingerprint: str
-    """That of the split it was packed from, so that a run can resume on either."""
+    """The format 1 fingerprint of the split it was packed from."""
     names: list[str]
     faults: dict[int, str]
     """Why each bad image could not be read."""
+    converted: dict[int, tuple[str, str]] = {}
+    """For each image that is not stored as its file's bytes: its hash here, and the file's.
+
+    So a run can resume on a pack of its data, and an image that changes in the pack is noticed.
+    """
 
 
 class Manifest(BaseModel):

@@ -7,16 +7,29 @@ import numpy as np
 
 from dcfast_loaders.decode import Pixels, decode
 from dcfast_loaders.errors import BadImageError, DataError
+from dcfast_loaders.hashing import (
+    HASH,
+    UNCACHED,
+    Hashes,
+    as_hashes,
+    cached_hashes,
+    content_hash,
+    file_key,
+)
 from dcfast_loaders.packing import beton, manifest
 from dcfast_loaders.packing.manifest import Manifest, PackedSplit
 from dcfast_loaders.split import Dataset, Split
-from dcfast_loaders.stores import Names, Store
+from dcfast_loaders.stores import Names, Rows, Store
 
 
 class PackStore(Store):
     def __init__(self, file: beton.Beton, described: PackedSplit) -> None:
         self.file, self.names = file, Names(described.names)
         self._faults, self._digest = described.faults, bytes.fromhex(described.fingerprint)
+        # Arrays, which forked workers share, where they would each copy a dictionary.
+        self._converted = np.zeros((len(self.names), 2), HASH)
+        pairs = as_hashes(bytes.fromhex("".join(pair)) for pair in described.converted.values())
+        self._converted[list(described.converted)] = pairs.reshape(-1, 2)
 
     def pixels(self, row: int) -> Pixels:
         image = self._read(row)
@@ -25,14 +38,27 @@ class PackStore(Store):
         return np.frombuffer(image.data, np.uint8).reshape(image.height, image.width, 3).copy()
 
     def extent(self, row: int) -> tuple[int, int]:
-        return self._read(row)[1:3]
+        if row in self._faults:
+            raise BadImageError(self._faults[row])
+        return tuple(self.file.extents(row).tolist())
 
-    def digest(self) -> bytes:
+    def format_1_digest(self) -> bytes:
         return self._digest
 
     def plain_jpeg(self, row: int) -> tuple[bytes, tuple[int, int]] | None:
         image = self._read(row)
         return (image.data, image[1:3]) if image.mode == beton.JPEG else None
+
+    def _hash(self, rows: Rows) -> Hashes:
+        key = file_key(f"{self.file.path.parent}/", self.file.path.name)
+        keys = np.full(len(rows), key, np.uint64)
+        if key != UNCACHED:
+            keys += rows.astype(np.uint64)
+        stored = cached_hashes(
+            self.file.path, keys, lambda position: content_hash(self.file.read(rows[position]).data)
+        )
+        as_packed, source = self._converted[rows].T
+        return np.where(stored == as_packed, source, stored)
 
     def _read(self, row: int) -> beton.Stored:
         if row in self._faults:
@@ -64,7 +90,7 @@ def _open_split(path: Path, described: PackedSplit, classes: int) -> Split:
     try:
         file = beton.Beton(path, described.count)
         store = PackStore(file, described)
-    except ValueError as error:
+    except (ValueError, IndexError) as error:
         raise _damaged(path) from error
     if (
         file.checksum() != described.checksum
@@ -72,7 +98,7 @@ def _open_split(path: Path, described: PackedSplit, classes: int) -> Split:
         or file.labels.max() >= classes
     ):
         raise _damaged(path)
-    return Split(path, store, np.ascontiguousarray(file.labels) if classes else None)
+    return Split(path, store, np.ascontiguousarray(file.labels) if file.labels.max() >= 0 else None)
 
 
 def _damaged(path: Path) -> DataError:

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from dcfast_loaders.errors import BadImageError, DataError
+from dcfast_loaders.hashing import content_hash
 from dcfast_loaders.packing import beton, manifest
 from dcfast_loaders.packing.manifest import Manifest, PackedSplit
 from dcfast_loaders.sources.listing import is_clutter
@@ -90,14 +91,17 @@ def _lock(descriptor: int, out: Path) -> None:
 def _write_split(
     split: Split, path: Path, workers: int, advance: Callable[[], None]
 ) -> PackedSplit:
-    faults = {}
+    faults, converted, sources = {}, {}, split.hashes
 
     def images(results: Iterator[beton.Stored | str]) -> Iterator[beton.Stored]:
         for index, image in enumerate(results):
             if isinstance(image, str):
                 faults[index] = image
                 split.report({index: image})
-            yield beton.BAD if isinstance(image, str) else image
+            stored = beton.BAD if isinstance(image, str) else image
+            if stored.mode != beton.JPEG:
+                converted[index] = (content_hash(stored.data).hex(), sources[index].tobytes().hex())
+            yield stored
             advance()
 
     labels = np.full(len(split), -1) if split.labels is None else split.labels
@@ -107,9 +111,10 @@ def _write_split(
     return PackedSplit(
         count=len(split),
         checksum=beton.Beton(path, len(split)).checksum(),
-        fingerprint=split.fingerprint,
+        fingerprint=split.format_1_fingerprint,
         names=list(split.names),
         faults=faults,
+        converted=converted,
     )
 
 

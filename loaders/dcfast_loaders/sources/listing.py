@@ -1,25 +1,19 @@
 """Find the images under a folder, with a cache that notices changes."""
 
-import hashlib
 import json
 import logging
 import os
-import tempfile
 import time
 from pathlib import Path
 
-import platformdirs
-
 from dcfast_loaders.decode import SUFFIXES
 from dcfast_loaders.errors import DataError
+from dcfast_loaders.hashing import SETTLE_NS, cache_file, write_cache
 
 logger = logging.getLogger(__name__)
 
-CACHE_VERSION = 1
 # Fewer files are listed faster than anyone notices.
 MIN_CACHED_FILES = 1000
-# Some file systems stamp in steps of two seconds, so a folder as fresh may change unnoticed.
-SETTLE_NS = 2 * 10**9
 CLUTTER = {
     *("__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information"),
     *("lost+found", "__pycache__"),
@@ -49,7 +43,7 @@ def subfolders(folder: Path) -> list[Path]:
 def list_images(root: Path) -> list[str]:
     """Return the images' paths relative to `root`, in an order that depends on names alone."""
     real = root.resolve()
-    cache = _cache_file(real)
+    cache = cache_file("listings", real, ".json")
     known = _read_cache(cache)
     seen: dict[str, Entry] = {}
     names: list[str] = []
@@ -67,7 +61,7 @@ def list_images(root: Path) -> list[str]:
         names += [prefix + name for name in entry[1]]
         stack += [(f"{prefix}{name}/", above | {stamp[:2]}) for name in reversed(entry[2])]
     if len(names) >= MIN_CACHED_FILES and seen != known:
-        _write_cache(cache, seen)
+        write_cache(cache, json.dumps(seen).encode())
     return _readable(names, root)
 
 
@@ -115,27 +109,9 @@ def _readable(names: list[str], root: Path) -> list[str]:
     return readable
 
 
-def _cache_file(root: Path) -> Path:
-    folder = Path(os.environ.get("DCFAST_CACHE") or platformdirs.user_cache_dir("dcfast"))
-    key = hashlib.sha256(os.fsencode(root)).hexdigest()[:32]
-    return folder / "listings" / f"v{CACHE_VERSION}-{key}.json"
-
-
 def _read_cache(cache: Path) -> dict[str, Entry]:
     try:
         stored = json.loads(cache.read_bytes())
         return {key: (stamp, files, folders) for key, (stamp, files, folders) in stored.items()}
     except (OSError, ValueError, TypeError, AttributeError):
         return {}
-
-
-def _write_cache(cache: Path, entries: dict[str, Entry]) -> None:
-    """Several ranks may write at once: each renames a whole file of its own into place."""
-    try:
-        cache.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
-            draft = Path(scratch, cache.name)
-            draft.write_text(json.dumps(entries))
-            draft.replace(cache)
-    except OSError as error:
-        logger.warning("The file listing is not cached (%s). Set DCFAST_CACHE to move it.", error)
