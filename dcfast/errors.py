@@ -8,6 +8,10 @@ class UserError(Exception):
     """Its text is the whole message: what is wrong, and what to do about it."""
 
 
+class DamagedFile(UserError):
+    """A file that is cut short, altered or not ours at all."""
+
+
 def user_message(error: BaseException) -> str | None:
     """The message to show for `error`, or None where it is a bug and deserves its traceback."""
     if isinstance(error, UserError):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -43,7 +44,7 @@ class Checkpoints:
         self.folder.mkdir(parents=True, exist_ok=True)
         for leftover in self.folder.glob(f".{self.stage}-*.partial"):
             leftover.unlink()
-        record = {"step": checkpoint.step, "updates": checkpoint.updates}
+        record = {"step": checkpoint.step, "updates": checkpoint.updates, **self._identity()}
         save_tensors(self.path(checkpoint.step), "checkpoint", checkpoint.tensors, record)
         self.prune(keep)
 
@@ -53,7 +54,14 @@ class Checkpoints:
 
     def load(self, step: int) -> Checkpoint:
         tensors, record = load_tensors(self.path(step), "checkpoint")
+        # Format 1 stored no identity.
+        if any(record.get(key, value) != value for key, value in self._identity().items()):
+            raise UserError(f"{self.path(step)} is another run's checkpoint. Move it away.")
         return Checkpoint(record["step"], record["updates"], tensors)
+
+    def _identity(self) -> dict[str, Any]:
+        """What tells these checkpoints from those of other work."""
+        return {}
 
     def newest_whole(self) -> Checkpoint | None:
         """The newest checkpoint that passes its checks. Damaged ones are named and set aside."""
@@ -71,7 +79,7 @@ class Checkpoints:
             return checkpoint
         if damaged:
             raise UserError(
-                f"{damaged[0][1]} No earlier checkpoint is whole. To start again, move the "
-                f"{self.stage} checkpoints out of {self.folder}."
+                f"{damaged[0][1]} No earlier checkpoint is whole. Put a whole copy back in "
+                f"{self.folder}, or start again in another folder."
             )
         return None

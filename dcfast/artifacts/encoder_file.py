@@ -44,6 +44,11 @@ def open_encoder(run: Path) -> StoredEncoder:
         return load_encoder(run)
     folder = RunFolder(run)
     if not folder.encoder.is_file():
+        if folder.is_finished():
+            raise UserError(
+                f"{run} has finished, but {folder.encoder.name} is missing from it. Put that back, "
+                "name it where it is now, or run the training command again to restore it."
+            )
         if folder.record.is_file():
             raise UserError(f"{run} has not finished. Run its training command again to resume it.")
         raise UserError(f"{run} is neither a run folder nor an encoder file.")

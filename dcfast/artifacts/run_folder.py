@@ -1,12 +1,24 @@
-"""The layout of a run folder."""
+"""The layout of a run folder, and its record of what the run was made from."""
 
-import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dcfast.artifacts.checkpoints import Checkpoints
-from dcfast.artifacts.stamp import DamagedFile, check_stamp
-from dcfast.config import Config, build_config, read_toml
+import filelock
+
+from dcfast.artifacts.atomic import write_json
+from dcfast.artifacts.checkpoints import Checkpoint, Checkpoints
+from dcfast.artifacts.digest import digest
+from dcfast.artifacts.stamp import check_stamp
+from dcfast.config import Config, build_config
+from dcfast.config.keys import FIELDS
+from dcfast.config.loading import read_json, read_recipe
+from dcfast.errors import DamagedFile, UserError
+
+# The entries of `run.json` that say what a run is. Each is there from format 2 on.
+BINDING = ("settings", "data_fingerprint", "scoring_fingerprint", "weights_digest")
 
 
 class RunFolder:
@@ -14,6 +26,7 @@ class RunFolder:
         self.path = path
         self.record = path / "run.json"
         self.config = path / "config.toml"
+        self.initial_encoder = path / "initial_encoder.safetensors"
         self.target = path / "target.safetensors"
         self.target_metrics = path / "target_metrics.jsonl"
         self.metrics = path / "metrics.jsonl"
@@ -21,13 +34,14 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.trace = path / "trace.json"
         self.checkpoint_folder = path / "checkpoints"
-        self.target_checkpoints = Checkpoints(self.checkpoint_folder, "target")
-        self.checkpoints = Checkpoints(self.checkpoint_folder, "pretrain")
+        self.target_checkpoints = RunCheckpoints(self.checkpoint_folder, "target", self)
+        self.checkpoints = RunCheckpoints(self.checkpoint_folder, "pretrain", self)
 
     def entries(self) -> list[Path]:
-        """Everything that a run writes."""
+        """Everything that a run writes, besides its record."""
         return [
             self.config,
+            self.initial_encoder,
             self.target,
             self.target_metrics,
             self.metrics,
@@ -40,17 +54,82 @@ class RunFolder:
     def is_finished(self) -> bool:
         return self.summary.exists() and read_json(self.summary).get("finished") is True
 
+    def has_pretrained(self) -> bool:
+        """A run that failed before its first step, for want of memory say, has nothing to lose."""
+        has_logged = self.metrics.exists() and self.metrics.stat().st_size > 0
+        has_saved = self.checkpoints.steps() or self.checkpoints.recorded_step()
+        return has_logged or bool(has_saved) or self.encoder.exists() or self.summary.exists()
+
+    def has_target_work(self) -> bool:
+        """Whether the target, or a part of the stage that builds it, is stored here."""
+        return self.target.exists() or bool(self.target_checkpoints.steps())
+
     def read_config(self) -> Config:
-        return build_config(read_toml(self.config), {})
+        """The settings that the run was trained with, and the free ones of its `config.toml`."""
+        bound = self.read_record().get("settings", {}) if self.record.exists() else {}
+        return build_config(read_recipe(self.config), bound | {"run.dir": self.path})
 
     def read_record(self) -> dict[str, Any]:
         record = read_json(self.record)
         check_stamp(self.record, record, "run")
+        needed = ["data_fingerprint"] if record["format_version"] == 1 else [*BINDING, "sources"]
+        if missing := [key for key in needed if key not in record]:
+            raise DamagedFile(f"{self.record} is damaged: it lacks '{missing[0]}'.")
+        if unknown := sorted(record.get("settings", {}).keys() - FIELDS.keys()):
+            raise UserError(
+                f"{self.record} has the setting {unknown[0]}, from {record.get('made_by')}, "
+                "which this release does not know: upgrade dcfast."
+            )
         return record
 
+    def update_record(self, entries: Mapping[str, Any]) -> None:
+        write_json(self.record, {**self.read_record(), **entries})
 
-def read_json(path: Path) -> dict[str, Any]:
+
+@dataclass(frozen=True)
+class RunCheckpoints(Checkpoints):
+    """They name their run, and its record notes each, so a swap or a removal is seen."""
+
+    run: RunFolder
+
+    @property
+    def record_key(self) -> str:
+        return f"{self.stage}_checkpoint"
+
+    def recorded_step(self) -> int:
+        """The step of the latest checkpoint that was saved, whether or not it is still there."""
+        return int(self._record().get(self.record_key, {}).get("step", 0))
+
+    def save(self, checkpoint: Checkpoint, *, keep: int) -> None:
+        super().save(checkpoint, keep=keep)
+        self.record_newest()
+
+    def record_newest(self) -> None:
+        if (identity := self._identity()) and (steps := self.steps()):
+            self.run.update_record({self.record_key: {**identity, "step": steps[0]}})
+
+    def _identity(self) -> dict[str, Any]:
+        record = self._record()
+        if self.record_key in record:
+            # Not worked out again: it would change with each setting that a release adds.
+            return {"run": record[self.record_key]["run"]}
+        if "settings" not in record:
+            return {}
+        if self.stage == "target":  # It outlives a change to the settings of pre-training.
+            return {"run": record["data_fingerprint"]}
+        return {"run": digest(*(record.get(key) for key in (*BINDING, "target_digest")))}
+
+    def _record(self) -> dict[str, Any]:
+        return self.run.read_record() if self.run.record.exists() else {}
+
+
+@contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Hold `folder` against other writers. The system lets go when this process ends."""
+    folder.mkdir(parents=True, exist_ok=True)
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise DamagedFile(f"{path} is damaged ({error}).") from None
+        held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"Another run is writing to {folder}. Two cannot share a folder.") from None
+    with held:
+        yield

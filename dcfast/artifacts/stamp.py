@@ -5,20 +5,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from dcfast.errors import UserError
+from dcfast.errors import DamagedFile, UserError
 
 FORMAT_VERSIONS = {
-    "run": 1,
+    "run": 2,
     "checkpoint": 1,
     "encoder": 1,
     "target": 1,
     "features": 1,
     "evaluation": 1,
 }
-
-
-class DamagedFile(UserError):
-    """A file that is cut short, altered or not ours at all."""
 
 
 def stamp(kind: str) -> dict[str, Any]:

@@ -25,9 +25,12 @@ def save_tensors(
 
 
 def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    path.open("rb").close()  # A file that is missing or forbidden is not a damaged one.
     try:
-        with safetensors.safe_open(path, framework="pt") as file:
+        # safetensors takes only UTF-8 names, and would call a missing file a damaged one.
+        with (
+            path.open("rb") as opened,
+            safetensors.safe_open(f"/dev/fd/{opened.fileno()}", framework="pt") as file,
+        ):
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         text = metadata.get("dcfast", "{}")

@@ -22,6 +22,7 @@ from dcfast.cli import (
 )
 from dcfast.cli import eval as evaluation
 from dcfast.cli.options import TAKES_SETTINGS
+from dcfast.config.loading import refuse_repeated_flags
 from dcfast.errors import user_message
 from dcfast.runtime.console import show_error, start_logging
 from dcfast.runtime.signals import Interrupted
@@ -51,6 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     words = sys.argv[1:] if arguments is None else arguments
     start_logging()
     try:
+        refuse_repeated_flags(words)
         # DeepSpeed's launcher adds this flag. The same number is in the environment.
         app([word for word in words if not word.startswith("--local_rank=")], prog_name="dcfast")
     except Interrupted as stop:

@@ -22,6 +22,6 @@ def study(
         raise UserError(f"Name the study before its settings: dcfast study FILE {file} ...")
     design = load_study(file, parse_flags(context.args))
 
-    from dcfast.study.conduct import conduct
+    from dcfast.study.runner import run_study
 
-    conduct(design, jobs=jobs, ranks=ranks)
+    run_study(design, jobs=jobs, ranks=ranks)

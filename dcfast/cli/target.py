@@ -2,6 +2,7 @@ import typer
 
 from dcfast.cli.options import Recipe
 from dcfast.config import load_config
+from dcfast.config.loading import parse_flags
 
 
 def target(context: typer.Context, cfg: Recipe) -> None:
@@ -16,4 +17,4 @@ def target(context: typer.Context, cfg: Recipe) -> None:
 
     engine = config.engine
     with join_world(rendezvous=engine.rendezvous, zero_stage=engine.zero_stage) as world:
-        make_target(config, world)
+        make_target(config, world, parse_flags(context.args))

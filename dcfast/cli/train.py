@@ -2,6 +2,7 @@ import typer
 
 from dcfast.cli.options import Recipe
 from dcfast.config import load_config
+from dcfast.config.loading import parse_flags
 
 
 def train(context: typer.Context, cfg: Recipe) -> None:
@@ -17,4 +18,4 @@ def train(context: typer.Context, cfg: Recipe) -> None:
 
     engine = config.engine
     with join_world(rendezvous=engine.rendezvous, zero_stage=engine.zero_stage) as world:
-        pretrain(config, world)
+        pretrain(config, world, parse_flags(context.args))

@@ -1,7 +1,9 @@
 """Settings addressed by dotted key, such as `train.epochs`."""
 
+from functools import cache
 from typing import Any
 
+from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
 from dcfast.config.schema import Config
@@ -13,6 +15,9 @@ FIELDS: dict[str, FieldInfo] = {
     for section, model in SECTIONS.items()
     for name, field in model.model_fields.items()
 }
+
+SET_BY_WEIGHTS = ("model.backbone", "model.stem", "data.mean", "data.std")
+"""What `model.weights` implies."""
 
 _TARGET_SECTIONS = ("data.", "views.", "model.", "target.")
 _TARGET_KEYS = {
@@ -39,10 +44,29 @@ def is_free(key: str) -> bool:
     return FIELDS[key].json_schema_extra == {"free": True}
 
 
+def holds_paths(key: str) -> bool:
+    """Whether the setting is a path, or a list of them."""
+    return "'format': 'path'" in str(_json_schema(key))
+
+
+def is_list(key: str) -> bool:
+    return _json_schema(key).get("type") == "array"
+
+
+@cache
+def _json_schema(key: str) -> dict[str, Any]:
+    return TypeAdapter(FIELDS[key].rebuild_annotation()).json_schema()
+
+
 def shapes_target(key: str) -> bool:
     """Whether the setting has a part in the target that a run builds."""
     read = key in _TARGET_KEYS or key.startswith(_TARGET_SECTIONS)
     return read and not is_free(key) and key != "views.local_crop_scale"
+
+
+def bound_settings(config: Config) -> dict[str, Any]:
+    """The settings that may not change when a run resumes."""
+    return {key: value for key, value in flatten(config).items() if not is_free(key)}
 
 
 def flatten(config: Config) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from dcfast.artifacts.claim import exclusive
 from dcfast.artifacts.digest import digest
+from dcfast.artifacts.run_folder import lock_folder
 from dcfast.config import Config
 from dcfast.config.loading import changed
 from dcfast.data import open_data
@@ -63,7 +63,7 @@ def evaluate(
     folder, settings = out or subject.results, deciding_settings(task, config)
     identity = digest(task, subject.digest, data.digest, settings)
     session = Session(task, subject, config, world, folder / "work" / f"{task}-{identity}")
-    with exclusive(session.work) if world.is_main else nullcontext():
+    with lock_folder(session.work) if world.is_main else nullcontext():
         world.barrier()
         try:
             outcome = PROTOCOLS[task](session, data)

@@ -38,8 +38,14 @@ class EncoderSpec(BaseModel):
             std=data.std,
         )
 
-    def build(self) -> Backbone:
-        """A new encoder, initialised from torch's global generator."""
+    def build(self, weights: Mapping[str, Tensor] | None = None) -> Backbone:
+        """A new encoder that holds `weights`, or else is initialised from torch's generator."""
+        encoder = self._build_random()
+        if weights is not None:
+            encoder.load_state_dict(weights)
+        return encoder
+
+    def _build_random(self) -> Backbone:
         if self.backbone == "small":
             return SmallNet()
         if self.backbone in LAYOUTS:
@@ -54,6 +60,4 @@ class EncoderSpec(BaseModel):
 
     def restore(self, weights: Mapping[str, Tensor]) -> Backbone:
         """An encoder that holds exactly `weights`, ready for inference."""
-        encoder = self.build()
-        encoder.load_state_dict(weights)
-        return encoder.eval()
+        return self.build(weights).eval()

@@ -1,25 +1,29 @@
 """One run, from its settings to its encoder."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from dcfast.artifacts.atomic import write_json
-from dcfast.artifacts.claim import claim, exclusive
 from dcfast.artifacts.encoder_file import save_encoder
 from dcfast.artifacts.metrics import seconds_spent
-from dcfast.artifacts.run_folder import RunFolder, read_json
+from dcfast.artifacts.run_folder import RunFolder, lock_folder
 from dcfast.config import Config
+from dcfast.config.loading import read_json
 from dcfast.data import GrowingViews, open_data, training_loader
+from dcfast.engine.learner import under
 from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.engine.speed import check_speed
 from dcfast.errors import UserError
 from dcfast.models.fit import check_encoder
 from dcfast.models.spec import EncoderSpec
+from dcfast.pretraining.initial_weights import InitialWeights
+from dcfast.pretraining.memory import check_memory
 from dcfast.pretraining.monitor import Monitor
+from dcfast.pretraining.resuming import RunInputs, bind_folder, bind_target, resolve_settings
 from dcfast.pretraining.scores import RunScores
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.kernels import require_kernels
@@ -43,11 +47,23 @@ class Run:
     data: Dataset
     loader: Loader
     given_target: ColoringTarget | None
+    initial_weights: InitialWeights | None
 
     def target(self) -> ColoringTarget:
-        return provide_target(
+        target = provide_target(
             self.config, self.given_target, self.data.train, self.loader, self.folder, self.world
         )
+        if self.world.is_main:
+            bind_target(self.folder, target)
+        self.world.barrier()
+        return target
+
+    def task(self, target: ColoringTarget | None) -> PretrainTask:
+        weights = self.initial_weights
+        if weights:
+            source, backbone = self.config.model.weights, self.spec.backbone
+            log.info("The encoder starts from the '%s' in %s.", backbone, source)
+        return PretrainTask(self.config, target, self.world, weights.tensors if weights else None)
 
     def plan(self) -> Plan:
         config, steps = self.config, self.loader.steps_per_epoch
@@ -70,44 +86,56 @@ class Run:
 
 
 @contextmanager
-def open_run(config: Config, world: World) -> Iterator[Run]:
+def open_run(
+    config: Config, world: World, *, flagged: Collection[str] = (), pretrains: bool = True
+) -> Iterator[Run]:
     """Make every check that can fail before anything is written, and then take the run folder."""
+    config, weights = resolve_settings(config, flagged)
     folder, spec = RunFolder(config.run.dir), EncoderSpec.from_config(config)
     check_speed(config.train, config.engine, world)
     require_kernels(config.engine.kernels, world.device)
     check_encoder(config)
     given = given_target(config, folder)
+    if not folder.is_finished():
+        builds = bool(config.coloring.weight) and given is None and not folder.target.exists()
+        check_memory(config, world, builds_target=builds, pretrains=pretrains)
     data = open_data(config)
     with ExitStack() as stack:
         loader = stack.enter_context(
             training_loader(config, data.train, world, views=config.view_count)
         )
+        world.barrier()  # Every rank has read the folder before one changes it.
         if world.is_main:
-            stack.enter_context(exclusive(folder.path))
-            claim(folder, config, data.train.fingerprint)
+            stack.enter_context(lock_folder(folder.path))
+            inputs = RunInputs(config, data, weights.digest if weights else None)
+            bind_folder(inputs, weights, given)
         world.barrier()
         log.info("%d training images from %s.", len(data.train), config.data.root)
-        yield Run(config, world, folder, spec, data, loader, given)
+        yield Run(config, world, folder, spec, data, loader, given, weights)
 
 
-def make_target(config: Config, world: World) -> None:
+def make_target(config: Config, world: World, flagged: Collection[str] = ()) -> None:
     """Run the target stage alone."""
     if not config.coloring.weight:
         raise UserError("coloring.weight is 0, so this run has no use for a target.")
-    with open_run(config, world) as run:
+    with open_run(config, world, flagged=flagged, pretrains=False) as run:
         report(run.target())
         log.info("The target is %s.", run.folder.target)
 
 
-def pretrain(config: Config, world: World) -> dict[str, Any]:
+def pretrain(config: Config, world: World, flagged: Collection[str] = ()) -> dict[str, Any]:
     """Start the run or resume it, and return its summary."""
-    with open_run(config, world) as run:
+    with open_run(config, world, flagged=flagged) as run:
+        config = run.config
         if run.folder.is_finished():
-            log.info("%s has already finished, and is left as it is.", run.folder.path)
+            if run.folder.encoder.exists():
+                log.info("%s has already finished, and is left as it is.", run.folder.path)
+            elif world.is_main:
+                _restore_encoder(run)
             return read_json(run.folder.summary)
         target = run.target() if config.coloring.weight else None
         statistics = report(target) if target and world.is_main else None
-        task = PretrainTask(config, target, world)
+        task = run.task(target)
         scores = RunScores(config, run.spec, run.data, run.folder, world)
         before = scores.before_training(task.encoder)
 
@@ -142,6 +170,16 @@ def pretrain(config: Config, world: World) -> dict[str, Any]:
         state = "Finished" if summary["finished"] else f"Stopped after step {learner.step}"
         log.info("%s. The encoder is %s.", state, run.folder.encoder)
         return summary
+
+
+def _restore_encoder(run: Run) -> None:
+    folder, steps = run.folder, run.plan().total_steps
+    missing = f"{folder.path} has finished, but {folder.encoder.name} is missing from it"
+    if steps not in folder.checkpoints.steps():
+        raise UserError(f"{missing}, and so is its last checkpoint. Put either back.")
+    weights = under("model/encoder.", folder.checkpoints.load(steps).tensors)
+    save_encoder(folder.encoder, weights, run.spec, step=steps, total_steps=steps)
+    log.info("%s. It has been written again from the last checkpoint.", missing)
 
 
 def _report_time(folder: RunFolder) -> dict[str, float]:

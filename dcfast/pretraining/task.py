@@ -14,15 +14,21 @@ from dcfast_kernels import ColoringTarget
 
 
 class PretrainTask(Task):
-    def __init__(self, config: Config, target: ColoringTarget | None, world: World) -> None:
+    def __init__(
+        self,
+        config: Config,
+        target: ColoringTarget | None,
+        world: World,
+        weights: Tensors | None = None,
+    ) -> None:
         super().__init__()
         # Coloring's heads come last, so one seed starts the rest alike with and without them.
         torch.manual_seed(config.run.seed)
         spec = EncoderSpec.from_config(config)
-        self.encoder = spec.build()
+        self.encoder = spec.build(weights)
         self.method = METHODS[config.method.name](self.encoder, config, world)
         twinned = not config.method.shared and config.view_count == 2
-        self.second_encoder = spec.build() if twinned else None
+        self.second_encoder = spec.build(weights) if twinned else None
         self._encoders = [self.encoder, *([self.second_encoder] if self.second_encoder else [])]
         self.coloring, self._taps = None, []
         if target is not None:

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from dcfast.config import Config, build_config, read_toml
+from dcfast.config import Config, build_config
 from dcfast.config.keys import require_known
-from dcfast.config.loading import parse_toml
+from dcfast.config.loading import parse_toml, read_recipe
 from dcfast.config.recipes import find_recipe, find_study
 from dcfast.errors import UserError, nearest
 
@@ -68,7 +68,7 @@ def _design(path: Path, flags: dict[str, Any]) -> Study:
     file = _read(path)
     folder = Path(flags.pop("run.dir", None) or f"runs/{path.stem}").expanduser().absolute()
     beside = path.parent / file.recipe
-    tables = read_toml(beside if beside.is_file() else find_recipe(file.recipe))
+    tables = read_recipe(beside if beside.is_file() else find_recipe(file.recipe))
     shared, flags, grid = _dotted(file.settings), _dotted(flags), _dotted(file.grid)
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
@@ -122,7 +122,10 @@ def _dotted(table: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name, value in table.items():
         inner = value if isinstance(value, dict) else {"": value}
-        settings |= {f"{name}.{key}".rstrip("."): item for key, item in inner.items()}
+        for inner_name, item in inner.items():
+            if (key := f"{name}.{inner_name}".rstrip(".")) in settings:
+                raise UserError(f"{key} is set twice in one table. Set it once.")
+            settings[key] = item
     for key in settings:
         require_known(key)
         if key in SET_BY_THE_STUDY:

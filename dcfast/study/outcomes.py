@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from scipy import stats
 
-from dcfast.artifacts.claim import differences
 from dcfast.artifacts.metrics import read_metrics, seconds_spent
-from dcfast.artifacts.run_folder import RunFolder, read_json
+from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
+from dcfast.config.loading import read_json
 from dcfast.errors import UserError
+from dcfast.pretraining.resuming import RunInputs, differences
 from dcfast.targets.stage import given_target
 
 Outcome = dict[str, float]
@@ -20,16 +21,11 @@ Outcome = dict[str, float]
 SCORING_KEYS = ("protocol", "label_fraction", "steps")
 
 
-class PlannedRun(NamedTuple):
-    config: Config
-    data_fingerprint: str
-
-
-def read_outcome(run: PlannedRun, evaluations: Sequence[str]) -> Outcome | None:
+def read_outcome(run: RunInputs, evaluations: Sequence[str]) -> Outcome | None:
     """None unless the run's folder holds this very run, finished and scored as it asks."""
-    config, folder = run.config, RunFolder(run.config.run.dir)
+    config, folder = run.config, run.folder
     try:
-        if not folder.is_finished() or differences(folder, config, run.data_fingerprint):
+        if not folder.is_finished() or differences(run):
             return None
         given_target(config, folder)  # Raises if the run had another.
         summary = read_json(folder.summary)

@@ -9,15 +9,7 @@ from safetensors.torch import load_file
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast_kernels import ColoringTarget
-from support.runs import dcfast, snapshot, train_tiny, write_images
-
-
-def assert_refused(outcome, *phrases):
-    assert outcome.code == 1
-    assert outcome.err.count("\n") == 1, outcome.err
-    for phrase in phrases:
-        assert str(phrase) in outcome.err
-    assert " steps of " not in outcome.out, "it was refused only after training began"
+from support.runs import assert_refused, dcfast, snapshot, train_tiny, write_images
 
 
 def test_a_run_leaves_its_files(finished_run):

@@ -109,6 +109,14 @@ def dcfast(*words):
     raise AssertionError("the command line always exits")
 
 
+def assert_refused(outcome, *phrases):
+    assert outcome.code == 1
+    assert outcome.err.count("\n") == 1, outcome.err
+    for phrase in phrases:
+        assert str(phrase) in outcome.err
+    assert " steps of " not in outcome.out, "it was refused only after training began"
+
+
 def train_tiny(images, folder, settings=None):
     return dcfast("train", "--cfg", "small_cpu", *tiny_flags(images, folder, settings))
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,7 +9,7 @@ from dcfast.config.keys import FIELDS
 from dcfast.config.recipes import bundled_recipes
 from dcfast.config.reference import settings_page
 from dcfast.errors import UserError
-from support.runs import REPOSITORY
+from support.runs import REPOSITORY, dcfast
 
 RECIPES = [
     "r18_cifar10",
@@ -158,3 +160,52 @@ def test_another_method_brings_its_own_coloring_weight_unless_it_is_off(tmp_path
     path.write_text(to_toml(load_config("small_cpu", ["--coloring.weight", stored])))
     own = load_config("small_cpu", ["--method.name=byol"]).coloring.weight
     assert load_config(str(path), ["--method.name=byol"]).coloring.weight == (0 if kept else own)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train --cfg small_cpu --data.root a --data.root b", "--data.unlabelled"),
+        ("train --cfg small_cpu --data.root a b", "--data.unlabelled"),
+        ("train --cfg small_cpu --run.seed=1 --run.seed 2", "--run.seed is given twice"),
+        ("train --cfg small_cpu --run.profile --run.profile false", "--run.profile is given twice"),
+        ("train --cfg small_cpu --cfg r18_tiny", "--cfg is given twice"),
+        ("eval knn run --data.root=a --data.root=b", "--data.unlabelled"),
+        ("report run --out a.html --out b.html", "--out is given twice"),
+    ],
+)
+def test_a_repeated_flag_is_refused(words, message):
+    outcome = dcfast(*words.split())
+    assert (outcome.code, message in outcome.err) == (1, True), outcome.err
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        (["a", "b"], ["a", "b"]),
+        (["a", "--data.unlabelled=b"], ["a", "b"]),
+        (["a,b"], ["a", "b"]),
+        (["b,a", "[c]"], ["b,a", "[c]"]),
+        (["not, there"], ["not, there"]),
+        ([""], []),
+    ],
+    ids=str,
+)
+def test_one_flag_names_several_unlabelled_roots(tmp_path, monkeypatch, words, names):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a", "b", "b,a"):
+        (tmp_path / name).mkdir()
+    config = load_config("small_cpu", ["--data.unlabelled", *words, "--run.seed", "3"])
+    assert config.data.unlabelled == tuple(tmp_path / name for name in names)
+
+
+def test_a_path_that_is_not_utf_8_survives_being_written_out(tmp_path, monkeypatch):
+    folder = tmp_path / os.fsdecode(b"caf\xe9 100%41")
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    config = load_config("small_cpu", ["--data.unlabelled", str(folder), "--data.root", "a"])
+    (tmp_path / "copy.toml").write_text(to_toml(config), encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    copy = load_config("copy.toml")
+    assert (copy.data.root, copy.data.unlabelled) == (folder / "a", (folder,))
+    assert copy.run.dir == folder / "runs/small_cpu"

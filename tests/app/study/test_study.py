@@ -7,8 +7,9 @@ from scipy import stats
 from dcfast.config.loading import changed, parse_flags
 from dcfast.config.recipes import bundled_studies
 from dcfast.models.fit import check_encoder
+from dcfast.pretraining.resuming import RunInputs
 from dcfast.study.design import load_study
-from dcfast.study.outcomes import PlannedRun, read_outcome
+from dcfast.study.outcomes import read_outcome
 from dcfast.study.tables import write_tables
 from dcfast_loaders import open_dataset
 from support.runs import TINY, dcfast, flags, snapshot
@@ -131,8 +132,8 @@ def test_other_images_or_another_protocol_never_reuse_a_score(images, tmp_path):
     assert "| linear | gain |" in (tmp_path / "study" / "table.md").read_text()
 
     (config,) = load_study(str(file), parse_flags(flags(settings))).cells[0].runs.values()
-    own = open_dataset(images).train.fingerprint
-    assert "linear" in read_outcome(PlannedRun(config, own), ["linear"])
-    assert read_outcome(PlannedRun(config, "other images"), ["linear"]) is None
+    own = open_dataset(images)
+    assert "linear" in read_outcome(RunInputs(config, own), ["linear"])
+    assert read_outcome(RunInputs(config, open_dataset(images / "val")), ["linear"]) is None
     paper = changed(config, {"eval.protocol": "paper"})
-    assert read_outcome(PlannedRun(paper, own), ["linear"]) is None
+    assert read_outcome(RunInputs(paper, own), ["linear"]) is None

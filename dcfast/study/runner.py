@@ -1,13 +1,13 @@
-"""Carrying a study out: the targets once each, then the runs, and the table as they end."""
+"""Running a study: the targets once each, then the runs, and the table as they end."""
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 
 from dcfast.artifacts.atomic import write_bytes
-from dcfast.artifacts.claim import exclusive
 from dcfast.artifacts.digest import digest
-from dcfast.artifacts.run_folder import RunFolder
+from dcfast.artifacts.run_folder import RunFolder, lock_folder
 from dcfast.config import Config, to_toml
 from dcfast.config.keys import flatten, shapes_target
 from dcfast.config.loading import changed
@@ -15,20 +15,24 @@ from dcfast.config.schema import DataSettings
 from dcfast.data import open_data
 from dcfast.errors import UserError
 from dcfast.models.fit import check_encoder
+from dcfast.pretraining.resuming import RunInputs, differences, resolve_settings
 from dcfast.runtime.console import console
 from dcfast.study.design import Study
 from dcfast.study.jobs import Job, run_jobs
-from dcfast.study.outcomes import SCORING_KEYS, Outcome, PlannedRun, read_outcome
+from dcfast.study.outcomes import SCORING_KEYS, Outcome, read_outcome
 from dcfast.study.tables import write_tables
+from dcfast_loaders import Dataset
 
 log = logging.getLogger(__name__)
 
+TARGETS = ".targets"
 
-def conduct(study: Study, *, jobs: int = 1, ranks: int = 1) -> None:
+
+def run_study(study: Study, *, jobs: int = 1, ranks: int = 1) -> None:
     if jobs > 1 and ranks > 1:
         raise UserError("Use --jobs for several runs at once or --ranks for larger ones, not both.")
     runs, targets = _plan(study)
-    with exclusive(study.folder):
+    with lock_folder(study.folder):
         outcomes = {name: read_outcome(run, study.evaluations) for name, run in runs.items()}
         missing = {name: runs[name].config for name, outcome in outcomes.items() if outcome is None}
         log.info("%d runs, of which %d are left to do.", len(runs), len(missing))
@@ -54,26 +58,49 @@ def conduct(study: Study, *, jobs: int = 1, ranks: int = 1) -> None:
         )
 
 
-def _plan(study: Study) -> tuple[dict[str, PlannedRun], dict[str, Config]]:
+def _plan(study: Study) -> tuple[dict[str, RunInputs], dict[str, Config]]:
     """Every run by name, each pointed at the one target that serves all runs like it."""
-    images: dict[DataSettings, str] = {}
-    for cell in study.cells:
-        config = cell.runs[study.seeds[0]]
-        check_encoder(config)
-        if config.data not in images:
-            images[config.data] = open_data(config).train.fingerprint
-    runs, targets = {}, {}
+    images: dict[DataSettings, Dataset] = {}
+    runs = {}
     # Seed by seed, so that a study that is stopped early has whole pairs to show.
     for seed, cell in product(study.seeds, study.cells):
-        config = cell.runs[seed]
-        if config.coloring.weight and not config.coloring.target:
-            shaping = {key: value for key, value in flatten(config).items() if shapes_target(key)}
-            key = digest(images[config.data], shaping)
-            folder = RunFolder(study.folder / ".targets" / key)
-            targets[key] = changed(config, {"run.dir": str(folder.path)})
-            config = changed(config, {"coloring.target": str(folder.target)})
-        runs[cell.run_name(seed)] = PlannedRun(config, images[config.data])
+        config, weights = resolve_settings(cell.runs[seed])
+        if seed == study.seeds[0]:
+            check_encoder(config)
+        if config.data not in images:
+            images[config.data] = open_data(config)
+        digest_of_weights = weights.digest if weights else None
+        runs[cell.run_name(seed)] = RunInputs(config, images[config.data], digest_of_weights)
+
+    keys = {
+        name: _target_key(run)
+        for name, run in runs.items()
+        if run.config.coloring.weight and not run.config.coloring.target
+    }
+    in_use = {key: used for name, key in keys.items() if (used := _target_in_use(runs[name]))}
+    targets = {}
+    for name, key in keys.items():
+        config = runs[name].config
+        folder = RunFolder(study.folder / TARGETS / in_use.get(key, key))
+        targets[folder.path.name] = changed(config, {"run.dir": folder.path})
+        runs[name] = replace(runs[name], config=changed(config, {"coloring.target": folder.target}))
     return runs, targets
+
+
+def _target_key(run: RunInputs) -> str:
+    shaping = {key: value for key, value in flatten(run.config).items() if shapes_target(key)}
+    return digest(run.data.train.fingerprint, shaping)
+
+
+def _target_in_use(run: RunInputs) -> str | None:
+    """The key of the target that a run began with, which an earlier release made otherwise."""
+    try:
+        if not run.folder.target.exists() or differences(run):
+            return None
+        target = run.folder.read_config().coloring.target
+    except (UserError, FileNotFoundError):  # Running it names the fault.
+        return None
+    return target.parent.name if target and target.parent.parent.name == TARGETS else None
 
 
 def _job(name: str, config: Config, command: str, evaluations: Sequence[str]) -> Job:

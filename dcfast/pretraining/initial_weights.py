@@ -1,0 +1,82 @@
+"""`model.weights`: the encoder that a run starts from, and the settings that it implies."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dcfast.artifacts.digest import digest
+from dcfast.artifacts.encoder_file import StoredEncoder, open_encoder, save_encoder
+from dcfast.artifacts.run_folder import RunFolder
+from dcfast.config import Config
+from dcfast.config.keys import SET_BY_WEIGHTS, flatten
+from dcfast.config.loading import changed
+from dcfast.errors import UserError
+from dcfast.models.spec import EncoderSpec
+
+
+@dataclass(frozen=True)
+class InitialWeights:
+    encoder: StoredEncoder
+    digest: str
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.encoder.network.state_dict()
+
+    def save(self, path: Path) -> None:
+        stored = self.encoder
+        save_encoder(
+            path, self.tensors, stored.spec, step=stored.step, total_steps=stored.total_steps
+        )
+
+
+def open_initial_weights(config: Config) -> InitialWeights | None:
+    """Those of `model.weights`, or the run's own copy of them if that source has gone."""
+    source, folder = config.model.weights, RunFolder(config.run.dir)
+    if source is None:
+        return None
+    has_gone = not (source.is_file() or RunFolder(source).encoder.is_file())
+    if has_gone and folder.initial_encoder.is_file() and folder.record.is_file():
+        began_with = folder.read_record().get("sources", {}).get("model.weights")
+        if began_with == flatten(config)["model.weights"]:
+            source = folder.initial_encoder
+    try:
+        encoder = open_encoder(source)
+    except UserError as error:
+        raise UserError(f"model.weights cannot be used: {error}") from None
+    tensors = sorted(encoder.network.state_dict().items())
+    return InitialWeights(encoder, digest(*(tensor.numpy() for _, tensor in tensors)))
+
+
+def with_implied_settings(config: Config, weights: InitialWeights) -> Config:
+    """The encoder's own backbone, stem and normalisation. One that was given must agree."""
+    spec, wanted = weights.encoder.spec, flatten(config)
+    stem = "small" if spec.small_stem else "standard"
+    values = (spec.backbone, stem, list(spec.mean), list(spec.std))
+    implied: dict[str, Any] = dict(zip(SET_BY_WEIGHTS, values, strict=True))
+    for key, value in implied.items():
+        section, name = key.split(".")
+        if name in getattr(config, section).model_fields_set and wanted[key] not in (value, "auto"):
+            raise UserError(
+                f"{key} is {wanted[key]}, but the encoder in model.weights, "
+                f"{config.model.weights}, has {value}. Leave {key} out: the weights imply it."
+            )
+    config = changed(config, implied)
+    if config.data.image_size != spec.image_size:
+        _require_same_shapes(EncoderSpec.from_config(config), weights)
+    return config
+
+
+def _require_same_shapes(spec: EncoderSpec, weights: InitialWeights) -> None:
+    """A transformer's patches and position embeddings follow the size that it was built for."""
+    with torch.device("meta"):
+        wanted = {name: tensor.shape for name, tensor in spec.build().state_dict().items()}
+    if wanted != {name: tensor.shape for name, tensor in weights.tensors.items()}:
+        size = weights.encoder.spec.image_size
+        raise UserError(
+            f"data.image_size is {spec.image_size}, but the {spec.backbone} in model.weights is "
+            f"built for {size} pixels. Set --data.image_size {size}."
+        )

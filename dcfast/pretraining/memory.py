@@ -1,0 +1,201 @@
+"""Refusing a run that cannot fit in memory, before any long work.
+
+The networks run once on torch's meta device, which gives every tensor's size and holds none. Only
+what a step is certain to hold at one time is counted, so a run that would fit is never refused.
+"""
+
+import logging
+import os
+import resource
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from dcfast.config import Config
+from dcfast.config.keys import flatten
+from dcfast.data import view_specs
+from dcfast.engine.optimizers import SLOTS
+from dcfast.engine.precision import resolve_precision
+from dcfast.engine.task import Task
+from dcfast.errors import UserError
+from dcfast.models.recompute import recompute_blocks
+from dcfast.pretraining.task import PretrainTask
+from dcfast.runtime.world import World
+from dcfast.targets.task import VaeTask
+from dcfast_kernels import ColoringTarget
+
+log = logging.getLogger(__name__)
+
+META = torch.device("meta")
+FLOAT_BYTES = 4
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    """The bytes that one rank needs at the least."""
+
+    weights: int
+    """With the optimiser's state."""
+    gradients: int
+    activations: int
+    """The views, and what the forward pass keeps for the backward one."""
+    checkpoint: int
+    """On the host while saving: a copy of the whole state, and the file's bytes."""
+
+    def peak(self, device: torch.device) -> int:
+        # Gradients grow as activations are freed, so the two are not added.
+        saving = self.checkpoint if device.type == "cpu" else 0
+        return self.weights + max(self.gradients, self.activations, saving)
+
+
+def check_memory(config: Config, world: World, *, builds_target: bool, pretrains: bool) -> None:
+    limit = memory_limit(world.device)
+    stages: dict[str, Callable[[Config, World], StageMemory]] = {}
+    if pretrains:
+        stages["Pre-training"] = pretraining_memory
+    if builds_target:
+        stages["The target stage"] = target_memory
+    for name, measure in stages.items():
+        try:
+            needed = measure(config, world)
+        except (NotImplementedError, RuntimeError) as error:
+            if "meta" not in str(error).lower():
+                raise
+            log.info("%s reads its tensors, so its memory is not checked.", config.model.backbone)
+            return
+        if (peak := needed.peak(world.device)) > limit:
+            holder = "this GPU has" if world.device.type == "cuda" else "a process here may use"
+            advice = _advice(config, needed, peak, pretrains=measure is pretraining_memory)
+            raise UserError(
+                f"{name} needs at least {peak / 1e9:,.1f} GB of memory, and {holder} "
+                f"{limit / 1e9:,.1f} GB. {advice}"
+            )
+
+
+def pretraining_memory(config: Config, world: World) -> StageMemory:
+    # Only the loss reads E, so a small one serves here.
+    target = ColoringTarget(torch.eye(2)) if config.coloring.weight else None
+    with META:
+        task = PretrainTask(config, target, World())
+    views = _views(config, config.view_count, world)
+    return _measure(task, views, len(SLOTS[config.optimizer.name]), config, world)
+
+
+def target_memory(config: Config, world: World) -> StageMemory:
+    width = config.coloring.width
+    if config.target.kind == "identity":
+        return StageMemory(FLOAT_BYTES * width**2, 0, 0, 0)
+    with META:
+        task = VaeTask(config, World())
+    views = _views(config, config.coloring.view_count, world)
+    noise = torch.empty(len(views[0]), len(views), width, device=META)
+    return _measure(task, [noise, *views], len(SLOTS["adamw"]), config, world)
+
+
+def memory_limit(device: torch.device) -> int:
+    """All that this rank could be given, however much of it others are using just now."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    node = min(psutil.virtual_memory().total, *_cgroup_limits(), 2**63) + psutil.swap_memory().total
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return node if address_space == resource.RLIM_INFINITY else min(node, address_space)
+
+
+def _cgroup_limits(root: Path = Path("/")) -> list[int]:
+    """What Docker and Slurm allow, which psutil does not see."""
+    membership = root / "proc/self/cgroup"
+    files = []
+    for line in os.fsdecode(membership.read_bytes()).splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            files += [
+                root / "sys/fs/cgroup" / controllers / up / name for up in (own, *own.parents)
+            ]
+    texts = [file.read_bytes().strip() for file in files if os.access(file, os.R_OK)]
+    return [int(text) for text in texts if text.isdigit()]
+
+
+def _views(config: Config, count: int, world: World) -> list[Tensor]:
+    """One rank's share of a micro-batch. BatchNorm refuses a single row."""
+    rows = max(2, (config.train.micro_batch_size or config.train.batch_size) // world.size)
+    sizes = [spec.size for spec in view_specs(config, count)]
+    return [torch.empty(rows, 3, size, size, device=META) for size in sizes]
+
+
+def _measure(
+    task: Task, inputs: list[Tensor], slots: int, config: Config, world: World
+) -> StageMemory:
+    if config.train.activation_checkpointing:
+        recompute_blocks(task)
+    saved = list(inputs)
+    with (
+        torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: torch.empty(0)),
+        _FusedAttention(),
+    ):
+        task(*inputs)
+    state = list(task.state_dict(keep_vars=True).values())
+    activations = _bytes(saved + state) - _bytes(state)
+    if (config.train.micro_batch_size or config.train.batch_size) < 2 * world.size:
+        activations //= 2
+    if resolve_precision(config.train.precision, world.device) == "bf16":
+        activations //= 2
+    if config.engine.compile or (config.engine.compile is None and world.device.type == "cuda"):
+        # The compiler may recompute norms and activations, which are two of three saved maps.
+        activations //= 3
+    trained = _bytes(tensor for tensor in state if tensor.requires_grad)
+
+    def share(size: int, from_stage: int) -> int:
+        return size // world.size if config.engine.zero_stage >= from_stage else size
+
+    return StageMemory(
+        weights=_bytes(state) - trained + share(trained, 3) + share(slots * trained, 1),
+        gradients=share(trained, 2),
+        activations=activations,
+        checkpoint=2 * (_bytes(state) + slots * trained),
+    )
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    """Views of one tensor are counted once."""
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return sum({id(storage): storage.nbytes() for storage in storages}.values())
+
+
+class _FusedAttention(TorchFunctionMode):
+    """On the meta device attention keeps its token × token matrix, as real kernels do not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention and len(args) >= 3:
+            # This has attention's shape, and keeps only its inputs.
+            query, key, value = (tensor.square() for tensor in args[:3])
+            return query.sum(-1, keepdim=True) + key.sum() + value.sum(-2, keepdim=True)
+        return func(*args, **(kwargs or {}))
+
+
+def _advice(config: Config, needed: StageMemory, peak: int, *, pretrains: bool) -> str:
+    if needed.weights + needed.activations == peak and needed.activations > needed.weights:
+        rows = config.train.micro_batch_size or config.train.batch_size
+        return (
+            f"Most is the activations of {rows} images at data.image_size "
+            f"{config.data.image_size}. Lower that or train.batch_size, set "
+            "train.micro_batch_size, or turn on train.activation_checkpointing."
+        )
+    sections = ("method.", "coloring.") if pretrains else ("coloring.",)
+    listed = ", ".join(
+        f"{key} ({value})"
+        for key, value in flatten(config).items()
+        if value and key.startswith(sections) and key.endswith(("width", "prototypes"))
+    )
+    return (
+        f"Most is the networks' weights and the optimiser's state. Lower {listed}, "
+        "or choose a smaller model.backbone."
+    )

@@ -1,0 +1,80 @@
+"""A run that cannot fit is refused at once, and one that can is not."""
+
+import gc
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from dcfast.engine.learner import Learner
+from dcfast.pretraining import memory
+from dcfast.pretraining.task import PretrainTask
+from dcfast.runtime.world import World
+from dcfast_kernels import ColoringTarget
+from dcfast_loaders import Batch
+from support.runs import assert_refused, endless_plan, tiny_config, train_tiny
+
+
+@pytest.mark.parametrize(
+    ("settings", "phrases"),
+    [
+        ({"method.width": 65536}, ["Pre-training", "method.width (65536)"]),
+        ({"coloring.width": 65536}, ["coloring.width (65536)"]),
+        ({"data.image_size": 2048, "train.batch_size": 64}, ["data.image_size 2048"]),
+    ],
+    ids=["method.width", "coloring.width", "data.image_size"],
+)
+def test_a_run_too_large_is_refused_before_anything_is_written(
+    images, tmp_path, monkeypatch, settings, phrases
+):
+    monkeypatch.setattr(memory, "_cgroup_limits", lambda: [16 * 10**9])
+    monkeypatch.setattr(memory.psutil, "swap_memory", lambda: type("Swap", (), {"total": 0}))
+    assert_refused(train_tiny(images, tmp_path / "run", settings), "GB of memory", *phrases)
+    assert not (tmp_path / "run").exists()
+
+
+def real_peak(config):
+    """The most bytes that torch's allocator held while the networks were built and stepped."""
+    gc.collect()  # Or freeing an earlier test's tensors would count against the total.
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        task = PretrainTask(config, ColoringTarget(torch.eye(config.coloring.width)), World())
+        learner = Learner(task, endless_plan(config), World(), None)
+        rows, size = config.train.batch_size, config.data.image_size
+        views = [torch.randn(rows, 3, size, size) for _ in range(config.view_count)]
+        learner.learn(Batch(views=views, labels=None, indices=torch.arange(rows)))
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()
+
+
+@pytest.mark.parametrize(
+    ("settings", "least_share"),
+    [
+        ({}, 0.7),
+        ({"train.precision": "bf16"}, 0.5),
+        ({"train.micro_batch_size": 8}, 0.5),
+        ({"train.activation_checkpointing": True}, 0.3),
+        ({"method.name": "byol"}, 0.7),
+        ({"model.backbone": "test_vit", "model.stem": "standard", "train.batch_size": 4}, 0.6),
+    ],
+    ids=str,
+)
+def test_the_estimate_is_under_a_real_step_s_peak_and_near_it(
+    images, tmp_path, settings, least_share
+):
+    config = tiny_config(images, tmp_path, {"data.image_size": 128} | settings)
+    needed = memory.pretraining_memory(config, World())
+    estimate, peak = needed.weights + max(needed.gradients, needed.activations), real_peak(config)
+    assert least_share * peak < estimate <= peak
+
+
+def test_the_limits_of_a_cgroup_and_its_parents_are_read(tmp_path):
+    for name, text in {
+        "proc/self/cgroup": "4:memory:/job\n3:cpu:/other\n0::/slurm/step\n",
+        "sys/fs/cgroup/memory/job/memory.limit_in_bytes": "7000\n",
+        "sys/fs/cgroup/slurm/step/memory.max": "max\n",
+        "sys/fs/cgroup/slurm/memory.max": "5000\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory._cgroup_limits(tmp_path) == [7000, 5000]
