@@ -1,0 +1,111 @@
+"""Files that commit d812d6f wrote still open. `tests/fixtures/format_1.sh` says how it did."""
+
+import json
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dcfast.artifacts.metrics import read_metrics
+from dcfast.artifacts.run_folder import RunFolder
+from dcfast.config.format_1 import IMPLIED_SETTINGS
+from dcfast.config.keys import flatten
+from dcfast_kernels import ColoringTarget
+from dcfast_loaders import open_dataset
+from support.runs import REPOSITORY, assert_refused, dcfast, snapshot
+
+
+@pytest.fixture
+def old(tmp_path, monkeypatch):
+    with tarfile.open(REPOSITORY / "tests/fixtures/format_1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    for run in ("stopped", "finished"):
+        (tmp_path / run / ".lock").touch()
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def original_command(old, run, *flags):
+    return dcfast(*(old / "command.txt").read_text().split(), "--run.dir", run, *flags)
+
+
+def by_its_settings(old, run, *flags):
+    return dcfast("train", "--cfg", old / run / "config.toml", "--data.root", "images", *flags)
+
+
+@pytest.mark.parametrize(
+    "commands",
+    [
+        (original_command, original_command, by_its_settings),
+        (by_its_settings, original_command),
+        (by_its_settings,),
+    ],
+    ids=lambda commands: ", ".join(command.__name__ for command in commands),
+)
+def test_the_stopped_run_resumes_to_its_own_ending(old, commands):
+    for number, command in enumerate(commands, start=1):
+        stop = ["--run.stop_after_steps", 4 + 2 * number] if number < len(commands) else []
+        outcome = command(old, "stopped", *stop)
+        assert "resuming after step" in outcome.out, outcome.err
+    ours, theirs = RunFolder(old / "stopped"), RunFolder(old / "finished")
+    torch.testing.assert_close(
+        load_file(ours.encoder), load_file(theirs.encoder), rtol=1e-4, atol=1e-5
+    )
+    for name in ("step", "lr", "loss", "coloring"):
+        expected = [row[name] for row in read_metrics(theirs.metrics)]
+        assert [row[name] for row in read_metrics(ours.metrics)] == pytest.approx(expected, 1e-4)
+    assert IMPLIED_SETTINGS.items() <= flatten(ours.read_config()).items()
+
+
+def test_the_stopped_run_is_guarded(old):
+    before = snapshot(old / "stopped")
+    flagged = original_command(old, "stopped", "--optimizer.batch_power", 0.25)
+    assert_refused(flagged, "optimizer.batch_power is 1.0 there and 0.25 here")
+    assert_refused(by_its_settings(old, "stopped", "--data.hold_out"), "other training images")
+    assert snapshot(old / "stopped") == before
+    edited = shutil.copytree(old / "stopped", old / "edited") / "config.toml"
+    edited.write_text(edited.read_text().replace("seed = 0", "seed = 5"))
+    assert_refused(by_its_settings(old, "edited"), "run.seed 0, not 5")
+    shutil.rmtree(old / "stopped/checkpoints")
+    assert_refused(original_command(old, "stopped"), "no checkpoint")
+
+
+def test_the_finished_run_is_left_as_it_is_and_can_be_scored_and_gone_on_from(old):
+    before = snapshot(old / "finished")
+    assert "already finished" in original_command(old, "finished").out
+    assert snapshot(old / "finished") == before
+    assert IMPLIED_SETTINGS.items() <= flatten(RunFolder(old / "finished").read_config()).items()
+    assert dcfast("eval", "knn", "finished", "--data.root", "images").code == 0
+    stored = json.loads((old / "finished/summary.json").read_text())["knn_top1"]
+    assert json.loads((old / "finished/eval/knn.json").read_text())["top1"] == stored
+    shown = by_its_settings(old, "finished", "--train.epochs", 3).err.partition(": dcfast ")[2]
+    assert dcfast(*shown.split()).code == 0
+    assert RunFolder(old / "finished-2").is_finished()
+
+
+def test_the_target_starts_the_run_that_it_started_then(old):
+    path = old / "finished/target.safetensors"
+    assert torch.equal(ColoringTarget.load(path).dense(), load_file(path)["matrix"])
+    flags = ["--run.dir", "new", "--coloring.target", path, "--run.stop_after_steps", 1]
+    assert by_its_settings(old, "finished", *flags).code == 0
+    ours, theirs = (read_metrics(old / run / "metrics.jsonl")[0] for run in ("new", "finished"))
+    assert ours["coloring"] == pytest.approx(theirs["coloring"], rel=1e-4)
+
+
+@pytest.mark.parametrize("encoder", ["finished", "export.safetensors", "export.onnx"])
+def test_an_encoder_gives_the_features_that_it_gave_then(old, encoder):
+    assert dcfast("embed", encoder, "images/val", "--out", "now.npz").code == 0
+    now, then = (np.load(old / name)["features"] for name in ("now.npz", "features.npz"))
+    np.testing.assert_allclose(now, then, rtol=1e-4, atol=1e-5)
+
+
+def test_the_pack_holds_the_images_and_their_labels(old):
+    packed, loose = open_dataset(old / "pack"), open_dataset(old / "images")
+    assert packed.classes == ("cat", "dog")
+    for ours, theirs, count in [(packed.train, loose.train, 80), (packed.val, loose.val, 8)]:
+        assert ours.labels.tolist() == [0] * (count // 2) + [1] * (count // 2)
+        assert all(torch.equal(ours.read(n), theirs.read(n)) for n in range(count))
+    assert packed.train.format_1_fingerprint == loose.train.format_1_fingerprint
