@@ -5,4 +5,7 @@ from typing import Any
 IMPLIED_SETTINGS: dict[str, Any] = {
     "optimizer.batch_power": 1.0,
     "optimizer.decay_embeddings": True,
+    "target.inputs": "plain",
+    "target.min_steps": 0,
+    "target.require_signal": "never",
 }

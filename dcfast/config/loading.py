@@ -199,6 +199,8 @@ def _forget_what_is_switched(merged: Tables, overrides: Mapping[str, Any]) -> No
         for key in SET_BY_WEIGHTS:
             section, name = key.split(".")
             merged[section].pop(name, None)
+    if "target.epochs" in overrides:  # A length that is asked for is not then made longer.
+        merged["target"]["min_steps"] = 0
     if is_switched("optimizer"):
         merged["optimizer"] = {}
     if is_switched("method"):

@@ -19,6 +19,9 @@ from dcfast.config.section import (
 )
 
 MAX_WIDTH = 65_536
+# VAEs that have had fewer steps are close to random networks. One epoch of 16,000 images, the
+# shortest stage of the published studies, is just longer.
+MIN_TARGET_STEPS = 60
 
 MethodName = Literal["barlow", "simclr", "byol", "simsiam", "swav", "wmse", "dino", "vicreg"]
 
@@ -167,8 +170,24 @@ class TargetSettings(Section):
         "vae", "What E is taken from. `identity` is a control, and trains nothing."
     )
     epochs: int = setting(5, "Epochs of training for the VAEs.", ge=1)
+    min_steps: int = setting(
+        MIN_TARGET_STEPS,
+        "Small data gets more epochs, to reach this many steps, and at least `lr` at any batch "
+        "size. Giving `target.epochs` as a flag makes it 0.",
+        ge=0,
+    )
     lr: Positive = setting(1e-3, "Their AdamW rate, for each 256 samples of a batch.")
     kl_weight: float = setting(0.02, "The KL term's weight against the squared error.", ge=0)
+    inputs: Literal["auto", "plain", "standardized"] = setting(
+        "auto",
+        "What the VAEs see. `standardized` (ours) takes away each view's mean colour and contrast. "
+        "`auto` picks it where two views have clearly more in common that way.",
+    )
+    require_signal: Literal["auto", "always", "never"] = setting(
+        "auto",
+        "Train with λ = 0 if E is no more than chance. `auto` makes an exception of a file that "
+        f"you name, and of a stage that you cut below {MIN_TARGET_STEPS} steps.",
+    )
     basis: Literal["learnt", "aligned", "random"] = setting(
         "learnt",
         "E's singular vectors. `aligned` (ours) turns the second VAE's latents to match the "

@@ -11,7 +11,7 @@ from dcfast.config.recipes import bundled_recipes
 from dcfast.demo.images import digit_pictures, thumbnails, write_pictures
 from dcfast.errors import UserError
 from dcfast.pretraining.run import pretrain
-from dcfast.reports.correlations import run_correlations
+from dcfast.reports.correlations import entry_correlation, run_correlations
 from dcfast.reports.matrices import draw_matrices
 from dcfast.runtime.world import World
 from dcfast_loaders import open_dataset
@@ -30,7 +30,7 @@ DIGIT_VIEWS = {
 }
 
 
-def run_demo(data: Path | None, out: Path | None, steps: int, world: World) -> None:
+def run_demo(data: Path | None, out: Path | None, steps: int, seed: int, world: World) -> None:
     if data is None:
         pictures, name, views = digit_pictures(), "demo", DIGIT_VIEWS
     else:
@@ -50,18 +50,27 @@ def run_demo(data: Path | None, out: Path | None, steps: int, world: World) -> N
     epochs = max(1, round(steps / (count // batch_size)))
     overrides: dict[str, Any] = {
         "run.dir": str(folder.path),
+        "run.seed": seed,
         "data.root": str(images),
         "train.batch_size": batch_size,
         "train.epochs": epochs,
         "train.warmup_epochs": epochs / 10,
-        "target.epochs": max(1, round(TARGET_SHARE * epochs)),
         **views,
     }
-    summary = pretrain(build_config(read_toml(bundled_recipes()["small_cpu"]), overrides), world)
+    recipe = read_toml(bundled_recipes()["small_cpu"])
+    # Set in the recipe, since an override would also turn off `target.min_steps`.
+    recipe["target"]["epochs"] = max(1, round(TARGET_SHARE * epochs))
+    summary = pretrain(build_config(recipe, overrides), world)
 
+    matrices = {"untrained C": run_correlations(folder, untrained=True)["C"]}
+    matrices |= run_correlations(folder)
     drawing = folder.path / "matrices.png"
-    write_bytes(drawing, draw_matrices(run_correlations(folder)))
+    write_bytes(drawing, draw_matrices(matrices))
     if summary["knn_top1"] is not None:
         before, after = summary["knn_top1_untrained"], summary["knn_top1"]
         log.info("\nkNN accuracy: %.1f%% before training, %.1f%% after.", before, after)
+    log.info(
+        "Correlation of C's entries with E's: %.2f before training, %.2f after.",
+        *(entry_correlation(matrices[name], matrices["E"]) for name in ("untrained C", "C")),
+    )
     log.info("C, E and W are drawn in %s.", drawing)

@@ -23,7 +23,9 @@ class Coloring(nn.Module):
         self.heads = nn.ModuleList(
             projection_head(channels, config.coloring) for _ in range(config.coloring.view_count)
         )
-        self.register_buffer("weight", torch.tensor(config.coloring.weight), persistent=False)
+        # The target stage withholds an E that is noise. The loss is then logged, and not learnt.
+        self._peak_weight = 0.0 if target.provenance.get("withheld") else config.coloring.weight
+        self.register_buffer("weight", torch.tensor(self._peak_weight), persistent=False)
         self._target = target.to(world.device)
         self._config, self._world = config, world
 
@@ -41,4 +43,4 @@ class Coloring(nn.Module):
 
     def begin_step(self, progress: float) -> None:
         if self._config.coloring.decay:
-            self.weight.fill_(self._config.coloring.weight * cosine_fall(progress))
+            self.weight.fill_(self._peak_weight * cosine_fall(progress))

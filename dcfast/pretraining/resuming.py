@@ -266,6 +266,8 @@ def _how_to_go_on(config: Config, changes: Collection[str]) -> str | None:
     }
     if config.coloring.weight and folder.target.exists():
         flags["coloring.target"] = folder.target
+        if load_target(folder.target).provenance.get("withheld"):
+            flags["target.require_signal"] = "always"
     # What this command changed besides, such as where the images are now.
     stored = flatten(folder.read_config())
     others = {key: value for key, value in flatten(config).items() if value != stored[key]}

@@ -21,17 +21,26 @@ IMAGES = 2048
 
 @torch.no_grad()
 def run_correlations(
-    folder: RunFolder, split: Split | None = None, world: World | None = None
+    folder: RunFolder,
+    split: Split | None = None,
+    world: World | None = None,
+    *,
+    untrained: bool = False,
 ) -> dict[str, Tensor]:
-    """C and E are left out for a run without coloring. `split` is the run's own unless given."""
+    """C and E are left out for a run without coloring. `split` is the run's own unless given.
+
+    `untrained` takes them from the networks as the run began.
+    """
     config, world = folder.read_config(), world or World()
     steps = folder.checkpoints.steps()
     if not steps:
         raise UserError(f"{folder.path} has no checkpoint to take C and W from.")
     target = load_target(folder.target) if config.coloring.weight else None
     task = PretrainTask(config, target, world)
-    task.load_state_dict(under("model/", folder.checkpoints.load(steps[0]).tensors))
-    task.to(world.device).eval()
+    if not untrained:
+        task.load_state_dict(under("model/", folder.checkpoints.load(steps[0]).tensors))
+    # An untrained BatchNorm has no statistics yet, so it takes each batch's, as the first step did.
+    task.to(world.device).train(untrained)
 
     whitening = CorrelationAccumulator(config.method.width)
     coloring = CorrelationAccumulator(config.coloring.width)
@@ -46,3 +55,8 @@ def run_correlations(
                 coloring.update(*outputs["colored"].unbind(1))
     colored = {"C": coloring.compute(), "E": target.dense()} if target else {}
     return {name: matrix.cpu() for name, matrix in (colored | {"W": whitening.compute()}).items()}
+
+
+def entry_correlation(first: Tensor, second: Tensor) -> float:
+    """Pearson's correlation between the entries of two matrices."""
+    return float(torch.corrcoef(torch.stack([first.flatten(), second.flatten()]).double())[0, 1])

@@ -83,7 +83,10 @@ def _plan(study: Study) -> tuple[dict[str, RunInputs], dict[str, Config]]:
         config = runs[name].config
         folder = RunFolder(study.folder / TARGETS / in_use.get(key, key))
         targets[folder.path.name] = changed(config, {"run.dir": folder.path})
-        runs[name] = replace(runs[name], config=changed(config, {"coloring.target": folder.target}))
+        shared: dict[str, object] = {"coloring.target": folder.target}
+        if config.target.require_signal == "auto" and config.target.min_steps:
+            shared["target.require_signal"] = "always"  # The user did not choose this file.
+        runs[name] = replace(runs[name], config=changed(config, shared))
     return runs, targets
 
 

@@ -16,8 +16,10 @@ from dcfast.config.schema import OptimizerSettings
 from dcfast.data import training_loader
 from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
+from dcfast.engine.schedule import BASE_BATCH_SIZE
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World
+from dcfast.targets.inputs import should_standardize
 from dcfast.targets.spectrum import reshape
 from dcfast.targets.statistics import describe
 from dcfast.targets.task import VaeTask
@@ -30,16 +32,19 @@ WARMUP_SHARE = 0.1
 def build_target(
     config: Config, split: Split, loader: Loader, folder: RunFolder, world: World
 ) -> ColoringTarget:
+    standardize = False
     if config.target.kind == "identity":
         matrix = torch.eye(config.coloring.width)
     else:
-        matrix = _learn_matrix(config, split, loader, folder, world)
+        standardize = should_standardize(config, loader, world)
+        matrix = _learn_matrix(config, split, loader, folder, world, standardize)
     target = ColoringTarget(reshape(matrix, config.target, config.run.seed))
     if config.target.rank:
         target = target.truncated(config.target.rank)
     target.provenance = {
         **stamp("target"),
         "settings": {key: value for key, value in flatten(config).items() if shapes_target(key)},
+        "standardized": standardize,
         "images": len(split),
         "data_fingerprint": split.fingerprint,
         "statistics": describe(target, len(split), auto=config.coloring.correlation == "auto"),
@@ -47,17 +52,29 @@ def build_target(
     return target
 
 
+def vae_epochs(config: Config, loader: Loader) -> int:
+    return max(config.target.epochs, -(-config.target.min_steps // loader.steps_per_epoch))
+
+
+def _vae_rate(config: Config, loader: Loader) -> float:
+    """A small batch's lower rate is made up for by its many steps, which small data lacks."""
+    target, batch_size = config.target, config.train.batch_size
+    images = target.epochs * loader.steps_per_epoch * batch_size
+    is_short = images < target.min_steps * BASE_BATCH_SIZE
+    return target.lr * max(1, BASE_BATCH_SIZE / batch_size) if is_short else target.lr
+
+
 def _learn_matrix(
-    config: Config, split: Split, loader: Loader, folder: RunFolder, world: World
+    config: Config, split: Split, loader: Loader, folder: RunFolder, world: World, standardize: bool
 ) -> Tensor:
-    steps = config.target.epochs * loader.steps_per_epoch
+    steps = vae_epochs(config, loader) * loader.steps_per_epoch
     plan = Plan(
         name="target",
         total_steps=steps,
         warmup_steps=round(WARMUP_SHARE * steps),
         train=config.train,
         optimizer=OptimizerSettings(
-            name="adamw", lr=config.target.lr, weight_decay=0.0, loss_scale=1.0
+            name="adamw", lr=_vae_rate(config, loader), weight_decay=0.0, loss_scale=1.0
         ),
         checkpoints=folder.target_checkpoints,
         metrics=folder.target_metrics,
@@ -67,10 +84,10 @@ def _learn_matrix(
         engine=config.engine,
         static_shapes=True,
     )
-    with train(VaeTask(config, world), loader, plan, world) as learner:
+    with train(VaeTask(config, world, standardize=standardize), loader, plan, world) as learner:
         weights = learner.weights()
     started = time.monotonic()
-    vaes = VaeTask(config, world)
+    vaes = VaeTask(config, world, standardize=standardize)
     vaes.load_state_dict(weights)
     matrix = correlate(vaes.to(world.device).eval(), config, split, loader, world).cpu()
     if world.is_main:
@@ -92,7 +109,7 @@ def _every_sample(
     config: Config, split: Split, loader: Loader, world: World
 ) -> Iterator[list[Tensor]]:
     """This rank's views of an epoch that the VAEs have not seen, the odd samples at its end too."""
-    epoch = config.target.epochs
+    epoch = vae_epochs(config, loader)
     seen = torch.zeros(len(split), dtype=torch.int32)
     for batch in track(loader.epoch(epoch), "E", loader.steps_per_epoch):
         seen[batch.indices] = 1

@@ -6,9 +6,11 @@ import torch
 
 from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
+from dcfast.config.methods import MIN_TARGET_STEPS
 from dcfast.errors import UserError
 from dcfast.runtime.world import World
-from dcfast.targets.build import build_target
+from dcfast.targets.build import build_target, vae_epochs
+from dcfast.targets.statistics import is_control, settings_of, statistics_of
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import Loader, Split
 
@@ -26,11 +28,7 @@ def given_target(config: Config, folder: RunFolder) -> ColoringTarget | None:
     if path is None or not config.coloring.weight:
         return None
     target = load_target(path)
-    if target.dim != config.coloring.width:
-        raise UserError(
-            f"The target {path} is {target.dim} wide, but coloring.width is "
-            f"{config.coloring.width}. Set --coloring.width {target.dim}, or build another target."
-        )
+    _check_fit(target, path, config)
     if folder.target.exists() and not torch.equal(
         load_target(folder.target).dense(), target.dense()
     ):
@@ -58,9 +56,38 @@ def provide_target(
                 "Put it back, or name a copy with --coloring.target."
             )
         target = given or build_target(config, split, loader, folder, world)
+        if not folder.checkpoints.steps():  # A copy that is put back keeps its run's verdict.
+            target.provenance["withheld"] = _is_withheld(target, config, loader, bool(given))
         if world.is_main:
             target.save(folder.target)
             folder.target_checkpoints.prune(keep=0)
         world.barrier()
     # Read back, so that every rank, and a resumed run, has the very same bits.
-    return load_target(folder.target)
+    target = load_target(folder.target)
+    _check_fit(target, folder.target, config)
+    return target
+
+
+def _check_fit(target: ColoringTarget, path: Path, config: Config) -> None:
+    if target.dim != config.coloring.width:
+        raise UserError(
+            f"The target {path} is {target.dim} wide, but coloring.width is "
+            f"{config.coloring.width}. Set --coloring.width {target.dim}, or build another target."
+        )
+    settings, wanted = settings_of(target), config.coloring.correlation
+    built = settings.get("coloring.correlation", wanted)
+    if built != wanted and settings.get("target.kind") != "identity":
+        raise UserError(
+            f"The target {path} holds {built}-correlations, but coloring.correlation is {wanted}, "
+            f"so C would be another kind of matrix. Set --coloring.correlation {built}, "
+            "or build another target."
+        )
+
+
+def _is_withheld(target: ColoringTarget, config: Config, loader: Loader, is_given: bool) -> bool:
+    """Whether the run goes without coloring. This is stored, so that resuming cannot change it."""
+    rule = config.target.require_signal
+    if rule == "never" or is_control(target) or statistics_of(target)["has_signal"]:
+        return False
+    is_cut_short = vae_epochs(config, loader) * loader.steps_per_epoch < MIN_TARGET_STEPS
+    return rule == "always" or not (is_given or is_cut_short)

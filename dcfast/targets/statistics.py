@@ -42,6 +42,16 @@ def statistics_of(target: ColoringTarget) -> dict[str, Any]:
     return describe(target, None, auto=False)
 
 
+def settings_of(target: ColoringTarget) -> dict[str, Any]:
+    """The settings that made the target, or none if dcfast did not build it."""
+    return target.provenance["settings"] if target.provenance.get("kind") == "target" else {}
+
+
+def is_control(target: ColoringTarget) -> bool:
+    settings = settings_of(target)
+    return settings.get("target.kind") == "identity" or settings.get("target.basis") == "random"
+
+
 def report(target: ColoringTarget) -> dict[str, Any]:
     statistics = statistics_of(target)
     log.info(
@@ -52,12 +62,19 @@ def report(target: ColoringTarget) -> dict[str, Any]:
     )
     if target.truncation_error:
         log.info("It is stored at rank %s, %.2g from E.", target.rank, target.truncation_error)
-    is_control = target.provenance.get("settings", {}).get("target.kind") == "identity"
-    if not statistics["has_signal"] and not is_control:
+    withheld = target.provenance.get("withheld", False)
+    if withheld:
         log.warning(
-            "The target carries no signal: chance alone gives a norm near %.3g. Coloring towards "
-            "it only pushes the views apart. Use more images, more target.epochs or a lower "
-            "target.kl_weight.",
+            "The target carries no signal: chance alone gives a norm near %.3g. So this run trains "
+            "without coloring, whose loss is only logged. More images, milder views or more "
+            "target.epochs may find some, and --target.require_signal never colors regardless.",
             statistics["noise_norm"],
         )
-    return statistics
+    elif not statistics["has_signal"] and not is_control(target):
+        log.warning(
+            "The target carries no signal: chance alone gives a norm near %.3g. It is used as you "
+            "asked, but coloring towards it only pushes the views apart. More images, milder views "
+            "or more target.epochs may find some.",
+            statistics["noise_norm"],
+        )
+    return {**statistics, "withheld": withheld}

@@ -9,15 +9,16 @@ from dcfast.models.spec import EncoderSpec
 from dcfast.models.vae import Vae
 from dcfast.runtime.seeds import derive_seed
 from dcfast.runtime.world import World
+from dcfast.targets.inputs import standardize_channels
 from dcfast_loaders import Batch
 
 
 class VaeTask(Task):
     """One VAE for each view. They share nothing, so summing their losses trains each apart."""
 
-    def __init__(self, config: Config, world: World) -> None:
+    def __init__(self, config: Config, world: World, *, standardize: bool = False) -> None:
         super().__init__()
-        self._config, self._world = config, world
+        self._config, self._world, self._standardize = config, world, standardize
         torch.manual_seed(derive_seed(config.run.seed, "vae"))
         spec = EncoderSpec.from_config(config)
         self.vaes = nn.ModuleList()
@@ -38,7 +39,7 @@ class VaeTask(Task):
         return [noise[world.rank :: world.size], *batch.views[: len(self.vaes)]]
 
     def forward(self, noise: Tensor, *views: Tensor) -> Tensors:
-        terms = [vae(views[view], noise[:, view]) for view, vae in enumerate(self.vaes)]
+        terms = [vae(self._shown(views[i]), noise[:, i]) for i, vae in enumerate(self.vaes)]
         errors, divergences = (torch.stack(term).mean(0) for term in zip(*terms, strict=True))
         return {"reconstruction": errors, "kl": divergences}
 
@@ -52,4 +53,7 @@ class VaeTask(Task):
     def latents(self, views: list[Tensor]) -> list[Tensor]:
         """Each VAE's posterior means for its own view."""
         vaes = [vae for vae in self.vaes if isinstance(vae, Vae)]
-        return [vae.posterior(view)[0] for vae, view in zip(vaes, views, strict=False)]
+        return [vae.posterior(self._shown(view))[0] for vae, view in zip(vaes, views, strict=False)]
+
+    def _shown(self, views: Tensor) -> Tensor:
+        return standardize_channels(views) if self._standardize else views
