@@ -19,7 +19,9 @@ class EvalSettings(Section):
         None, "The steps of a trained evaluation. Unset, its protocol's.", ge=1, free=True
     )
     protocol: Literal["fast", "paper"] = setting(
-        "fast", "The linear probe: a sweep over rates, or the paper's 500 epochs.", free=True
+        "fast",
+        "The linear probe: a sweep over learning rates, or the paper's 500 epochs.",
+        free=True,
     )
     label_fraction: float = setting(
         1.0, "The share of each class's labels that an evaluation may use.", gt=0, le=1, free=True

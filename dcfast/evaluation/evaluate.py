@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +11,25 @@ from dcfast.artifacts.digest import digest
 from dcfast.artifacts.run_folder import lock_folder
 from dcfast.config import Config
 from dcfast.config.loading import changed
-from dcfast.data import open_data
+from dcfast.engine.speed import check_speed
 from dcfast.errors import UserError
+from dcfast.evaluation.context import Evaluation, Paused
 from dcfast.evaluation.detection.annotations import Benchmark
-from dcfast.evaluation.detection.detector import default_short_side
+from dcfast.evaluation.detection.detector import check_detector_memory, default_short_side
 from dcfast.evaluation.detection.protocol import evaluate_detector, open_benchmark
+from dcfast.evaluation.encoders import open_eval_encoder
 from dcfast.evaluation.finetune import evaluate_finetune
 from dcfast.evaluation.knn import evaluate_knn
 from dcfast.evaluation.labelled import Labelled, open_labelled
 from dcfast.evaluation.linear import evaluate_linear
 from dcfast.evaluation.results import save_result, scores_in_words
-from dcfast.evaluation.session import Paused, Session
 from dcfast.evaluation.settings import check_flags, deciding_settings, evaluation_config
-from dcfast.evaluation.subject import Subject, open_subject
 from dcfast.export.onnx_file import OnnxEncoder
 from dcfast.runtime.world import World
-from dcfast_loaders import DataError, Dataset
 
 log = logging.getLogger(__name__)
 
-PROTOCOLS: dict[str, Callable[[Session, Any], dict[str, Any]]] = {
+PROTOCOLS: dict[str, Callable[[Evaluation, Any], dict[str, Any]]] = {
     "knn": evaluate_knn,
     "linear": evaluate_linear,
     "finetune": evaluate_finetune,
@@ -46,33 +45,36 @@ def evaluate(
 ) -> dict[str, Any] | None:
     """The result, or None where `run.stop_after_steps` paused the work."""
     check_flags(task, flags)
-    subject = open_subject(source, image_size=flags.get("data.image_size"))
-    if task not in FROZEN and isinstance(subject.network, OnnxEncoder):
+    encoder = open_eval_encoder(source, image_size=flags.get("data.image_size"))
+    if task not in FROZEN and isinstance(encoder.network, OnnxEncoder):
         raise UserError(f"{source} is an ONNX graph, which cannot be trained. Name its run.")
     data: Benchmark | Labelled
     if task in DETECTORS:
-        flags = {"data.image_size": default_short_side(subject), **flags}
-        config = evaluation_config(task, subject, flags)
+        flags = {"data.image_size": default_short_side(encoder), **flags}
+        config = evaluation_config(task, encoder, flags)
         data = open_benchmark(task, config.data.root)
     else:
-        config = evaluation_config(task, subject, flags)
-        data = _labelled(subject, config, flags)
+        config = evaluation_config(task, encoder, flags)
+        other_root = "data.root" in flags and "data.classes" not in flags
+        data = open_labelled(config, encoder.run, other_root=other_root)
     if task != "knn":
         config = _fit_batch(config, len(data.train), world)
+        check_speed(config.train, config.engine, world)
+    if isinstance(data, Benchmark):
+        check_detector_memory(task, encoder, data, config, world)
 
-    folder, settings = out or subject.results, deciding_settings(task, config)
-    identity = digest(task, subject.digest, data.digest, settings)
-    session = Session(task, subject, config, world, folder / "work" / f"{task}-{identity}")
-    with lock_folder(session.work) if world.is_main else nullcontext():
+    folder, settings = out or encoder.results, deciding_settings(task, config)
+    identity = digest(task, encoder.digest, data.digest, settings)
+    evaluation = Evaluation(task, encoder, config, world, folder / "work" / f"{task}-{identity}")
+    with lock_folder(evaluation.work) if world.is_main else nullcontext():
         world.barrier()
         try:
-            outcome = PROTOCOLS[task](session, data)
+            outcome = PROTOCOLS[task](evaluation, data)
         except Paused as pause:
             log.info("%s The same command resumes, without run.stop_after_steps.", pause)
             return None
         result = {
             "task": task,
-            **outcome,
             "train_images": len(data.train),
             "data": str(config.data.root),
             **data.record,
@@ -80,33 +82,17 @@ def evaluate(
             "settings": settings,
             "world_size": world.size,
             "id": identity,
+            **outcome,
         }
         if world.is_main:
             path = save_result(folder, result)
             log.info("%s, on %d images.", scores_in_words(result), result["images"])
             log.info("Protocol: %s. Scored on %s.", result["protocol"], result["scored_on"])
             log.info("The result is %s.", path)
-            if task in FROZEN:
-                shutil.rmtree(session.work, ignore_errors=True)
         world.barrier()
+        if task in FROZEN:  # On every rank, since each node may have a disk of its own.
+            shutil.rmtree(evaluation.work, ignore_errors=True)
     return result
-
-
-def _labelled(subject: Subject, config: Config, flags: Mapping[str, Any]) -> Labelled:
-    run = subject.run
-    own = run.read_record()["data_fingerprint"] if run and run.record.exists() else None
-    other_root = "data.root" in flags and "data.classes" not in flags
-    data = _own_or_whole(config, own) if other_root else open_data(config)
-    return open_labelled(data, config, pretrained_on=own)
-
-
-def _own_or_whole(config: Config, fingerprint: str | None) -> Dataset:
-    """A run's list of classes applies to its own images, wherever they are, and to no others."""
-    if config.data.classes:
-        with suppress(DataError):
-            if (data := open_data(config)).train.fingerprint == fingerprint:
-                return data
-    return open_data(changed(config, {"data.classes": ""}))
 
 
 def _fit_batch(config: Config, images: int, world: World) -> Config:

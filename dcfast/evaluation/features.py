@@ -1,51 +1,81 @@
-"""An encoder's features for unaugmented images."""
+"""An encoder's features for unaugmented images. Each rank holds its own share, and only once."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from dcfast.artifacts.tensor_file import load_tensors, save_tensors
+from dcfast.errors import DamagedFile, UserError
+from dcfast.evaluation.context import Evaluation
 from dcfast.models.spec import EncoderSpec
+from dcfast.pretraining.collapse import collapse_signs, collapse_warning
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World
 from dcfast_loaders import Split, plain_batches
 
+log = logging.getLogger(__name__)
+
 # 64 images of 224×224, which any card that can train has room for.
 PIXELS_PER_BATCH = 64 * 224 * 224
 MAX_BATCH = 256
+# Whatever copies features copies this many rows at a time: 8 MB for a ResNet-50.
+BLOCK_ROWS = 1024
+PROGRESS_LINES = 20
+
+Positions = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Features:
     values: Tensor
-    """One fp32 row for each readable image, on the CPU."""
+    """One fp32 row for each readable image."""
     indices: Tensor
-    """Each row's position in its split."""
+    """Each row's position in its split, ascending and on the CPU."""
 
-    @classmethod
-    def joined(cls, parts: Iterable["Features"]) -> "Features":
-        values, indices = zip(*((part.values, part.indices) for part in parts), strict=True)
-        return cls(torch.cat(values), torch.cat(indices))
+    def __len__(self) -> int:
+        return len(self.indices)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Features":
+    def __getitem__(self, rows: slice) -> "Features":
         return Features(self.values[rows], self.indices[rows])
 
     def labels(self, split: Split) -> Tensor:
         return torch.as_tensor(split.labels)[self.indices]
 
-    def gathered(self, world: World) -> "Features":
-        """Every rank's rows, in the split's order."""
-        indices, order = world.gather_rows(self.indices).sort()
-        return Features(world.gather_rows(self.values)[order], indices)
+    def total(self, world: World) -> int:
+        """The number of rows on all ranks."""
+        return int(world.sum(torch.tensor(len(self), device=world.device)))
+
+    def blocks(self) -> Iterator["Features"]:
+        return (self[start : start + BLOCK_ROWS] for start in range(0, len(self), BLOCK_ROWS))
+
+    def gathered_blocks(self, world: World, rows: int = BLOCK_ROWS) -> Iterator["Features"]:
+        """Every rank's rows on the device, in the split's order. Every rank must read them all."""
+        (end,) = world.largest(int(self.indices[-1]) + 1 if len(self) else 0)
+        for start in range(0, end, rows):
+            bounds = torch.searchsorted(self.indices, torch.tensor([start, start + rows]))
+            own = self[slice(*bounds.tolist())]
+            indices, order = world.gather_rows(own.indices).sort()
+            if len(indices):
+                values = world.gather_rows(own.values.to(world.device))
+                yield Features(values[order.to(world.device)], indices)
+
+
+def rank_share(images: int, world: World, period: int | None = None) -> Positions:
+    """This rank's positions: `rank::size` of the whole split, or of each `period` images in it."""
+    positions = np.arange(images)
+    return positions[positions % (period or world.size) % world.size == world.rank]
 
 
 @torch.no_grad()
-def no_features(network: nn.Module, spec: EncoderSpec, world: World) -> Features:
-    """No rows, at the network's width, which a rank with an empty share needs too."""
+def feature_width(network: nn.Module, spec: EncoderSpec, world: World) -> int:
     blank = torch.zeros(1, 3, spec.image_size, spec.image_size, device=world.device)
-    values = network.to(world.device).eval()(blank)
-    return Features(values[:0].cpu(), torch.empty(0, dtype=torch.int64))
+    return network.to(world.device).eval()(blank).shape[1]
 
 
 @torch.no_grad()
@@ -53,30 +83,62 @@ def feature_batches(
     network: nn.Module,
     spec: EncoderSpec,
     split: Split,
-    world: World,
+    positions: Positions,
+    device: torch.device,
     *,
     workers: int | None = None,
     bar: bool = True,
+    keep_images: bool = False,
 ) -> Iterator[Features]:
-    """This rank's share of the split, in order. Each readable image goes to exactly one rank."""
-    network.to(world.device).eval()
+    """The readable images at these positions, in order, with their features on the CPU."""
+    network.to(device).eval()
     batch_size = max(1, min(MAX_BATCH, PIXELS_PER_BATCH // spec.image_size**2))
     batches = plain_batches(
-        split,
+        split.subset(positions),
         size=spec.image_size,
         crop_fraction=spec.eval_crop,
         batch_size=batch_size,
         mean=spec.mean,
         std=spec.std,
-        device=world.device,
-        rank=world.rank,
-        world_size=world.size,
+        device=device,
         workers=workers,
+        keep=keep_images,
     )
     if bar:
-        batches = track(batches, "features", -(-len(split) // (batch_size * world.size)))
+        batches = track(batches, "features", -(-len(positions) // batch_size))
     for batch in batches:
-        yield Features(network(batch.views[0]).cpu(), batch.indices)
+        yield Features(network(batch.views[0]).cpu(), torch.from_numpy(positions)[batch.indices])
+
+
+class FeatureBuffer:
+    """Room for a share's rows, taken at the start. Joining batches would hold each row twice."""
+
+    def __init__(self, positions: Positions, width: int) -> None:
+        self._positions = torch.from_numpy(positions)
+        self._values = torch.empty(len(positions), width)
+        self._filled = torch.zeros(len(positions), dtype=torch.bool)
+
+    def add(self, rows: Features) -> None:
+        """Rows of other ranks' images are passed over."""
+        slots = torch.searchsorted(self._positions, rows.indices)
+        own = slots < len(self._positions)
+        own[own.clone()] = self._positions[slots[own]] == rows.indices[own]
+        self._values[slots[own]] = rows.values[own].float()
+        self._filled[slots[own]] = True
+
+    def missing(self) -> Positions:
+        return self._positions[~self._filled].numpy()
+
+    def finish(self) -> Features:
+        """Close the gaps that unreadable images left, in place."""
+        slots = self._filled.nonzero()[:, 0]
+        values = self._values[: len(slots)]
+        if len(slots) < len(self._positions):
+            for block, sources in zip(
+                values.split(BLOCK_ROWS), slots.split(BLOCK_ROWS), strict=True
+            ):
+                block.copy_(self._values[sources])
+        return Features(values, self._positions[slots])
 
 
 def extract_features(
@@ -87,7 +149,86 @@ def extract_features(
     *,
     workers: int | None = None,
     bar: bool = True,
+    keep_images: bool = False,
 ) -> Features:
-    """This rank's share of the split, all at once."""
-    batches = feature_batches(network, spec, split, world, workers=workers, bar=bar)
-    return Features.joined([no_features(network, spec, world), *batches])
+    """This rank's share of the split. `keep_images` suits small images that are read again."""
+    share = rank_share(len(split), world)
+    buffer = FeatureBuffer(share, feature_width(network, spec, world))
+    for batch in feature_batches(
+        network, spec, split, share, world.device, workers=workers, bar=bar, keep_images=keep_images
+    ):
+        buffer.add(batch)
+    return buffer.finish()
+
+
+def frozen_features(
+    evaluation: Evaluation, train: Split, test: Split, *, period: int | None = None
+) -> tuple[Features, Features]:
+    """This rank's share of both splits, stored as it goes so that a stopped evaluation resumes.
+
+    `period` is `rank_share`'s, for the training split.
+    """
+    world = evaluation.world
+    learnt = _resumed(evaluation, train, rank_share(len(train), world, period), "training")
+    scored = _resumed(evaluation, test, rank_share(len(test), world), "test")
+    if world.is_main and len(learnt):
+        signs = collapse_signs(learnt.values)
+        if warning := collapse_warning(signs, learnt.values.shape):
+            log.warning(warning)
+    return learnt, scored
+
+
+def _resumed(evaluation: Evaluation, split: Split, share: Positions, role: str) -> Features:
+    """A rank takes its rows from whatever files it can see, so any number of ranks can resume."""
+    network, spec, world = evaluation.encoder.network, evaluation.spec, evaluation.world
+    buffer = FeatureBuffer(share, feature_width(network, spec, world))
+    evaluation.work.mkdir(parents=True, exist_ok=True)
+    for part in _stored_parts(evaluation.work, role):
+        buffer.add(part)
+    missing = buffer.missing()
+    done = len(share) - len(missing)
+    whose = f"{role} images" if world.size == 1 else f"{role} images on this rank"
+    if done:
+        log.info("Resuming with the features of %d %s.", done, whose)
+
+    workers = evaluation.config.data.workers
+    batches = feature_batches(network, spec, split, missing, world.device, workers=workers)
+    for part in _joined(batches):
+        if not part.values.isfinite().all():
+            raise UserError(f"{evaluation.encoder.name} gives features that are not finite.")
+        path = evaluation.work / f"{role}-{int(part.indices[0])}.safetensors"
+        save_tensors(path, "features", vars(part), {})
+        buffer.add(part)
+        before, done = done, done + len(part)
+        if PROGRESS_LINES * done // len(share) > PROGRESS_LINES * before // len(share):
+            log.info("Features of %d/%d %s.", done, len(share), whose)
+
+    features = buffer.finish()
+    if not features.total(world):
+        raise UserError(f"None of the {role} images in {split.path} can be read.")
+    return features
+
+
+def _stored_parts(folder: Path, role: str) -> Iterator[Features]:
+    for path in sorted(folder.glob(f"{role}-*.safetensors")):
+        try:
+            yield Features(**load_tensors(path, "features")[0])
+        except DamagedFile as error:
+            log.warning("%s It is computed again.", error)
+
+
+def _joined(batches: Iterable[Features]) -> Iterator[Features]:
+    """The same rows, in parts that are worth a file each."""
+    held: list[Features] = []
+
+    def part() -> Features:
+        values, indices = torch.cat([b.values for b in held]), torch.cat([b.indices for b in held])
+        held.clear()
+        return Features(values, indices)
+
+    for batch in batches:
+        held.append(batch)
+        if sum(map(len, held)) >= BLOCK_ROWS:
+            yield part()
+    if held:
+        yield part()

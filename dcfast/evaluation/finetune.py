@@ -1,5 +1,6 @@
 """Fine-tuning the whole encoder under a new linear classifier."""
 
+from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 from dcfast.data import training_loader
 from dcfast.engine.task import Task, Tensors
 from dcfast.errors import UserError
-from dcfast.evaluation.features import extract_features, no_features
-from dcfast.evaluation.labelled import Labelled, accuracy
-from dcfast.evaluation.session import Session
+from dcfast.evaluation.accuracy import Predictions, classification_scores
+from dcfast.evaluation.context import Evaluation
+from dcfast.evaluation.features import feature_batches, feature_width, rank_share
+from dcfast.evaluation.labelled import Labelled
 from dcfast.runtime.world import World
-from dcfast_loaders import Batch
+from dcfast_loaders import Batch, Split
 
 WARMUP_SHARE = 0.1
 
@@ -35,26 +37,37 @@ class Finetuning(Task):
         return {"loss": self._world.mean_of_rows(outputs["error"])}
 
 
-def evaluate_finetune(session: Session, data: Labelled) -> dict[str, Any]:
-    config, world, spec = session.config, session.world, session.spec
-    encoder = session.subject.network
+def evaluate_finetune(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
+    config, world, spec = evaluation.config, evaluation.world, evaluation.spec
+    encoder = evaluation.encoder.network
     torch.manual_seed(config.run.seed)
-    head = nn.Linear(no_features(encoder, spec, world).values.shape[1], len(data.classes))
+    head = nn.Linear(feature_width(encoder, spec, world), len(data.classes))
     with training_loader(config, data.train, world, views=1) as loader:
-        steps = session.total_steps(loader)
+        steps = evaluation.total_steps(loader)
         # The loop may shard or wrap what it trains, so the original is the one that is scored.
         task = Finetuning(deepcopy(encoder), deepcopy(head), world)
-        weights = session.train(task, loader, warmup_steps=round(WARMUP_SHARE * steps))
+        warmup = round(WARMUP_SHARE * steps)
+        weights = evaluation.train(task, loader, warmup_steps=warmup, static_shapes=True)
     Finetuning(encoder, head, world).load_state_dict(weights)
 
-    classifier = nn.Sequential(encoder, head)
-    scores = extract_features(classifier, spec, data.test, world, workers=config.data.workers)
-    scores = scores.gathered(world)
-    if not len(scores.indices):
+    scores = _test_scores(nn.Sequential(encoder, head), data.test, evaluation)
+    predictions = Predictions.from_scores(scores, world)
+    if not len(predictions):
         raise UserError(f"None of the test images in {data.test.path} can be read.")
-    if not scores.values.isfinite().all():
-        raise UserError("The fine-tuned scores are not finite. Try a lower --optimizer.lr.")
     return {
         "protocol": f"fine-tuning, nothing frozen: {steps} steps of {config.optimizer.name}",
-        **accuracy(scores.values, scores.labels(data.test)),
+        **classification_scores(predictions, data.classes),
     }
+
+
+def _test_scores(
+    classifier: nn.Module, test: Split, evaluation: Evaluation
+) -> Iterator[tuple[Tensor, Tensor]]:
+    world, workers = evaluation.world, evaluation.config.data.workers
+    share = rank_share(len(test), world)
+    for scores in feature_batches(
+        classifier, evaluation.spec, test, share, world.device, workers=workers
+    ):
+        if not scores.values.isfinite().all():
+            raise UserError("The fine-tuned scores are not finite. Try a lower --optimizer.lr.")
+        yield scores.values, scores.labels(test)

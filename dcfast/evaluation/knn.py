@@ -4,59 +4,62 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from dcfast.evaluation.features import extract_features
-from dcfast.evaluation.labelled import Labelled, accuracy, scoring_splits
-from dcfast.evaluation.session import Session
-from dcfast.evaluation.stored_features import frozen_features
-from dcfast.models.spec import EncoderSpec
+from dcfast.evaluation.accuracy import Predictions, classification_scores
+from dcfast.evaluation.context import Evaluation
+from dcfast.evaluation.features import BLOCK_ROWS, Features, frozen_features
+from dcfast.evaluation.labelled import Labelled
 from dcfast.runtime.world import World
-from dcfast_loaders import Dataset
+from dcfast_loaders.batch import to_device
 
 NEIGHBOURS = 20
 TEMPERATURE = 0.07
 PROTOCOL = f"kNN on frozen features: cosine, k = {NEIGHBOURS}, temperature {TEMPERATURE}"
-SIMILARITIES_AT_ONCE = 1 << 26
+# The bank crosses to a GPU once for each block of queries, so those are larger there.
+GPU_QUERY_ROWS = 8 * BLOCK_ROWS
 
 
 def knn_votes(
     queries: Tensor, bank: Tensor, bank_labels: Tensor, classes: int, world: World
 ) -> Tensor:
-    """Each query's weighted votes by class. Ranks have the same queries and a share of the bank."""
-    queries, bank = (F.normalize(rows.to(world.device)) for rows in (queries, bank))
-    nearest = [
-        (part @ bank.T).topk(min(NEIGHBOURS, len(bank)))
-        for part in queries.split(max(1, SIMILARITIES_AT_ONCE // max(1, len(bank))))
-    ]
-    similarities = torch.cat([found.values for found in nearest]).cpu()
-    labels = bank_labels[torch.cat([found.indices for found in nearest]).cpu()]
-    similarities, labels = (world.gather_rows(rows.T).T for rows in (similarities, labels))
+    """Each query's weighted votes by class. Ranks have the same queries and a share of the bank.
+
+    The bank streams past the queries a block at a time, and is never copied whole.
+    """
+    device = world.device
+    queries = F.normalize(queries.to(device))
+    similarities = queries.new_empty(len(queries), 0)
+    labels = torch.empty(len(queries), 0, dtype=torch.int64, device=device)
+    for rows, known in zip(bank.split(BLOCK_ROWS), bank_labels.split(BLOCK_ROWS), strict=True):
+        block = queries @ F.normalize(to_device(rows, device)).T
+        found = _nearest(block, to_device(known, device).expand_as(block))
+        similarities, labels = _nearest(
+            torch.cat([similarities, found[0]], 1), torch.cat([labels, found[1]], 1)
+        )
+    similarities, labels = _nearest(*(world.gather_rows(r.T).T for r in (similarities, labels)))
+    weights = (similarities.cpu() / TEMPERATURE).exp()
+    return torch.zeros(len(queries), classes).scatter_add_(1, labels.cpu(), weights)
+
+
+def _nearest(similarities: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     best = similarities.topk(min(NEIGHBOURS, similarities.shape[1]))
-    weights = (best.values / TEMPERATURE).exp()
-    return torch.zeros(len(queries), classes).scatter_add_(
-        1, labels.gather(1, best.indices), weights
+    return best.values, labels.gather(1, best.indices)
+
+
+def knn_predictions(bank: Features, queries: Features, data: Labelled, world: World) -> Predictions:
+    """`bank` and `queries` are this rank's shares of the training and the test images."""
+    known, classes = bank.labels(data.train), len(data.classes)
+    rows = GPU_QUERY_ROWS if world.device.type == "cuda" else BLOCK_ROWS
+    votes = (
+        (knn_votes(block.values, bank.values, known, classes, world), block.labels(data.test))
+        for block in queries.gathered_blocks(world, rows)
     )
+    # Every rank has already seen every query.
+    return Predictions.from_scores(votes, World())
 
 
-def knn_top1(
-    network: nn.Module, spec: EncoderSpec, data: Dataset, world: World, *, workers: int | None
-) -> float | None:
-    """The accuracy in percent, or None for images without labels."""
-    splits = scoring_splits(data)
-    if splits is None:
-        return None
-    bank, queries = (extract_features(network, spec, s, world, workers=workers) for s in splits)
-    queries = queries.gathered(world)
-    votes = knn_votes(queries.values, bank.values, bank.labels(splits[0]), len(data.classes), world)
-    return accuracy(votes, queries.labels(splits[1]))["top1"]
-
-
-def evaluate_knn(session: Session, data: Labelled) -> dict[str, Any]:
-    world = session.world
-    bank, queries = frozen_features(session, data.train, data.test)
-    share = bank[world.rank :: world.size]
-    votes = knn_votes(
-        queries.values, share.values, share.labels(data.train), len(data.classes), world
-    )
-    return {"protocol": PROTOCOL, **accuracy(votes, queries.labels(data.test))}
+def evaluate_knn(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
+    bank, queries = frozen_features(evaluation, data.train, data.test)
+    predictions = knn_predictions(bank, queries, data, evaluation.world)
+    return {"protocol": PROTOCOL, **classification_scores(predictions, data.classes)}

@@ -1,17 +1,25 @@
-"""Labelled images for classification: which are learnt from, which are scored, and how."""
+"""Which labelled images are learnt from, which are scored, and whether pre-training saw those."""
 
-from dataclasses import dataclass
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from dcfast.artifacts.digest import digest
+from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
-from dcfast.data import hold_out
+from dcfast.config.loading import changed
+from dcfast.data import hold_out, open_data
 from dcfast.errors import UserError
-from dcfast_loaders import Dataset, Split
+from dcfast_loaders import DataError, Dataset, Split
+from dcfast_loaders.hashing import UNREADABLE
+
+log = logging.getLogger(__name__)
+
+VALIDATION, A_FIFTH = "the validation split", "a fifth of the training split"
 
 
 @dataclass(frozen=True)
@@ -19,43 +27,78 @@ class Labelled:
     train: Split
     test: Split
     classes: tuple[str, ...]
-    record: dict[str, Any]
-    """What a result says about its data."""
+    test_name: str = A_FIFTH
+    seen_in_pretraining: int | None = None
+    """How many of the test images the encoder was pre-trained on, where that is known."""
+    transfer: bool | None = None
 
     @property
     def digest(self) -> str:
         splits = (self.train, self.test)
-        return digest(*(split.fingerprint for split in splits), *(split.labels for split in splits))
+        labels = (split.labels for split in splits)
+        return digest(*(split.fingerprint for split in splits), *labels, self.classes)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What a result says about its data."""
+        return {
+            "scored_on": scored_on(self.test_name, self.seen_in_pretraining, len(self.test)),
+            "seen_in_pretraining": self.seen_in_pretraining,
+            "classes": len(self.classes),
+            "transfer": self.transfer,
+        }
 
 
-def open_labelled(data: Dataset, config: Config, *, pretrained_on: str | None) -> Labelled:
-    """`pretrained_on` is the fingerprint of the encoder's own training images, if that is known."""
-    splits = scoring_splits(data)
-    if splits is None:
-        raise UserError(
-            f"The images in {config.data.root} have no labels, or only one class. "
-            "Classification needs a folder for each class, or a list with a column of labels."
+def scored_on(test_name: str, seen: int | None, images: int) -> str:
+    if seen:
+        share = "which" if seen >= images else f"{seen} of whose images"
+        return f"{test_name}, {share} pre-training saw"
+    unknown = seen is None and test_name == A_FIFTH
+    return f"{test_name}, which pre-training may have seen" if unknown else test_name
+
+
+def why_unscorable(data: Dataset) -> str | None:
+    """What keeps these images from being classified, as the end of a sentence."""
+    if data.labelled is None and _labelled_validation(data) is not None:
+        return (
+            "only the validation images have labels, and a classifier has to learn from labelled "
+            "training images"
         )
-    train, test = splits
-    assert train.labels is not None
-    record = {
-        "scored_on": "the validation split"
-        if test is data.val and not config.data.hold_out
-        else "a fifth of the training split",
-        "classes": len(data.classes),
-        "transfer": pretrained_on and pretrained_on != data.train.fingerprint,
-    }
-    kept = share_of_each_class(train.labels, config.eval.label_fraction, config.run.seed)
-    return Labelled(train.subset(kept), test, data.classes, record)
+    if data.labelled is None:
+        return "the images have no labels"
+    if len(np.unique(np.asarray(data.labelled.labels))) < 2:
+        return "the labelled training images are all in one class"
+    return None
 
 
-def scoring_splits(data: Dataset) -> tuple[Split, Split] | None:
-    """What to learn from and what to score, or None for images without labels."""
-    if data.train.labels is None or len(data.classes) < 2:
-        return None
-    if data.val is not None and data.val.labels is not None:
-        return data.train, data.val
-    return hold_out(data.train, len(data.train))
+def scoring_splits(data: Dataset, config: Config) -> Labelled:
+    """For an encoder that was pre-trained on `data.train`. `why_unscorable` must find nothing."""
+    assert data.labelled is not None
+    if (validation := _labelled_validation(data)) is not None:
+        name = A_FIFTH if config.data.hold_out else VALIDATION
+        seen = count_shared_images(validation, data.train)
+        return Labelled(data.labelled, validation, data.classes, name, seen, transfer=False)
+    train, test = hold_out(data.labelled, len(data.labelled))
+    return Labelled(train, test, data.classes, A_FIFTH, len(test), transfer=False)
+
+
+def open_labelled(config: Config, run: RunFolder | None, *, other_root: bool) -> Labelled:
+    """An evaluation's images. `other_root`: the user named them, and no list of classes."""
+    fingerprint = run.read_record()["data_fingerprint"] if run and run.record.exists() else None
+    data = _own_or_whole(config, fingerprint) if other_root else open_data(config)
+    if cause := why_unscorable(data):
+        raise UserError(
+            f"{config.data.root} cannot be scored, because {cause}. Classification needs two "
+            "classes or more: a folder for each, or a list with a column of labels."
+        )
+    labelled = scoring_splits(data, config)
+    if run is None or fingerprint is None:
+        labelled = replace(labelled, seen_in_pretraining=None, transfer=None)
+    elif not _matches(data.train, fingerprint):
+        labelled = _compared_with_run(labelled, config, run.read_config(), fingerprint)
+    assert labelled.train.labels is not None
+    kept = share_of_each_class(labelled.train.labels, config.eval.label_fraction, config.run.seed)
+    return replace(labelled, train=labelled.train.subset(kept))
 
 
 def share_of_each_class(labels: NDArray[np.int64], share: float, seed: int) -> NDArray[np.int64]:
@@ -66,13 +109,42 @@ def share_of_each_class(labels: NDArray[np.int64], share: float, seed: int) -> N
     return np.sort(np.concatenate([rows[: max(1, round(share * len(rows)))] for rows in groups]))
 
 
-def accuracy(scores: Tensor, labels: Tensor) -> dict[str, Any]:
-    """Top-1 and top-5 in percent, from each image's score for each class."""
-    first = scores.argmax(1) == labels
-    # Ties count against the label, or classes with no vote at all would fill up the five.
-    among_five = first | ((scores >= scores.gather(1, labels[:, None])).sum(1) <= 5)
-    return {
-        "top1": 100 * int(first.sum()) / len(labels),
-        "top5": 100 * int(among_five.sum()) / len(labels),
-        "images": len(labels),
-    }
+def count_shared_images(test: Split, pretraining: Split) -> int:
+    """The test images that are also in `pretraining`, wherever they lie and whatever their name."""
+    hashes = test.hashes
+    return int(np.isin(hashes[hashes != UNREADABLE], pretraining.hashes).sum())
+
+
+def _labelled_validation(data: Dataset) -> Split | None:
+    return None if data.val is None else Dataset(data.val, None, data.classes).labelled
+
+
+def _matches(split: Split, fingerprint: str | None) -> bool:
+    return fingerprint == split.fingerprint or fingerprint == split.format_1_fingerprint
+
+
+def _own_or_whole(config: Config, fingerprint: str | None) -> Dataset:
+    """A run's list of classes applies to its own images, wherever they are, and to no others."""
+    if config.data.classes:
+        with suppress(DataError):
+            if _matches((data := open_data(config)).train, fingerprint):
+                return data
+    return open_data(changed(config, {"data.classes": ""}))
+
+
+def _compared_with_run(
+    labelled: Labelled, config: Config, own: Config, fingerprint: str
+) -> Labelled:
+    """Another list, or another cut of the same folder, may still name the run's own images."""
+    same_root = config.data.root == own.data.root
+    log.info("Opening the run's own images, to see whether the scored ones are among them.")
+    try:
+        pretraining = open_data(own).train
+    except (UserError, DataError):
+        log.info("They cannot be opened, so that is not known.")
+        return replace(labelled, seen_in_pretraining=None, transfer=None if same_root else True)
+    return replace(
+        labelled,
+        seen_in_pretraining=count_shared_images(labelled.test, pretraining),
+        transfer=not (same_root and _matches(pretraining, fingerprint)),
+    )

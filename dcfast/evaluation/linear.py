@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,141 +12,232 @@ from torch import Tensor, nn
 from dcfast.config.schema import OptimizerSettings
 from dcfast.engine.schedule import BASE_BATCH_SIZE
 from dcfast.engine.task import Task, Tensors
-from dcfast.evaluation.labelled import Labelled, accuracy, share_of_each_class
-from dcfast.evaluation.session import Session
-from dcfast.evaluation.stored_features import frozen_features
+from dcfast.evaluation.accuracy import Predictions, classification_scores
+from dcfast.evaluation.context import Evaluation
+from dcfast.evaluation.features import BLOCK_ROWS, Features, frozen_features
+from dcfast.evaluation.labelled import Labelled, share_of_each_class
 from dcfast.runtime.world import World
+from dcfast_loaders import Split
+from dcfast_loaders.batch import to_device
 from dcfast_loaders.order import epoch_order
 
 log = logging.getLogger(__name__)
 
-SWEPT_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
-CHOOSING_SHARE = 0.1
-# A small data set's epochs are too few steps for any rate to converge.
+SWEPT_LEARNING_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
+HELD_OUT_SHARE = 0.1
+# On fewer images most learning rates tie, and chance picks among the rest.
+FEWEST_HELD_OUT = 20
+DEFAULT_LEARNING_RATE = 1e-2
+# A small data set's epochs are too few steps for any learning rate to converge.
 FEWEST_STEPS = 500
-PAPER_RATE, PAPER_LAST_RATE = 1e-3, 1e-6
+PAPER_LEARNING_RATE, PAPER_LAST_LEARNING_RATE = 1e-3, 1e-6
 LOG_LINES = 10
+# The rest of a GPU's free memory is left to the classifiers and their optimiser.
+DEVICE_MEMORY_SHARE = 0.5
 
 
 class Standardise(nn.Module):
-    """Gives each column of `rows` zero mean and unit variance. A probe on top is still linear."""
+    """Gives each column zero mean and unit variance over every rank's `rows`.
+
+    A probe on top is still linear.
+    """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, rows: Tensor) -> None:
+    def __init__(self, rows: Tensor, world: World) -> None:
         super().__init__()
-        std, mean = torch.std_mean(rows, 0, correction=0)
-        self.register_buffer("mean", mean)
+        # In float64, the sum of squares keeps the variance however large the mean is.
+        sums = torch.zeros(3, rows.shape[1], dtype=torch.float64, device=world.device)
+        for block in rows.split(BLOCK_ROWS // 4):
+            block = block.to(world.device, torch.float64)
+            sums[0] += len(block)
+            sums[1] += block.sum(0)
+            sums[2] += block.square().sum(0)
+        count, total, squares = world.sum(sums)
+        mean = total / count
+        std = (squares / count - mean.square()).clamp(min=0).sqrt().float()
+        self.register_buffer("mean", mean.float())
         # A column that hardly varied here must not dominate where it does.
         self.register_buffer("std", std.clamp(min=max(0.01 * float(std.mean()), 1e-12)))
 
     def forward(self, rows: Tensor) -> Tensor:
-        return (rows - self.mean) / self.std
+        return (rows - self.mean).div_(self.std)
 
 
 class Probes(Task):
-    """A classifier for each rate, and in a sweep a twin of each that skips the held-out rows.
+    """A classifier for each learning rate, and in a sweep a twin that skips the held-out rows.
 
-    The twins choose the rate, and the classifier that is scored has still learnt from every row.
+    The twins choose the learning rate, and the classifier that is scored has learnt from every row.
     """
 
     gains: Tensor
 
-    def __init__(self, rows: Tensor, classes: int, rates: tuple[float, ...], world: World) -> None:
+    def __init__(
+        self, rows: Tensor, classes: int, learning_rates: tuple[float, ...], world: World
+    ) -> None:
         super().__init__()
-        self._world, self._shape = world, (2 if len(rates) > 1 else 1, len(rates), classes)
-        self.standardise = Standardise(rows)
+        self._world = world
+        self._shape = (2 if len(learning_rates) > 1 else 1, len(learning_rates), classes)
+        self.standardise = Standardise(rows, world)
         self.weight = nn.Parameter(torch.zeros(*self._shape, rows.shape[1]))
         self.bias = nn.Parameter(torch.zeros(self._shape))
-        # Adam ignores a gradient's size, so a gain on a classifier's output multiplies its rate.
-        self.register_buffer("gains", torch.tensor(rates)[:, None] / rates[0])
+        # Adam ignores a gradient's size, so a gain on the output multiplies the learning rate.
+        self.register_buffer("gains", torch.tensor(learning_rates)[:, None] / learning_rates[0])
 
     def inputs(self, batch: list[Tensor], step: int) -> list[Tensor]:
-        return [rows.to(self._world.device) for rows in batch]
+        return batch
 
-    def forward(self, features: Tensor, labels: Tensor, held_out: Tensor) -> Tensors:
+    def forward(self, features: Tensor, labels: Tensor, weights: Tensor) -> Tensors:
+        """`weights` holds each row's weight in the classifiers' loss, and then in the twins'."""
         flat = F.linear(self.standardise(features), self.weight.flatten(0, 2), self.bias.flatten())
         scores = flat.unflatten(1, self._shape) * self.gains
         wanted = labels.view(-1, 1, 1, 1).expand(-1, *self._shape[:2], 1)
         errors = (scores.logsumexp(3) - scores.gather(3, wanted)[..., 0]).mean(2)
-        return {"error": errors[:, 0] + errors[:, 1:].sum(1) * ~held_out}
+        return {"error": (errors * weights[:, : self._shape[0]]).sum(1)}
 
     def losses(self, outputs: Tensors) -> Tensors:
         return {"loss": self._world.mean_of_rows(outputs["error"]) / self._shape[0]}
 
     @torch.no_grad()
-    def scores(self, features: Tensor, rate: int, *, twin: bool = False) -> Tensor:
+    def scores(self, features: Tensor, classifier: int, *, twin: bool = False) -> Tensor:
         rows = self.standardise(features.to(self._world.device))
-        scores = F.linear(rows, self.weight[int(twin), rate], self.bias[int(twin), rate])
-        return (scores * self.gains[rate]).cpu()
+        chosen = int(twin), classifier
+        scores = F.linear(rows, self.weight[chosen], self.bias[chosen])
+        return (scores * self.gains[classifier]).cpu()
 
 
-@dataclass(frozen=True)
-class RowBatches:
-    columns: list[Tensor]
-    batch_size: int
-    seed: int
-    world: World
+class FeatureBatches:
+    """Batches that are the same on any number of ranks, though each rank holds only its share.
 
-    @property
-    def steps_per_epoch(self) -> int:
-        # Unreadable images can leave fewer rows than a batch.
-        return max(1, len(self.columns[0]) // self.batch_size)
+    The split is laid out in a table with a column for each place in the batch, and an epoch
+    shuffles each column. A rank holds the images of columns `rank::size`, so no feature is sent
+    anywhere and shapes never change. A cell without an image has no weight in the loss.
+    """
+
+    def __init__(
+        self,
+        share: Features,
+        split: Split,
+        held_out: Tensor,
+        batch_size: int,
+        seed: int,
+        world: World,
+    ) -> None:
+        self.steps_per_epoch = -(-len(split) // batch_size)
+        self._batch_size, self._seed, self._world = batch_size, seed, world
+        cells = self.steps_per_epoch * batch_size
+        self._values = share.values if len(share) else torch.zeros(1, share.values.shape[1])
+        self._rows = torch.zeros(cells, dtype=torch.int64)
+        self._rows[share.indices] = torch.arange(len(share))
+        self._labels = torch.zeros(cells, dtype=torch.int64)
+        self._labels[share.indices] = share.labels(split)
+        self._weights = torch.zeros(cells, 2)
+        counted = torch.stack([torch.ones(len(share)), (~held_out[share.indices]).float()], 1)
+        self._weights[share.indices] = counted * cells / len(split)
 
     def epoch(self, epoch: int, start_step: int = 0) -> Iterator[list[Tensor]]:
-        order = torch.from_numpy(epoch_order(len(self.columns[0]), self.seed, epoch))
-        for rows in order.split(self.batch_size)[start_step : self.steps_per_epoch]:
-            yield [column[rows[self.world.rank :: self.world.size]] for column in self.columns]
+        world, size = self._world, self._batch_size
+        draws = epoch_order(len(self._rows), self._seed, epoch).reshape(-1, size)
+        table = torch.from_numpy(draws.argsort(0) * size + np.arange(size))
+        cells = table[start_step:, world.rank :: world.size].contiguous()
+        rows = to_device(self._rows[cells], self._values.device)
+        labels = to_device(self._labels[cells], world.device)
+        weights = to_device(self._weights[cells], world.device)
+        for step in range(len(cells)):
+            features = to_device(self._values.index_select(0, rows[step]), world.device)
+            yield [features, labels[step], weights[step]]
 
 
-def evaluate_linear(session: Session, data: Labelled) -> dict[str, Any]:
-    config, world = session.config, session.world
-    train, test = frozen_features(session, data.train, data.test)
-    labels = train.labels(data.train)
-    paper = config.eval.protocol == "paper"
-    rates = (PAPER_RATE,) if paper else SWEPT_RATES
-    held_out = torch.zeros(len(labels), dtype=torch.bool)
-    held_out[share_of_each_class(labels.numpy(), CHOOSING_SHARE, config.run.seed)] = True
+def evaluate_linear(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
+    config, world = evaluation.config, evaluation.world
+    batch_size, paper = config.train.batch_size, config.eval.protocol == "paper"
+    train, test = frozen_features(evaluation, data.train, data.test, period=batch_size)
+    if fits_on_device(train.values, world.device):
+        train = Features(train.values.to(world.device), train.indices)
 
-    probes = Probes(train.values, len(data.classes), rates, world)
-    batch_size = config.train.batch_size
-    batches = RowBatches([train.values, labels, held_out], batch_size, config.run.seed, world)
-    steps = session.total_steps(batches)
+    held_out = _held_out(data.train, config.run.seed)
+    learning_rates: tuple[float, ...]
+    if paper:
+        learning_rates, how = (PAPER_LEARNING_RATE,), "falling from 1e-3 to 1e-6"
+    elif held_out.sum() < FEWEST_HELD_OUT:
+        learning_rates = (DEFAULT_LEARNING_RATE,)
+        how = f"{DEFAULT_LEARNING_RATE:g}, since there are too few labels to choose one"
+    else:
+        learning_rates, how = SWEPT_LEARNING_RATES, "chosen on held-out training images"
+
+    batches = FeatureBatches(train, data.train, held_out, batch_size, config.run.seed, world)
+    steps = evaluation.total_steps(batches)
     if not paper and not config.eval.steps:
         steps = max(steps, FEWEST_STEPS)
     adam = OptimizerSettings(
-        name="adamw", lr=rates[0] * BASE_BATCH_SIZE / batch_size, weight_decay=0.0, loss_scale=1.0
+        name="adamw",
+        lr=learning_rates[0] * BASE_BATCH_SIZE / batch_size,
+        batch_power=1.0,
+        weight_decay=0.0,
+        loss_scale=1.0,
     )
-    # The loop may shard or wrap what it trains, so a plain copy is scored.
-    weights = session.train(
-        Probes(train.values, len(data.classes), rates, world),
+    weights = evaluation.train(
+        Probes(train.values, len(data.classes), learning_rates, world),
         batches,
         total_steps=steps,
         optimizer=adam,
-        decay_to=PAPER_LAST_RATE / PAPER_RATE if paper else 0.0,
+        decay_to=PAPER_LAST_LEARNING_RATE / PAPER_LEARNING_RATE if paper else 0.0,
         log_every=max(config.run.log_every, steps // LOG_LINES),
+        static_shapes=True,
     )
-    probes.to(world.device).load_state_dict(weights)
+    # The loop may shard or wrap what it trains, so a plain copy is scored.
+    probes = Probes(train.values[:1], len(data.classes), learning_rates, world)
+    probes.load_state_dict(weights, assign=True)
+    probes.to(world.device)
 
+    best, trials = 0, {}
+    if len(learning_rates) > 1:
+        best, trials = _choose(probes, train, data.train, held_out, world)
+    scores = ((probes.scores(rows.values, best), rows.labels(data.test)) for rows in test.blocks())
+    name = "the paper's" if paper else "fast"
     length = f"{steps} steps ({steps / batches.steps_per_epoch:.4g} epochs)"
-    details: dict[str, Any]
-    if paper:
-        best, details = 0, {}
-        protocol = f"linear probe, the paper's: {length}, the rate falling from 1e-3 to 1e-6"
-    else:
-        best, details = _choose(probes, train.values[held_out], labels[held_out])
-        protocol = f"linear probe, fast: {length}, the rate chosen on held-out training images"
-    scored = accuracy(probes.scores(test.values, best), test.labels(data.test))
-    return {"protocol": protocol, **scored, "rate": rates[best], **details}
+    return {
+        "protocol": f"linear probe, {name}: {length}, the learning rate {how}",
+        "rate": learning_rates[best],
+        **trials,
+        **classification_scores(Predictions.from_scores(scores, world), data.classes),
+    }
 
 
-def _choose(probes: Probes, features: Tensor, labels: Tensor) -> tuple[int, dict[str, Any]]:
-    trials = []
-    for index, rate in enumerate(SWEPT_RATES):
-        scores = probes.scores(features, index, twin=True)
-        top1, loss = accuracy(scores, labels)["top1"], float(F.cross_entropy(scores, labels))
-        trials.append({"rate": rate, "top1": top1, "loss": loss})
-    best = min(trials, key=lambda trial: (-trial["top1"], trial["loss"]))
-    log.info("The best rate on %d held-out training images is %g.", len(labels), best["rate"])
-    return trials.index(best), {"held_out_images": len(labels), "held_out": trials}
+def fits_on_device(values: Tensor, device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    torch.cuda.empty_cache()
+    return values.nbytes <= DEVICE_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
+
+
+def _held_out(split: Split, seed: int) -> Tensor:
+    """A class's only image is never held out, since no twin could then learn that class."""
+    labels = np.asarray(split.labels)
+    chosen = share_of_each_class(labels, HELD_OUT_SHARE, seed)
+    held_out = torch.zeros(len(labels), dtype=torch.bool)
+    held_out[chosen[np.bincount(labels)[labels[chosen]] > 1]] = True
+    return held_out
+
+
+def _choose(
+    probes: Probes, share: Features, split: Split, held_out: Tensor, world: World
+) -> tuple[int, dict[str, Any]]:
+    totals = torch.zeros(len(SWEPT_LEARNING_RATES), 3, dtype=torch.float64)
+    for block in share.blocks():
+        kept = held_out[block.indices]
+        rows, labels = block.values[kept.to(block.values.device)], block.labels(split)[kept]
+        for classifier, total in enumerate(totals):
+            scores = probes.scores(rows, classifier, twin=True)
+            total[0] += len(labels)
+            total[1] += (scores.argmax(1) == labels).sum()
+            total[2] += F.cross_entropy(scores, labels, reduction="sum")
+    sums = world.sum(totals.to(world.device)).tolist()
+    trials = [
+        {"rate": learning_rate, "top1": 100 * right / images, "loss": loss / images}
+        for learning_rate, (images, right, loss) in zip(SWEPT_LEARNING_RATES, sums, strict=True)
+    ]
+    best, images = min(trials, key=lambda trial: (-trial["top1"], trial["loss"])), int(sums[0][0])
+    log.info("The best learning rate on %d held-out training images is %g.", images, best["rate"])
+    return trials.index(best), {"held_out_images": images, "held_out": trials}

@@ -10,8 +10,11 @@ import filelock
 
 from dcfast.artifacts.atomic import write_bytes, write_json
 from dcfast.artifacts.digest import digest
-from dcfast.artifacts.run_folder import read_json
-from dcfast.artifacts.stamp import DamagedFile, check_stamp, stamp
+from dcfast.artifacts.stamp import check_stamp, stamp
+from dcfast.config.loading import read_json
+from dcfast.errors import DamagedFile
+from dcfast.evaluation.accuracy import interval
+from dcfast.evaluation.labelled import A_FIFTH, scored_on
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +22,7 @@ TASKS = ("knn", "linear", "finetune", "detect", "segment")
 SCORES = {
     "top1": "top-1",
     "top5": "top-5",
+    "balanced_accuracy": "balanced accuracy",
     "ap": "AP",
     "ap50": "AP50",
     "ap75": "AP75",
@@ -31,8 +35,20 @@ SCORES = {
 }
 
 
+def pretraining_note(share: float | None) -> str:
+    """What follows a score's name where pre-training saw this share of the scored images."""
+    return f"{'' if share >= 1 else ' partly'} on pre-training images" if share else ""
+
+
 def scores_in_words(result: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {result[key]:.2f}" for key, name in SCORES.items() if key in result)
+    where = pretraining_note((result.get("seen_in_pretraining") or 0) / result.get("images", 1))
+    words = []
+    for key, name in SCORES.items():
+        if key in result:
+            bounds = result.get(f"{key}_interval")
+            interval = " (95% interval {:.1f}–{:.1f})".format(*bounds) if bounds else ""
+            words.append(f"{name}{where} {result[key]:.2f}{interval}")
+    return ", ".join(words)
 
 
 def save_result(folder: Path, result: Mapping[str, Any]) -> Path:
@@ -66,8 +82,25 @@ def _read(path: Path) -> dict[str, Any]:
     check_stamp(path, result, "evaluation")
     described = all(key in result for key in ("task", "protocol", "images", "data", "settings"))
     numeric = all(isinstance(result.get(key, 0), int | float) for key in SCORES)
-    if not (described and numeric and str(result.get("id", "")).isalnum()):
+    counted = described and isinstance(result["images"], int) and result["images"] > 0
+    if not (counted and numeric and str(result.get("id", "")).isalnum()):
         raise DamagedFile(f"{path} is damaged: a part of the result is missing.")
+    return result if "balanced_accuracy" in result else _completed(result)
+
+
+def _completed(result: dict[str, Any]) -> dict[str, Any]:
+    """A result of release 0.1, with what follows from the figures that it has."""
+    if "top1" not in result:
+        return result
+    if result.get("classes", 6) <= 5:
+        result.pop("top5", None)
+    for key in {"top1", "top5"} & result.keys():
+        result[f"{key}_interval"] = interval(result[key], result["images"])
+    if result.get("scored_on") == A_FIFTH:
+        own, unseen = result.get("transfer") is False, result["settings"].get("data.hold_out")
+        seen = (0 if unseen else result["images"]) if own else None
+        result["seen_in_pretraining"] = seen
+        result["scored_on"] = scored_on(A_FIFTH, seen, result["images"])
     return result
 
 

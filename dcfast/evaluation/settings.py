@@ -7,7 +7,7 @@ from typing import Any
 from dcfast.config import Config, build_config
 from dcfast.config.keys import flatten, is_free
 from dcfast.errors import UserError
-from dcfast.evaluation.subject import Subject
+from dcfast.evaluation.encoders import EvalEncoder
 
 log = logging.getLogger(__name__)
 
@@ -15,14 +15,25 @@ log = logging.getLogger(__name__)
 _ANY = ("data.root", "data.workers", "data.image_size", "run.seed", "engine.rendezvous")
 _LABELS = ("data.classes", "data.hold_out", "data.eval_crop", "eval.label_fraction")
 _STEPS = ("eval.steps", "train.batch_size", "run.log_every", "run.stop_after_steps", "checkpoint.")
+_SPEED = ("engine.compile", "engine.cuda_graph")
 _UNFROZEN = (
     *("optimizer.", "engine.zero_stage", "train.precision"),
     *("train.micro_batch_size", "train.activation_checkpointing"),
 )
 KEYS = {
     "knn": (*_ANY, *_LABELS),
-    "linear": (*_ANY, *_LABELS, *_STEPS, "train.epochs", "eval.protocol"),
-    "finetune": (*_ANY, *_LABELS, *_STEPS, *_UNFROZEN, "train.epochs", "views.", "data.loader"),
+    "linear": (*_ANY, *_LABELS, *_STEPS, *_SPEED, "train.epochs", "eval.protocol"),
+    "finetune": (
+        *_ANY,
+        *_LABELS,
+        *_STEPS,
+        *_SPEED,
+        *_UNFROZEN,
+        "train.epochs",
+        "views.",
+        "data.loader",
+        "engine.kernels",
+    ),
     "detect": (*_ANY, *_STEPS, *_UNFROZEN),
     "segment": (*_ANY, *_STEPS, *_UNFROZEN),
 }
@@ -61,24 +72,29 @@ def check_flags(task: str, keys: Iterable[str]) -> None:
             log.warning("%s has no effect on `dcfast eval %s`.", key, task)
 
 
-def evaluation_config(task: str, subject: Subject, flags: Mapping[str, Any]) -> Config:
-    """Of the run's own settings, only its data and its [eval] section carry over."""
-    data = subject.spec.model_dump(include={"image_size", "eval_crop", "mean", "std"})
+def evaluation_config(task: str, encoder: EvalEncoder, flags: Mapping[str, Any]) -> Config:
+    """Of the run's own settings, its data, its [eval] and its speed settings carry over."""
+    data = encoder.spec.model_dump(include={"image_size", "eval_crop", "mean", "std"})
     carried: dict[str, Any] = {}
-    if subject.run and subject.run.config.exists():
-        own = subject.run.read_config()
+    engine: dict[str, Any] = {}
+    if encoder.run and encoder.run.config.exists():
+        own = encoder.run.read_config()
         data |= own.data.model_dump(mode="json", include={"root", "classes", "workers"})
         data["hold_out"] = own.data.hold_out and "data.root" not in flags
         carried = own.eval.model_dump(exclude_defaults=True)
+        # What the run demanded of its own machine is automatic here, where it may not be possible.
+        speed = own.engine.model_dump(include={"compile", "cuda_graph", "kernels"})
+        engine = {name: value for name, value in speed.items() if value in (False, "torch")}
     elif "data.root" not in flags:
-        raise UserError(f"{subject.name} has no data of its own. Give some with --data.root.")
+        raise UserError(f"{encoder.name} has no data of its own. Give some with --data.root.")
 
     protocol = flags.get("eval.protocol", carried.get("protocol", "fast"))
     defaults = DEFAULTS[f"linear {protocol}" if task == "linear" else task]
     tables = {
         **defaults,
-        "run": {"dir": str(subject.results)},
+        "run": {"dir": str(encoder.results)},
         "data": data,
+        "engine": engine,
         "eval": defaults.get("eval", {}) | carried,
     }
     return build_config(tables, {"optimizer.loss_scale": 1.0, **flags})

@@ -1,5 +1,7 @@
 """Probes during pre-training. They keep no state, and see only a copy of the encoder."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,18 +9,22 @@ from torch import Tensor
 from dcfast.config import Config
 from dcfast.data import hold_out
 from dcfast.engine.learner import Learner
-from dcfast.evaluation.features import extract_features
-from dcfast.evaluation.knn import knn_votes
-from dcfast.evaluation.labelled import accuracy
+from dcfast.evaluation.accuracy import Predictions
+from dcfast.evaluation.features import BLOCK_ROWS, extract_features
+from dcfast.evaluation.knn import knn_predictions
+from dcfast.evaluation.labelled import Labelled, why_unscorable
 from dcfast.evaluation.linear import Standardise
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset
 
 PROTOCOLS = {
-    "online_knn_top1": "online kNN, on a sample of the training split",
-    "online_linear_top1": "online linear probe (ridge), on a sample of the training split",
+    "online_knn_top1_on_pretraining_images": "online kNN, on a sample of the training split",
+    "online_linear_top1_on_pretraining_images": (
+        "online linear probe (ridge), on a sample of the training split"
+    ),
 }
+SCORED_IMAGES = "online_images"
 PROBES_IN_A_RUN = 20
 SHORTEST_INTERVAL = 200
 # An image costs a probe one forward pass, and training about six. This share makes that under 1%.
@@ -34,42 +40,54 @@ class OnlineProbes:
         every = config.eval.probe_every
         if every is None:
             every = max(SHORTEST_INTERVAL, total_steps // PROBES_IN_A_RUN)
-        self._every = every if config.eval.knn and len(data.classes) >= 2 else 0
-        images = round(SHARE_OF_IMAGES_SEEN * every * config.train.batch_size)
-        self._splits = hold_out(data.train, min(max(FEWEST_IMAGES, images), MOST_IMAGES))
-        self._config, self._classes, self._world = config, len(data.classes), world
+        self._every, self._config, self._world = every, config, world
+        self._sample: Labelled | None = None
+        if config.eval.knn and data.labelled is not None and not why_unscorable(data):
+            images = round(SHARE_OF_IMAGES_SEEN * every * config.train.batch_size)
+            train, test = hold_out(data.labelled, min(max(FEWEST_IMAGES, images), MOST_IMAGES))
+            self._sample = Labelled(train, test, data.classes)
 
     def is_due(self, step: int) -> bool:
-        return self._every > 0 and step % self._every == 0
+        return self._sample is not None and self._every > 0 and step % self._every == 0
 
     def score(self, learner: Learner) -> dict[str, float]:
         """Every rank must call it."""
-        world, workers = self._world, self._config.data.workers
+        world, workers, sample = self._world, self._config.data.workers, self._sample
+        assert sample is not None
         spec = EncoderSpec.from_config(self._config)
         encoder = spec.restore(learner.weights("encoder."))
         bank, queries = (
-            extract_features(encoder, spec, split, world, workers=workers, bar=False).gathered(
-                world
+            extract_features(
+                encoder, spec, split, world, workers=workers, bar=False, keep_images=True
             )
-            for split in self._splits
+            for split in (sample.train, sample.test)
         )
         # A diagnostic must not end the run that it watches.
-        if not all(len(f.values) and f.values.isfinite().all() for f in (bank, queries)):
+        blocks = (*bank.blocks(), *queries.blocks())
+        (broken,) = world.largest(int(not all(rows.values.isfinite().all() for rows in blocks)))
+        if broken or not (bank.total(world) and queries.total(world)):
             return {}
-        known, wanted = bank.labels(self._splits[0]), queries.labels(self._splits[1])
-        alone = World(device=world.device)
-        scores = (
-            knn_votes(queries.values, bank.values, known, self._classes, alone),
-            ridge_scores(queries.values, bank.values.to(world.device), known, self._classes),
+        ridge = fit_ridge(bank.values, bank.labels(sample.train), len(sample.classes), world)
+        scores = ((ridge(rows.values), rows.labels(sample.test)) for rows in queries.blocks())
+        found = (
+            knn_predictions(bank, queries, sample, world),
+            Predictions.from_scores(scores, world),
         )
-        return {n: accuracy(s, wanted)["top1"] for n, s in zip(PROTOCOLS, scores, strict=True)}
+        accuracies = {name: each.top1 for name, each in zip(PROTOCOLS, found, strict=True)}
+        return {**accuracies, SCORED_IMAGES: len(found[0])}
 
 
-def ridge_scores(queries: Tensor, bank: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """A linear classifier in closed form: it has no rate to tune and no steps to wait for."""
-    standardise = Standardise(bank)
-    rows = standardise(bank).double()
-    targets = F.one_hot(labels.to(bank.device), classes).double()
-    penalty = RIDGE * len(rows) * torch.eye(rows.shape[1], device=bank.device)
-    weights = torch.linalg.solve(rows.T @ rows + penalty, rows.T @ targets)
-    return (standardise(queries.to(bank.device)).double() @ weights + targets.mean(0)).cpu()
+def fit_ridge(
+    bank: Tensor, labels: Tensor, classes: int, world: World
+) -> Callable[[Tensor], Tensor]:
+    """A linear classifier of every rank's rows, in closed form: no learning rate and no steps."""
+    device, width, standardise = world.device, bank.shape[1], Standardise(bank, world)
+    products = torch.zeros(width, width + classes, dtype=torch.float64, device=device)
+    for rows, known in zip(bank.split(BLOCK_ROWS), labels.split(BLOCK_ROWS), strict=True):
+        rows = standardise(rows.to(device)).double()
+        products.addmm_(rows.T, torch.cat([rows, F.one_hot(known, classes).to(rows)], 1))
+    gram, moments = world.sum(products).split([width, classes], 1)
+    counts = world.sum(labels.bincount(minlength=classes).to(products))
+    gram.diagonal().add_(RIDGE * counts.sum())
+    weights, priors = torch.linalg.solve(gram, moments), counts / counts.sum()
+    return lambda queries: (standardise(queries.to(device)).double() @ weights + priors).cpu()

@@ -1,6 +1,7 @@
 """The kNN scores before and after a run, as entries of its summary."""
 
 import logging
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +10,20 @@ import numpy as np
 import torch
 from torch.optim.swa_utils import update_bn
 
-from dcfast.artifacts.atomic import write_json
 from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
-from dcfast.data import view_specs
+from dcfast.data import open_data, view_specs
 from dcfast.engine.batchnorm import batch_norms
-from dcfast.evaluation.knn import knn_top1
+from dcfast.errors import UserError
+from dcfast.evaluation.accuracy import classification_scores
+from dcfast.evaluation.features import extract_features
+from dcfast.evaluation.knn import knn_predictions
+from dcfast.evaluation.labelled import Labelled, scoring_splits, why_unscorable
+from dcfast.evaluation.results import scores_in_words
 from dcfast.models.backbone import Backbone
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.world import World
-from dcfast_loaders import Dataset, Split, make_loader
+from dcfast_loaders import DataError, Dataset, Split, make_loader
 
 log = logging.getLogger(__name__)
 
@@ -37,27 +42,65 @@ class RunScores:
         """Kept in the run's record, since on ImageNet it takes minutes that a resume can spare."""
         record = self.folder.read_record()
         self.world.barrier()
-        if record.get("baseline") is None:
-            if self.config.eval.knn and len(self.data.classes) >= 2:
-                encoder = calibrated(encoder, self.config, self.data.train, self.world.device)
-            record["baseline"] = self._knn(encoder, "before training")
+        labelled, stored = self._labelled("before training"), record.get("knn_untrained")
+        # The validation images and the labels may have changed while the run was stopped.
+        if labelled and (stored is None or record.get("knn_untrained_data") != labelled.digest):
+            encoder = calibrated(encoder, self.config, self.data.train, self.world.device)
+            stored = self._knn(encoder, labelled, "before training")
             if self.world.is_main:
-                write_json(self.folder.record, record)
-        return {"knn_top1_untrained": record["baseline"]}
+                kept = {"knn_untrained": stored, "knn_untrained_data": labelled.digest}
+                self.folder.update_record(kept)
+        return {"knn_top1_untrained": stored and stored["top1"], "knn_untrained": stored}
 
     def after_training(self, encoder: Backbone) -> dict[str, Any]:
-        return {"knn_top1": self._knn(encoder, "after training")}
+        labelled = self._labelled("after training")
+        scores = self._knn(encoder, labelled, "after training") if labelled else None
+        return {
+            "knn_top1": scores and scores["top1"],
+            "knn_scored_on": scores and scores["scored_on"],
+            "knn": scores,
+        }
 
-    def _knn(self, encoder: Backbone, when: str) -> float | None:
+    def _labelled(self, when: str) -> Labelled | None:
         if not self.config.eval.knn:
             return None
-        workers = self.config.data.workers
-        score = knn_top1(encoder, self.spec, self.data, self.world, workers=workers)
-        if score is None:
-            log.info("kNN %s is skipped: the images are not in two classes or more.", when)
-        else:
-            log.info("kNN %s: %.2f%%", when, score)
-        return score
+        if cause := why_unscorable(self.data):
+            log.info("kNN %s is skipped, because %s.", when, cause)
+            return None
+        return scoring_splits(self.data, self.config)
+
+    def _knn(self, encoder: Backbone, labelled: Labelled, when: str) -> dict[str, Any] | None:
+        world, workers = self.world, self.config.data.workers
+        bank, queries = (
+            extract_features(encoder, self.spec, split, world, workers=workers, keep_images=True)
+            for split in (labelled.train, labelled.test)
+        )
+        if not (bank.total(world) and queries.total(world)):
+            log.warning("kNN %s is skipped, because one of its splits has no readable image.", when)
+            return None
+        predictions = knn_predictions(bank, queries, labelled, world)
+        about = {key: labelled.record[key] for key in ("scored_on", "seen_in_pretraining")}
+        scores = about | classification_scores(predictions, labelled.classes)
+        log.info("kNN %s: %s.", when, scores_in_words(scores))
+        return scores
+
+
+def fair_baseline(summary: Mapping[str, Any]) -> float | None:
+    """None in a summary of release 0.1, whose BatchNorm had seen no image before it was scored."""
+    return summary["knn_top1_untrained"] if summary.get("knn_untrained") else None
+
+
+def share_seen_in_pretraining(summary: Mapping[str, Any], config: Config) -> float | None:
+    """The share of the images in a run's kNN that it was pre-trained on, where that can be told."""
+    if scores := summary.get("knn"):
+        return scores["seen_in_pretraining"] / scores["images"]
+    if summary.get("knn_top1") is None or config.data.hold_out:
+        return 0.0
+    try:  # A summary of release 0.1 does not say, but it cut a fifth only for want of labels.
+        data = open_data(config)
+    except (UserError, DataError):
+        return None
+    return float(data.val is None or data.val.labels is None)
 
 
 def calibrated(encoder: Backbone, config: Config, split: Split, device: torch.device) -> Backbone:
@@ -65,6 +108,7 @@ def calibrated(encoder: Backbone, config: Config, split: Split, device: torch.de
 
     Training gathers these even at a learning rate of zero, and they alone can add 25 points of
     kNN. Every rank reads the same sample, so the baseline does not depend on their number.
+    Starting weights bring statistics of their own, and are scored as they came.
     """
     if config.model.weights or not batch_norms(encoder):
         return encoder

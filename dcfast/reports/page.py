@@ -14,7 +14,7 @@ import torch
 from dcfast.artifacts.atomic import prepare_output, write_bytes
 from dcfast.config.keys import FIELDS, flatten
 from dcfast.reports.plots import COLOURS, draw_curves
-from dcfast.reports.survey import Survey, add_pictures, read_run
+from dcfast.reports.run_report import RunReport, add_pictures, read_run
 from dcfast.runtime.world import World
 
 log = logging.getLogger(__name__)
@@ -24,18 +24,18 @@ def write_report(
     runs: Sequence[Path], out: Path, *, root: Path | None, device: torch.device, force: bool
 ) -> None:
     folders = {run.resolve(): run for run in runs}
-    surveys = [read_run(run) for run in folders.values()]
+    reports = [read_run(run) for run in folders.values()]
     prepare_output(out, force=force)
-    for survey in surveys:
-        add_pictures(survey, root, World(device=device))
+    for report in reports:
+        add_pictures(report, root, World(device=device))
 
     shared = os.path.commonpath([folder.parent for folder in folders])
     names = [str(folder.relative_to(shared)) for folder in folders]
-    measures = dict.fromkeys(name for survey in surveys for name in survey.curves)
+    measures = dict.fromkeys(name for report in reports for name in report.curves)
     page = _template().render(
-        runs=list(zip(names, cycle(COLOURS), surveys)),
-        curves={m: draw_curves([survey.curves.get(m, []) for survey in surveys]) for m in measures},
-        differences=differing_settings(surveys),
+        runs=list(zip(names, cycle(COLOURS), reports)),
+        curves={m: draw_curves([report.curves.get(m, []) for report in reports]) for m in measures},
+        differences=differing_settings(reports),
         flatten=flatten,
     )
     # A file name need not be valid UTF-8.
@@ -43,8 +43,8 @@ def write_report(
     log.info("Wrote %s.", out)
 
 
-def differing_settings(surveys: Sequence[Survey]) -> dict[str, list[Any]]:
-    settings = [flatten(survey.config) for survey in surveys]
+def differing_settings(reports: Sequence[RunReport]) -> dict[str, list[Any]]:
+    settings = [flatten(report.config) for report in reports]
     # A method's own keys are absent from the settings of another.
     keys = [key for key in FIELDS if key != "run.dir"]
     table = {key: [each.get(key) for each in settings] for key in keys}

@@ -28,6 +28,7 @@ class Tile:
     png: bytes
     caption: str
     file: str
+    labelled: bool
     wrong: bool
     """A neighbour of another class than its query's."""
 
@@ -48,7 +49,7 @@ def nearest_neighbours(
         for split in splits
     )
     similarities = F.normalize(queries.values) @ F.normalize(bank.values).T
-    nearest = bank.indices[similarities.topk(min(NEIGHBOURS, len(bank.indices))).indices]
+    nearest = bank.indices[similarities.topk(min(NEIGHBOURS, len(bank))).indices]
     rows = []
     for query, found in zip(queries.indices.tolist(), nearest.tolist(), strict=True):
         first = _tile(splits[1], query, data, config)
@@ -65,11 +66,11 @@ def _tile(
 ) -> Tile:
     side = min(LARGEST_SIDE, config.data.image_size)
     file = Path(split.names[index]).name
-    labelled = split.labels is not None
-    caption = file if split.labels is None else data.classes[split.labels[index]]
-    wrong = labelled and query is not None and caption != query.caption
+    label = -1 if split.labels is None else int(split.labels[index])
+    caption = file if label < 0 else data.classes[label]
+    wrong = query is not None and query.labelled and label >= 0 and caption != query.caption
     picture = to_pil_image(centre_crop(split.read(index), side, side))
-    return Tile(_png(picture), caption, file, wrong)
+    return Tile(_png(picture), caption, file, label >= 0, wrong)
 
 
 def _png(picture: Image.Image) -> bytes:

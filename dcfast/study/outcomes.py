@@ -12,6 +12,7 @@ from dcfast.config import Config
 from dcfast.config.loading import read_json
 from dcfast.errors import UserError
 from dcfast.pretraining.resuming import RunInputs, differences
+from dcfast.pretraining.scores import fair_baseline, share_seen_in_pretraining
 from dcfast.targets.stage import given_target
 
 Outcome = dict[str, float]
@@ -35,7 +36,8 @@ def read_outcome(run: RunInputs, evaluations: Sequence[str]) -> Outcome | None:
         figures = {
             "knn": summary["knn_top1"],
             **{task: result["top1"] for task, result in results.items()},
-            "untrained": summary["knn_top1_untrained"],
+            "untrained": fair_baseline(summary),
+            "share_seen_in_pretraining": share_seen_in_pretraining(summary, config) or None,
             "rank": [{}, *read_metrics(folder.metrics)][-1].get("effective_rank"),
             "minutes": (seconds_spent(folder.metrics) + _target_seconds(config)) / 60,
         }

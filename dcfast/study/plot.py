@@ -14,8 +14,13 @@ LONGEST_LABEL = 60
 
 
 def draw_study(
-    cells: Sequence[Cell], results: Mapping[str, Mapping[int, Outcome]], score: str
+    cells: Sequence[Cell],
+    results: Mapping[str, Mapping[int, Outcome]],
+    score: str,
+    where: str,
+    notes: Mapping[str, str],
 ) -> bytes:
+    """`where` follows the score's name, and `notes` follow the labels of their rows."""
     height = min(1.2 + ROW_INCHES * len(cells), MOST_INCHES)
     figure = Figure(figsize=(10, height), layout="constrained")
     levels, gains = figure.subplots(1, 2, sharey=True)
@@ -23,9 +28,10 @@ def draw_study(
         runs, baseline = results[cell.label], results.get(cell.against or "", {})
         _draw_row(levels, row, list(values_of(runs, score).values()), "deviation")
         _draw_row(gains, row, paired_gaps(runs, baseline, score), "margin")
-    labels = [cell.label[:LONGEST_LABEL] for cell in cells]
+    labels = [cell.label[:LONGEST_LABEL] + notes.get(cell.label, "") for cell in cells]
     levels.set_yticks(range(len(cells)), labels, parse_math=False)
-    levels.set(xlabel=f"{score} top-1 (%): each seed, and mean ± sd", ylim=(len(cells) - 0.5, -0.5))
+    levels.set_xlabel(f"{score} top-1{where} (%):\neach seed, and mean ± sd")
+    levels.set_ylim(len(cells) - 0.5, -0.5)
     gains.set_xlabel("gain over the baseline, with its 95% interval")
     gains.axvline(0, color="black", linewidth=0.8)
     for axes in (levels, gains):

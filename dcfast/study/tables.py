@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dcfast.artifacts.atomic import write_bytes
+from dcfast.evaluation.results import pretraining_note
 from dcfast.study.design import Cell, Study
 from dcfast.study.outcomes import Estimate, Outcome, estimate, paired_gaps, values_of
 from dcfast.study.plot import draw_study
 
 Results = Mapping[str, Mapping[int, Outcome]]
 
+SEEN = "share_seen_in_pretraining"
 HEADINGS = {"knn": "kNN", "untrained": "kNN untrained", "rank": "effective rank"}
 LEGEND = (
     "Accuracies are top-1 percentages, as the mean ± the standard deviation over seeds. A gain is "
@@ -25,7 +27,11 @@ def write_tables(study: Study, results: Results) -> str:
     """Write every file, and return the Markdown."""
     scores = ["knn", *study.evaluations]
     rows = [_row(cell, results, scores) for cell in study.cells]
-    markdown = _markdown(rows, scores)
+    seen = {row["row"]: pretraining_note(row[SEEN]) for row in rows if row["seeds"]}
+    # The headings say where pre-training images were scored or, if the rows differ, their names do.
+    where = next(iter(seen.values())) if len(set(seen.values())) == 1 else ""
+    notes = {} if where else {label: f" (scored{note})" for label, note in seen.items() if note}
+    markdown = _markdown(rows, scores, where, notes)
     each_run = [
         {"row": label, "seed": seed, **outcome}
         for label, runs in results.items()
@@ -34,13 +40,15 @@ def write_tables(study: Study, results: Results) -> str:
     write_bytes(study.folder / "table.md", markdown.encode())
     write_bytes(study.folder / "table.csv", _csv([_flat(row) for row in rows]))
     write_bytes(study.folder / "runs.csv", _csv(each_run))
-    write_bytes(study.folder / "plot.png", draw_study(study.cells, results, scores[-1]))
+    plot = draw_study(study.cells, results, scores[-1], where, notes)
+    write_bytes(study.folder / "plot.png", plot)
     return markdown
 
 
 def _row(cell: Cell, results: Results, scores: Sequence[str]) -> dict[str, Any]:
     runs, baseline = results[cell.label], results.get(cell.against or "", {})
     row: dict[str, Any] = {"row": cell.label, "against": cell.against, "seeds": len(runs)}
+    row[SEEN] = max(values_of(runs, SEEN).values(), default=None)
     for figure in (*scores, "untrained", "rank", "minutes"):
         row[figure] = estimate(list(values_of(runs, figure).values()))
         if figure in scores:
@@ -48,16 +56,18 @@ def _row(cell: Cell, results: Results, scores: Sequence[str]) -> dict[str, Any]:
     return row
 
 
-def _markdown(rows: Sequence[Mapping[str, Any]], scores: Sequence[str]) -> str:
+def _markdown(
+    rows: Sequence[Mapping[str, Any]], scores: Sequence[str], where: str, notes: Mapping[str, str]
+) -> str:
     plain = ("untrained", "rank", "minutes")
     headings = ["", "seeds"]
     for score in scores:
-        headings += [HEADINGS.get(score, score), "gain"]
-    lines = [[*headings, *(HEADINGS.get(name, name) for name in plain)]]
+        headings += [HEADINGS.get(score, score) + where, "gain"]
+    lines = [[*headings, HEADINGS["untrained"] + where, HEADINGS["rank"], "minutes"]]
     lines.append(["---", *["--:"] * (len(lines[0]) - 1)])
     for row in rows:
         label = re.sub(r"([\\`*\[\]<>|&~$]|\b_|_\b)", r"\\\1", " ".join(row["row"].split()))
-        cells = [label, str(row["seeds"])]
+        cells = [label + notes.get(row["row"], ""), str(row["seeds"])]
         for score in scores:
             level, gain = row[score], row[f"{score}_gain"]
             cells.append(_shown(f"{level.mean:.2f}", level.deviation) if level else "")

@@ -31,11 +31,12 @@ def plain_batches(
     rank: int = 0,
     world_size: int = 1,
     workers: int | None = None,
+    keep: bool = True,
 ) -> Iterator[Batch]:
     """Yield samples `rank::world_size` once each, in order, without the bad ones.
 
     The short side is resized to `size / crop_fraction` (bicubic) and the centre is cropped.
-    `batch_size` is this rank's own.
+    `batch_size` is this rank's own. With `keep`, a small split stays decoded for the next pass.
     """
     if not 0 < crop_fraction <= 1:
         raise ValueError(f"crop_fraction must be above 0 and at most 1, not {crop_fraction}")
@@ -44,7 +45,7 @@ def plain_batches(
     if not batches:
         return
     workers = default_workers() if workers is None else workers
-    read = _from_memory if memory.is_small(split) else _from_workers
+    read = _from_memory if keep and memory.is_small(split) else _from_workers
     for indices, crops in read(split, batches, size, round(size / crop_fraction), workers):
         if len(indices):
             crops = to_device(crops, torch.device(device))

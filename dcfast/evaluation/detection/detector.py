@@ -1,9 +1,14 @@
 """torchvision's detectors, on a feature pyramid over any convolutional encoder."""
 
+import os
+from collections.abc import Callable
 from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import replace
 from math import log2
 from typing import NamedTuple
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN, MaskRCNN
@@ -12,9 +17,13 @@ from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 from torchvision.ops.poolers import LevelMapper
 
+from dcfast.config import Config
 from dcfast.errors import UserError
-from dcfast.evaluation.subject import Subject
+from dcfast.evaluation.detection.annotations import Benchmark
+from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.models.backbone import Backbone
+from dcfast.models.recompute import recompute_blocks
+from dcfast.runtime.world import World
 
 # With a ResNet, these give the usual levels of stride 4 to 64, anchors of 32 to 512 pixels,
 # 256 channels and images of 800 pixels. Encoders for small images get them in proportion.
@@ -25,7 +34,9 @@ SHORT_SIDE_STRIDES = 25
 LONG_TO_SHORT = 1333 / 800
 # Training draws its short side from this share of the full one upwards, as MoCo does.
 LEAST_SCALE = {"detect": 0.6, "segment": 0.8}
-SURVEY_SIDE = 128
+TRIAL_SIDE = 128
+# A step's peak over what its forward pass keeps: gradients, and the convolutions' workspace.
+PEAK_TO_KEPT = 1.5
 
 
 class Level(NamedTuple):
@@ -39,8 +50,8 @@ class Pyramid(nn.Module):
         super().__init__()
         self.encoder, self._modules_read = encoder, [level.module for level in levels]
         self.out_channels = min(WIDEST_PYRAMID, levels[-1].channels // 2)
-        # Features learnt without labels have another scale than the rate was chosen for, and
-        # MoCo found that normalising the new layers makes up for it.
+        # Features learnt without labels have another scale than the learning rate was chosen for,
+        # and MoCo found that normalising the new layers makes up for it.
         self.fpn = FeaturePyramidNetwork(
             [level.channels for level in levels],
             self.out_channels,
@@ -53,12 +64,12 @@ class Pyramid(nn.Module):
         return self.fpn({str(level): maps[name] for level, name in enumerate(self._modules_read)})
 
 
-def default_short_side(subject: Subject) -> int:
-    return SHORT_SIDE_STRIDES * find_levels(subject)[-1].stride
+def default_short_side(encoder: EvalEncoder) -> int:
+    return SHORT_SIDE_STRIDES * find_levels(encoder)[-1].stride
 
 
-def build_detector(task: str, subject: Subject, classes: int, short_side: int) -> FasterRCNN:
-    levels = find_levels(subject)
+def build_detector(task: str, encoder: EvalEncoder, classes: int, short_side: int) -> FasterRCNN:
+    levels = find_levels(encoder)
     strides = [*(level.stride for level in levels), 2 * levels[-1].stride]
     anchors = AnchorGenerator(
         tuple((ANCHOR_STRIDES * stride,) for stride in strides), ((0.5, 1.0, 2.0),) * len(strides)
@@ -66,12 +77,12 @@ def build_detector(task: str, subject: Subject, classes: int, short_side: int) -
     # torchvision draws among these in training, and takes the last in testing.
     percents = range(round(100 * LEAST_SCALE[task]), 101, 4)
     detector = (MaskRCNN if task == "segment" else FasterRCNN)(
-        Pyramid(subject.network, levels),
+        Pyramid(encoder.network, levels),
         num_classes=classes + 1,
         min_size=tuple(short_side * percent // 100 for percent in percents),
         max_size=round(LONG_TO_SHORT * short_side),
-        image_mean=subject.spec.mean,
-        image_std=subject.spec.std,
+        image_mean=encoder.spec.mean,
+        image_std=encoder.spec.std,
         rpn_anchor_generator=anchors,
     )
     # torchvision would guess these from the first batch, and keep a guess that padding had misled.
@@ -81,25 +92,87 @@ def build_detector(task: str, subject: Subject, classes: int, short_side: int) -
     return detector
 
 
+def check_detector_memory(
+    task: str, encoder: EvalEncoder, data: Benchmark, config: Config, world: World
+) -> None:
+    """A GPU that runs out of memory says so, but Linux ends a process without a word."""
+    if world.device.type != "cpu":
+        return
+    train, available = config.train, psutil.virtual_memory().available
+    images = train.micro_batch_size or train.batch_size
+    each = training_bytes_per_image(task, encoder, data, config)
+    on_node = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    needed = each * -(-images // world.size) * on_node
+    if needed > available:
+        sizes = range(max(2, world.size), images)
+        fit = [n for n in sizes if not train.batch_size % n and needed * n / images <= available]
+        smaller = f"--train.micro_batch_size {fit[-1]}, " if fit else ""
+        raise UserError(
+            f"Training a detector on {images} images at once, with a short side of "
+            f"{config.data.image_size}, needs about {needed / 1e9:.1f} GB of memory, and "
+            f"{available / 1e9:.1f} GB are free. Use {smaller}a smaller --data.image_size or a GPU."
+        )
+
+
+def training_bytes_per_image(
+    task: str, encoder: EvalEncoder, data: Benchmark, config: Config
+) -> float:
+    """Measured on a small image and two regions, and scaled to the real ones."""
+    short_side, split = config.data.image_size, data.train.split
+    trial = replace(encoder, network=deepcopy(encoder.network))
+    detector = build_detector(task, trial, len(data.classes), short_side).train()
+    if config.train.activation_checkpointing:
+        recompute_blocks(detector)
+    extents = torch.tensor([*split.probe(split.store.extent), (1, 1)])
+    scales = torch.minimum(1 / extents.amin(1), LONG_TO_SHORT / extents.amax(1))
+    # A batch is padded to its tallest and its widest image.
+    pixels = float((short_side * extents * scales[:, None]).amax(0).prod())
+
+    def kept_for_one(network: Callable[[Tensor], object], *shape: int) -> float:
+        storages = {}
+
+        def keep(tensor: Tensor) -> Tensor:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            network(torch.zeros(2, *shape))
+        weights = {weight.data_ptr() for weight in detector.parameters()}
+        return sum(kept.nbytes() for start, kept in storages.items() if start not in weights) / 2
+
+    def propose(images: Tensor) -> object:
+        return detector.rpn.head(list(detector.backbone(images).values()))
+
+    heads, channels = detector.roi_heads, detector.backbone.out_channels
+    regions = heads.fg_bg_sampler.batch_size_per_image
+    kept = kept_for_one(propose, 3, TRIAL_SIDE, TRIAL_SIDE) * pixels / TRIAL_SIDE**2
+    kept += regions * kept_for_one(heads.box_head, channels, *heads.box_roi_pool.output_size)
+    if heads.has_mask():
+        masks = nn.Sequential(heads.mask_head, heads.mask_predictor)
+        regions *= heads.fg_bg_sampler.positive_fraction
+        kept += regions * kept_for_one(masks, channels, *heads.mask_roi_pool.output_size)
+    return PEAK_TO_KEPT * kept
+
+
 @torch.no_grad()
-def find_levels(subject: Subject) -> list[Level]:
+def find_levels(encoder: EvalEncoder) -> list[Level]:
     """The encoder's last feature map at each stride, up to four of them."""
-    encoder = subject.network.eval()
+    network = encoder.network.eval()
     names = []
-    if isinstance(encoder, Backbone) and not hasattr(encoder, "feature_info"):
-        names = [layer.source for layer in encoder.taps()]
-    elif not getattr(encoder, "pretrained_cfg", {}).get("fixed_input_size"):
-        names = [stage["module"] for stage in getattr(encoder, "feature_info", ())]
-    blank = torch.zeros(1, 3, SURVEY_SIDE, SURVEY_SIDE)
+    if isinstance(network, Backbone) and not hasattr(network, "feature_info"):
+        names = [layer.source for layer in network.taps()]
+    elif not getattr(network, "pretrained_cfg", {}).get("fixed_input_size"):
+        names = [stage["module"] for stage in getattr(network, "feature_info", ())]
+    blank = torch.zeros(1, 3, TRIAL_SIDE, TRIAL_SIDE)
     levels = {}
-    for name, output in (_outputs_of(encoder, names, blank) if names else {}).items():
+    for name, output in (_outputs_of(network, names, blank) if names else {}).items():
         if output.ndim == 4 and output.shape[2] == output.shape[3]:
-            stride = round(SURVEY_SIDE / output.shape[2])
+            stride = round(TRIAL_SIDE / output.shape[2])
             levels[stride] = Level(name, stride, output.shape[1])
     found = [level for stride, level in sorted(levels.items()) if stride >= FINEST_STRIDE][-4:]
     if not found:
         raise UserError(
-            f"{subject.name} gives no feature maps for images of any size, which a detector "
+            f"{encoder.name} gives no feature maps for images of any size, which a detector "
             "needs. Use a convolutional encoder."
         )
     return found

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from dcfast.engine.task import Task, Tensors
 from dcfast.errors import UserError
+from dcfast.evaluation.context import Evaluation
 from dcfast.evaluation.detection.annotations import Benchmark, Found, Pictures
 from dcfast.evaluation.detection.batches import Sample, TrainingBatches, readable_images
 from dcfast.evaluation.detection.coco import open_coco
 from dcfast.evaluation.detection.coco_ap import encode_masks, require_pycocotools
 from dcfast.evaluation.detection.detector import build_detector
 from dcfast.evaluation.detection.voc import open_voc
-from dcfast.evaluation.session import Session
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World
 
@@ -61,26 +61,26 @@ def open_benchmark(task: str, root: Path) -> Benchmark:
     return open_coco(root)
 
 
-def evaluate_detector(session: Session, data: Benchmark) -> dict[str, Any]:
-    config, world = session.config, session.world
+def evaluate_detector(evaluation: Evaluation, data: Benchmark) -> dict[str, Any]:
+    config, world = evaluation.config, evaluation.world
     short_side = config.data.image_size
     torch.manual_seed(config.run.seed)
-    detector = build_detector(session.task, session.subject, len(data.classes), short_side)
+    detector = build_detector(evaluation.task, evaluation.encoder, len(data.classes), short_side)
     batches = TrainingBatches(data.train, config, world)
     # The loop may shard or wrap what it trains, so the original is the one that is scored.
     task = DetectorTraining(deepcopy(detector), world)
-    weights = session.train(task, batches, warmup_steps=WARMUP_STEPS)
+    weights = evaluation.train(task, batches, warmup_steps=WARMUP_STEPS)
     DetectorTraining(detector, world).load_state_dict(weights)
 
     log.info("Detecting objects in %d images.", len(data.test))
-    found = _from_all_ranks(list(_detect(detector, data.test, session)), world)
+    found = _from_all_ranks(list(_detect(detector, data.test, evaluation)), world)
     if not found:
         raise UserError(f"None of the images in {data.test.split.path} can be read.")
     pictures = [data.test.items[index] for index, _ in found]
     return {
         "protocol": (
-            f"torchvision's {DETECTORS[session.task]} with a feature pyramid: "
-            f"{session.total_steps(batches)} steps of {config.train.batch_size} images, "
+            f"torchvision's {DETECTORS[evaluation.task]} with a feature pyramid: "
+            f"{evaluation.total_steps(batches)} steps of {config.train.batch_size} images, "
             f"short side {short_side}"
         ),
         **data.score(pictures, [seen for _, seen in found]),
@@ -89,12 +89,16 @@ def evaluate_detector(session: Session, data: Benchmark) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _detect(detector: nn.Module, test: Pictures, session: Session) -> Iterator[tuple[int, Found]]:
+def _detect(
+    detector: nn.Module, test: Pictures, evaluation: Evaluation
+) -> Iterator[tuple[int, Found]]:
     """One image at a time: padding to its neighbours' size would change what is found in it."""
-    world = session.world
+    world = evaluation.world
     detector.to(world.device).eval()
     share = range(world.rank, len(test), world.size)
-    for index, image in track(readable_images(test, share, session.config), "detect", len(share)):
+    for index, image in track(
+        readable_images(test, share, evaluation.config), "detect", len(share)
+    ):
         (seen,) = detector([_as_input(image, world.device)])
         masks = encode_masks((seen["masks"][:, 0] > 0.5).cpu().numpy()) if "masks" in seen else None
         boxes, labels, scores = (seen[name].cpu().numpy() for name in ("boxes", "labels", "scores"))

@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -12,11 +13,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.evaluation import linear, stored_features
+from dcfast.evaluation import features, knn, linear
+from dcfast.evaluation.accuracy import Predictions, classification_scores
 from dcfast.evaluation.evaluate import evaluate
 from dcfast.evaluation.features import Features
 from dcfast.evaluation.knn import knn_votes
-from dcfast.evaluation.labelled import accuracy, share_of_each_class
+from dcfast.evaluation.labelled import share_of_each_class
 from dcfast.runtime.world import World
 from dcfast_loaders import open_dataset
 from support.evaluating import run_eval, scored, write_encoder
@@ -35,13 +37,41 @@ def clusters(count, seed):
     return torch.tensor(rows + 3, dtype=torch.float32), torch.tensor(labels)
 
 
-def test_knn_equals_scikit_learn():
+@pytest.mark.parametrize("block", [7, 300, 1024])
+def test_knn_equals_scikit_learn_in_blocks_of_any_size(block, monkeypatch):
+    monkeypatch.setattr(knn, "BLOCK_ROWS", block)
     (bank, labels), (queries, _) = clusters(800, 1), clusters(200, 2)
     peer = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.07))
     expected = peer.fit(bank.double(), labels).predict_proba(queries.double())
     votes = knn_votes(queries, bank, labels, 8, World())
     assert np.array_equal(votes.argmax(1), expected.argmax(1))
     np.testing.assert_allclose(votes / votes.sum(1, keepdim=True), expected, atol=1e-4)
+
+
+def accuracy(scores, labels):
+    predictions = Predictions.from_scores([(scores, labels)], World())
+    return classification_scores(predictions, [f"c{n}" for n in range(scores.shape[1])])
+
+
+def test_class_scores_of_a_case_worked_by_hand():
+    # Of 100 images, 90 are c0. Nothing is predicted to be c1, and no image is c2.
+    labels = torch.tensor([0] * 90 + [1] * 6 + [3] * 4)
+    predicted = torch.tensor([0] * 78 + [2] * 12 + [0] * 6 + [3, 3, 3, 0])
+    scores = accuracy(torch.eye(5)[predicted], labels)
+    assert scores["top1"] == 81
+    # Wilson's formula, for 81 of 100.
+    assert scores["top1_interval"] == pytest.approx([72.2212, 87.4852], abs=1e-3)
+    assert scores["recall"] == pytest.approx({"c0": 7800 / 90, "c1": 0, "c3": 75})
+    assert scores["balanced_accuracy"] == pytest.approx((7800 / 90 + 75) / 3)
+    assert scores["confusion"] == {
+        "c0": {"c0": 78, "c2": 12},
+        "c1": {"c0": 6},
+        "c2": {},
+        "c3": {"c0": 1, "c3": 3},
+        "c4": {},
+    }
+    assert "top5" not in scores
+    assert "top5_interval" in accuracy(torch.eye(6)[predicted], labels)
 
 
 def test_top5_equals_scikit_learn_and_ties_count_against_the_label():
@@ -66,8 +96,8 @@ def probe(monkeypatch, tmp_path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.unlink(missing_ok=True)
                 path.hardlink_to(picture)
-        features = [Features(rows, torch.arange(len(rows))) for rows, _ in (train, test)]
-        monkeypatch.setattr(linear, "frozen_features", lambda *_: features)
+        shares = [Features(rows, torch.arange(len(rows))) for rows, _ in (train, test)]
+        monkeypatch.setattr(linear, "frozen_features", lambda *_, **__: shares)
         return scored("linear", encoder, tmp_path / "eval", {"data.root": tmp_path / "data"})
 
     return run
@@ -85,15 +115,43 @@ def test_linear_probe_is_within_a_point_of_logistic_regression_and_ignores_the_t
     assert (scrambled["rate"], scrambled["held_out"]) == (result["rate"], result["held_out"])
 
 
-def test_each_swept_classifier_is_adam_at_its_own_rate():
+def test_one_label_a_class_gets_a_learning_rate_that_converges(probe, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "rmtree", lambda *_, **__: None)
+    result = probe(clusters(8, 1), clusters(80, 2))
+    assert "too few labels" in result["protocol"]
+    assert "held_out" not in result
+    # From log(8). The smallest learning rate, which a tie would choose, ends above 1.
+    assert read_metrics(next(tmp_path.glob("eval/work/*/metrics.jsonl")))[-1]["loss"] < 0.05
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_an_epoch_holds_each_readable_row_once_in_the_same_batches_on_any_ranks(ranks, images):
+    split, unreadable = open_dataset(images).train, 5
+
+    def batches(world, epoch):
+        share = features.rank_share(len(split), world, period=10)
+        indices = torch.from_numpy(share[share != unreadable])
+        rows = Features(indices[:, None].float(), indices)
+        source = linear.FeatureBatches(rows, split, torch.zeros(64, dtype=bool), 10, 0, world)
+        return [values[weights[:, 0] > 0, 0].tolist() for values, _, weights in source.epoch(epoch)]
+
+    shares = [batches(World(rank, ranks), 0) for rank in range(ranks)]
+    steps = [sorted(chain(*step)) for step in zip(*shares, strict=True)]
+    assert steps == [sorted(step) for step in batches(World(), 0)]
+    assert steps != [sorted(step) for step in batches(World(), 1)]
+    assert sorted(chain(*steps)) == [index for index in range(64) if index != unreadable]
+
+
+def test_each_swept_classifier_is_adam_at_its_own_learning_rate():
     rows, labels = clusters(64, 1)
     # Uneven classes: in even ones a bias has a zero gradient, whose rounding Adam would follow.
     held_out, rates = torch.arange(64) % 4 == 0, (1e-3, 1e-1)
     probes = linear.Probes(rows, 8, rates, World())
+    weights = torch.stack([torch.ones(64), (~held_out).float()], 1)
     adam = torch.optim.Adam(probes.parameters(), rates[0], eps=1e-12)
     for _ in range(10):
         adam.zero_grad()
-        probes.losses(probes(rows[3:], labels[3:], held_out[3:]))["loss"].backward()
+        probes.losses(probes(rows[3:], labels[3:], weights[3:]))["loss"].backward()
         adam.step()
 
     standard = torch.tensor(StandardScaler().fit_transform(rows), dtype=torch.float32)
@@ -135,7 +193,7 @@ def test_finetuning_learns(finished_run, tmp_path):
     settings = {"eval.steps": 20, "train.batch_size": 16, "optimizer.lr": 0.03}
     result = scored("finetune", finished_run, tmp_path, settings)
     assert result["top1"] > 60
-    assert (result["top5"], result["images"]) == (100, 16)
+    assert ("top5" in result, result["images"]) == (False, 16)
 
 
 def test_transfer_and_fewer_labels_keep_the_earlier_results(finished_run, tmp_path):
@@ -182,22 +240,23 @@ def test_an_unreadable_image_is_named_and_not_counted(finished_run, images, tmp_
     assert json.loads((tmp_path / "linear.json").read_text())["images"] == 15
 
 
-def test_features_resume_from_the_last_whole_part(finished_run, tmp_path, monkeypatch):
+def test_features_resume_from_their_whole_parts(finished_run, tmp_path, monkeypatch):
     expected = scored("linear", finished_run, tmp_path / "whole", SHORT)
-    monkeypatch.setattr(stored_features, "SMALLEST_PART", 20)
+    monkeypatch.setattr(features, "BLOCK_ROWS", 20)
+    monkeypatch.setattr(features, "MAX_BATCH", 20)
     paused = run_eval("linear", finished_run, tmp_path, {**SHORT, "run.stop_after_steps": 3})
     assert "Features of 40/64 training images" in paused.out
     assert not (tmp_path / "linear.json").exists()
 
-    next(tmp_path.glob("work/*/training-60.safetensors")).write_bytes(b"cut")
+    next(tmp_path.glob("work/*/training-20.safetensors")).write_bytes(b"cut")
     resumed = run_eval("linear", finished_run, tmp_path, SHORT)
-    assert "Resuming with the features of 40 training images" in resumed.out
+    assert "Resuming with the features of 44 training images" in resumed.out
     assert "resuming after step 3" in resumed.out
     assert_same(json.loads((tmp_path / "linear.json").read_text()), expected)
 
 
 def assert_same(result, expected):
-    for key in ("top1", "top5", "images", "id"):
+    for key in ("top1", "confusion", "images", "id"):
         assert result[key] == expected[key]
     for trial, wanted in zip(result.get("held_out", []), expected.get("held_out", []), strict=True):
         assert trial == pytest.approx(wanted, rel=1e-2, abs=1e-3)
@@ -215,7 +274,7 @@ def test_finetuning_resumes_to_the_same_bits(finished_run, tmp_path):
 
 
 def classify(run, data, out):
-    stored_features.SMALLEST_PART = 20
+    features.BLOCK_ROWS, features.MAX_BATCH, linear.FEWEST_HELD_OUT = 20, 20, 1
     common = {"data.root": str(data), "data.workers": 0}
     sgd = {**SHORT, "optimizer.name": "sgd", "engine.zero_stage": 3 * (this_world().size > 1)}
     flags = {"knn": {}, "linear": SHORT, "finetune": sgd}
@@ -223,7 +282,12 @@ def classify(run, data, out):
 
 
 def test_two_ranks_score_as_one_does(finished_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(stored_features, "SMALLEST_PART", 20)
+    for module, name in (
+        (features, "BLOCK_ROWS"),
+        (features, "MAX_BATCH"),
+        (linear, "FEWEST_HELD_OUT"),
+    ):
+        monkeypatch.setattr(module, name, getattr(module, name))  # `classify` changes them.
     data = write_images(tmp_path / "data", classes=3, train=15, val=3)
     alone = classify(finished_run, data, tmp_path / "one")
     for results in run_ranks(classify, 2, finished_run, data, tmp_path / "two"):

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 from dcfast.evaluation.detection import protocol
 from dcfast.evaluation.detection.detector import build_detector, default_short_side, find_levels
+from dcfast.evaluation.encoders import open_eval_encoder
 from dcfast.evaluation.evaluate import evaluate
-from dcfast.evaluation.subject import open_subject
 from support.evaluating import run_eval, scored, write_encoder
 from support.objects import box_of, write_coco, write_voc
 from support.ranks import run_ranks
@@ -33,14 +33,14 @@ def frugal(monkeypatch):
 
 
 def test_a_resnet_gets_the_usual_pyramid(tmp_path):
-    subject = open_subject(str(write_encoder(tmp_path / "r18.safetensors", "resnet18")))
-    assert find_levels(subject) == [(f"layer{n}.1", 2 << n, 32 << n) for n in (1, 2, 3, 4)]
-    assert default_short_side(subject) == 800
-    detector = build_detector("detect", subject, 20, 800)
+    encoder = open_eval_encoder(str(write_encoder(tmp_path / "r18.safetensors", "resnet18")))
+    assert find_levels(encoder) == [(f"layer{n}.1", 2 << n, 32 << n) for n in (1, 2, 3, 4)]
+    assert default_short_side(encoder) == 800
+    detector = build_detector("detect", encoder, 20, 800)
     assert detector.rpn.anchor_generator.sizes == ((32,), (64,), (128,), (256,), (512,))
     assert detector.transform.min_size == tuple(range(480, 801, 32))
     assert (detector.transform.max_size, detector.backbone.out_channels) == (1333, 256)
-    assert detector.transform.image_mean == subject.spec.mean
+    assert detector.transform.image_mean == encoder.spec.mean
 
 
 def trained(out):
@@ -54,7 +54,7 @@ def test_detection_trains_the_encoder_and_resumes_to_the_same_bits(finished_run,
     assert (result["images"], result["train_images"]) == (5, 4)
     assert {"ap", "ap50", "ap75"} < set(result)
     weights = trained(tmp_path / "whole")
-    for name, start in open_subject(str(finished_run)).network.named_parameters():
+    for name, start in open_eval_encoder(str(finished_run)).network.named_parameters():
         assert not torch.equal(weights[f"model/detector.backbone.encoder.{name}"], start)
 
     run_eval("detect", finished_run, tmp_path, {**settings, "run.stop_after_steps": 1})

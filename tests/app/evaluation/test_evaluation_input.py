@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from dcfast.engine.batchnorm import synchronise_batchnorm
 from dcfast.evaluation.detection.detector import find_levels
-from dcfast.evaluation.subject import open_subject
+from dcfast.evaluation.encoders import open_eval_encoder
 from dcfast.runtime.world import World
 from support.evaluating import refusal, run_eval, scored, write_encoder
 from support.runs import dcfast, train_tiny
@@ -50,11 +50,11 @@ def test_a_transformer_is_refused_as_a_detectors_backbone(tmp_path):
 @pytest.mark.usefixtures("unpretrained_timm")
 def test_a_timm_model_keeps_its_activations_when_its_norms_are_synchronised():
     original = timm.create_model("test_efficientnet", pretrained=True, num_classes=0).eval()
-    subject = open_subject("test_efficientnet")
-    synchronise_batchnorm(subject.network, World(0, 2))
+    encoder = open_eval_encoder("test_efficientnet")
+    synchronise_batchnorm(encoder.network, World(0, 2))
     batch = torch.randn(2, 3, 32, 32)
-    assert torch.equal(subject.network(batch), original(batch))
-    assert [level.stride for level in find_levels(subject)] == [4, 8, 16, 32]
+    assert torch.equal(encoder.network(batch), original(batch))
+    assert [level.stride for level in find_levels(encoder)] == [4, 8, 16, 32]
 
 
 def test_a_failed_download_is_one_message(images, tmp_path, monkeypatch):

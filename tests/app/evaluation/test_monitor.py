@@ -9,14 +9,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.pretraining.collapse import collapse_signs, collapse_warning
-from dcfast.pretraining.online import RIDGE, ridge_scores
+from dcfast.pretraining.online import RIDGE, fit_ridge
 from dcfast.pretraining.run import pretrain
+from dcfast.runtime.world import World
 from support.ranks import run_ranks
 from support.runs import largest_gap, last_checkpoint, this_world, tiny_config, train_tiny
 
 PLAIN = {"coloring.weight": 0, "optimizer.name": "sgd"}
 PROBED = {**PLAIN, "eval.probe_every": 2}
-PROBES = ("online_knn_top1", "online_linear_top1")
+PROBES = ("online_knn_top1_on_pretraining_images", "online_linear_top1_on_pretraining_images")
 
 
 def noise(*shape):
@@ -68,7 +69,7 @@ def test_the_online_linear_probe_is_ridge_regression():
     peer = Ridge(RIDGE * 100).fit(scaler.transform(rows[:100]), torch.eye(3)[labels])
     expected = torch.tensor(peer.predict(scaler.transform(rows[100:]))).double()
     torch.testing.assert_close(
-        ridge_scores(rows[100:], rows[:100], labels, 3), expected, atol=1e-5, rtol=0
+        fit_ridge(rows[:100], labels, 3, World())(rows[100:]), expected, atol=1e-5, rtol=0
     )
 
 
@@ -93,7 +94,7 @@ def test_probes_share_the_logs_rows(probed):
     assert [row["step"] for row in rows] == [1, 2, 3, 4, 6, 8]
     assert all({"loss", "effective_rank", "dead_columns", "spread"} <= set(row) for row in rows)
     assert [row["step"] for row in rows if set(PROBES) <= set(row)] == [2, 4, 6, 8]
-    assert rows[-1]["online_linear_top1"] > 50
+    assert rows[-1][PROBES[1]] > 50
 
 
 def test_probes_do_not_change_training_and_eval_knn_turns_them_off(probed, images, tmp_path):

@@ -14,7 +14,7 @@ from dcfast.runtime.world import World
 from dcfast.targets.stage import load_target
 from dcfast_loaders import Dataset, open_dataset
 from support.evaluating import refusal, scored
-from support.runs import dcfast, train_tiny
+from support.runs import dcfast, train_tiny, write_images
 
 CLASS = '<b onclick="x">&amp;$\\oops$'
 RUN = "<i>run $\\oops$"
@@ -54,7 +54,8 @@ def compared(finished_run, images, tmp_path_factory):
         path.rename(path.with_name(CLASS))
     assert train_tiny(data, folder / RUN, {"coloring.weight": 0, "eval.probe_every": 4}).code == 0
     scored("linear", folder / RUN, folder / RUN / "eval", {"eval.steps": 5})
-    scored("linear", folder / RUN, folder / RUN / "eval", {"eval.steps": 5, "data.root": images})
+    other = write_images(folder / "other", classes=3, train=6, val=2, size=24)
+    scored("linear", folder / RUN, folder / RUN / "eval", {"eval.steps": 5, "data.root": other})
     plain = shutil.copytree(finished_run, folder / "plain")
     return report(folder / "report.html", plain, folder / RUN), folder
 
@@ -82,7 +83,9 @@ def test_online_and_offline_figures_each_name_their_protocol(compared):
     protocols = [cells[n + 1] for n, cell in enumerate(cells) if cell.startswith("top-1")]
     starts = ["kNN on frozen"] * 4 + ["online kNN", "online linear"] + ["linear probe, fast"] * 2
     assert all(text.startswith(start) for text, start in zip(protocols, starts, strict=True))
-    assert f"top-1 {read_json(folder / RUN / 'summary.json')['knn_top1']:.2f}" in cells
+    top1 = read_json(folder / RUN / "summary.json")["knn_top1"]
+    assert any(cell.startswith(f"top-1 {top1:.2f} (95% interval ") for cell in cells)
+    assert sum(cell.startswith("top-1 on pre-training images") for cell in cells) == 2
     assert sum("(transfer)" in cell for cell in cells) == 1
 
 
@@ -94,7 +97,9 @@ def test_only_the_settings_that_differ_are_compared(compared):
 
 def test_each_run_has_its_curves_matrices_views_and_neighbours(compared):
     page, _ = compared
-    assert {"loss", "coloring", "effective_rank", "online_knn_top1"} <= set(page.texts)
+    assert {"loss", "coloring", "effective_rank", "online_knn_top1_on_pretraining_images"} <= set(
+        page.texts
+    )
     for heading in ("Correlation matrices", "Sample views", "Nearest neighbours"):
         assert page.texts.count(heading) == 2
 

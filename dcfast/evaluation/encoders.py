@@ -15,7 +15,7 @@ from dcfast.models.spec import EncoderSpec
 
 
 @dataclass(frozen=True)
-class Subject:
+class EvalEncoder:
     name: str
     network: nn.Module
     spec: EncoderSpec
@@ -25,7 +25,7 @@ class Subject:
     run: RunFolder | None = None
 
 
-def open_subject(source: str, *, image_size: int | None = None) -> Subject:
+def open_eval_encoder(source: str, *, image_size: int | None = None) -> EvalEncoder:
     """`image_size` is the size that it will be fed, where that is not its own."""
     path = Path(source).expanduser()
     if not path.exists():
@@ -40,7 +40,7 @@ def open_subject(source: str, *, image_size: int | None = None) -> Subject:
         graph, spec = load_onnx(path)
         if image_size not in (None, spec.image_size):
             raise UserError(f"{path} takes only images of {spec.image_size} pixels.")
-        return Subject(source, graph, spec, digest(path.read_bytes()), beside)
+        return EvalEncoder(source, graph, spec, digest(path.read_bytes()), beside)
     stored = open_encoder(path)
     if image_size not in (None, stored.spec.image_size) and _takes_one_size(stored.network):
         raise UserError(
@@ -48,10 +48,10 @@ def open_subject(source: str, *, image_size: int | None = None) -> Subject:
             "so data.image_size cannot be changed."
         )
     results, run = (beside, None) if path.is_file() else (path / "eval", RunFolder(path))
-    return Subject(source, stored.network, stored.spec, _digest(stored.network), results, run)
+    return EvalEncoder(source, stored.network, stored.spec, _digest(stored.network), results, run)
 
 
-def _from_timm(source: str, image_size: int | None) -> Subject:
+def _from_timm(source: str, image_size: int | None) -> EvalEncoder:
     import timm  # It takes a second, which a run's evaluation need not wait for.
 
     name = source.removeprefix("timm/")
@@ -84,7 +84,7 @@ def _from_timm(source: str, image_size: int | None) -> Subject:
         }
     )
     results = Path("runs", f"timm-{name}", "eval")
-    return Subject(source, network.eval(), spec, _digest(network), results)
+    return EvalEncoder(source, network.eval(), spec, _digest(network), results)
 
 
 def _takes_one_size(network: nn.Module) -> bool:

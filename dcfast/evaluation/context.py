@@ -9,7 +9,7 @@ from dcfast.config import Config
 from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.engine.task import Batches, Task, Tensors
-from dcfast.evaluation.subject import Subject
+from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.world import World
 
@@ -19,9 +19,9 @@ class Paused(Exception):
 
 
 @dataclass(frozen=True)
-class Session:
+class Evaluation:
     task: str
-    subject: Subject
+    encoder: EvalEncoder
     config: Config
     world: World
     work: Path
@@ -30,7 +30,7 @@ class Session:
     @property
     def spec(self) -> EncoderSpec:
         feeding = self.config.data.model_dump(include={"image_size", "eval_crop"})
-        return self.subject.spec.model_copy(update=feeding)
+        return self.encoder.spec.model_copy(update=feeding)
 
     def total_steps(self, batches: Batches) -> int:
         return self.config.eval.steps or self.config.train.epochs * batches.steps_per_epoch

@@ -1,0 +1,166 @@
+"""What a report shows of one run."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dcfast.artifacts.encoder_file import load_encoder
+from dcfast.artifacts.metrics import read_metrics
+from dcfast.artifacts.run_folder import RunFolder
+from dcfast.config import Config
+from dcfast.config.loading import changed, read_json
+from dcfast.data import open_data
+from dcfast.errors import DamagedFile, UserError
+from dcfast.evaluation import knn
+from dcfast.evaluation.accuracy import interval
+from dcfast.evaluation.results import read_results, scores_in_words
+from dcfast.pretraining import online
+from dcfast.pretraining.scores import share_seen_in_pretraining
+from dcfast.reports.confusion import Confusion
+from dcfast.reports.correlations import run_correlations
+from dcfast.reports.matrices import draw_matrices
+from dcfast.reports.plots import Curve, draw_spectra
+from dcfast.reports.samples import Tile, nearest_neighbours, sample_views
+from dcfast.runtime.world import World
+from dcfast.targets.stage import load_target
+from dcfast_loaders import DataError, Dataset
+
+log = logging.getLogger(__name__)
+
+NOT_CURVES = ("seconds", "step", "epoch", "skipped", online.SCORED_IMAGES)
+FORMER_NAMES = dict(zip(("online_knn_top1", "online_linear_top1"), online.PROTOCOLS, strict=True))
+UNFAIR_BASELINE = (
+    "This is no baseline. Release 0.1 scored it before BatchNorm had seen any image, which alone "
+    "can cost tens of points"
+)
+
+
+@dataclass(frozen=True)
+class Score:
+    source: str
+    figures: str
+    protocol: str
+    data: str = ""
+    confusion: Confusion | None = None
+    is_baseline: bool = False
+
+
+@dataclass
+class RunReport:
+    folder: RunFolder
+    config: Config
+    curves: dict[str, Curve]
+    scores: list[Score]
+    notes: list[str] = field(default_factory=list)
+    """What is unfinished or left out, and why."""
+    matrices: list[bytes] = field(default_factory=list)
+    views: bytes = b""
+    neighbours: list[list[Tile]] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        log.warning("%s: %s", self.folder.path, text)
+        self.notes.append(text)
+
+
+def read_run(path: Path) -> RunReport:
+    """The part that takes no time, so that a bad run is found before any long work."""
+    folder = RunFolder(path)
+    if not folder.record.is_file():
+        raise UserError(f"{path} is not a run folder.")
+    folder.read_record()
+    rows = read_metrics(folder.metrics)
+    if not rows:
+        raise UserError(f"{path} has not finished, and has no step to report on yet.")
+    if not all(isinstance(row, dict) and isinstance(row.get("step"), int) for row in rows):
+        raise DamagedFile(f"{folder.metrics} has a line with no step. Remove it.")
+    curves: dict[str, Any] = {}
+    for row in rows:
+        for name, value in row.items():
+            if name not in NOT_CURVES and isinstance(value, int | float):
+                curves.setdefault(FORMER_NAMES.get(name, name), []).append((row["step"], value))
+    config = folder.read_config()
+    scores = [*_run_scores(folder, config), *_online_scores(rows), *_evaluation_scores(folder)]
+    report = RunReport(folder, config, curves, scores)
+    if not folder.is_finished():
+        report.note(f"This run has not finished. Its log ends at step {rows[-1]['step']}.")
+    return report
+
+
+def add_pictures(report: RunReport, root: Path | None, world: World) -> None:
+    folder, config = report.folder, report.config
+    encoder = load_encoder(folder.encoder) if folder.encoder.exists() else None
+    data = _images(report, root)
+    if data and folder.checkpoints.steps():
+        matrices = run_correlations(folder, data.train, world)
+    else:
+        matrices = {"E": load_target(folder.target).dense()} if folder.target.exists() else {}
+        if data:
+            report.note("C and W are left out, because the run has no checkpoint.")
+    if matrices:
+        report.matrices = [draw_matrices(matrices), draw_spectra(matrices)]
+    if data:
+        report.views = sample_views(config, data)
+    if data and encoder:
+        report.neighbours = nearest_neighbours(config, data, encoder, world)
+
+
+def _images(report: RunReport, root: Path | None) -> Dataset | None:
+    if root:
+        return open_data(changed(report.config, {"data.root": str(root)}))
+    try:
+        return open_data(report.config)
+    except (UserError, DataError):
+        report.note(
+            f"C, W, the views and the neighbours are left out, because the images cannot be "
+            f"opened at {report.config.data.root}. Say where they are with --data.root."
+        )
+        return None
+
+
+def _run_scores(folder: RunFolder, config: Config) -> Iterator[Score]:
+    summary = read_json(folder.summary) if folder.summary.exists() else {}
+    seen = share_seen_in_pretraining(summary, config)
+    for key, top1, when in (
+        ("knn_untrained", "knn_top1_untrained", "before training"),
+        ("knn", "knn_top1", "after training"),
+    ):
+        is_baseline = key == "knn_untrained"
+        if found := summary.get(key):
+            data = f"The run's own: scored on {found['images']} images of {found['scored_on']}"
+            yield Score(
+                when, scores_in_words(found), knn.PROTOCOL, data, _confusion(found), is_baseline
+            )
+        elif isinstance(summary.get(top1), int | float):
+            figures = scores_in_words({"top1": summary[top1], "seen_in_pretraining": seen})
+            data = "" if seen is not None else "The run's own, which pre-training may have seen"
+            if is_baseline:
+                yield Score(f"{when}, not comparable", figures, UNFAIR_BASELINE, data)
+            else:
+                yield Score(when, figures, knn.PROTOCOL, data)
+
+
+def _online_scores(rows: list[dict[str, Any]]) -> Iterator[Score]:
+    rows = [{FORMER_NAMES.get(name, name): value for name, value in row.items()} for row in rows]
+    for key, protocol in online.PROTOCOLS.items():
+        if row := next((row for row in reversed(rows) if key in row), None):
+            found = {"top1": row[key], "seen_in_pretraining": True}
+            if images := row.get(online.SCORED_IMAGES):
+                found["top1_interval"] = interval(row[key], round(images))
+            yield Score(f"at step {row['step']}", scores_in_words(found), protocol)
+
+
+def _evaluation_scores(folder: RunFolder) -> Iterator[Score]:
+    for result in read_results(folder.path / "eval"):
+        data = (
+            f"{Path(str(result['data'])).name}{' (transfer)' if result.get('transfer') else ''}: "
+            f"learnt from {result.get('train_images')} images, "
+            f"scored on {result['images']} of {result.get('scored_on')}"
+        )
+        source = f"eval {result['task']}"
+        yield Score(source, scores_in_words(result), result["protocol"], data, _confusion(result))
+
+
+def _confusion(scores: Mapping[str, Any]) -> Confusion | None:
+    return Confusion(scores["confusion"], scores["recall"]) if "confusion" in scores else None
