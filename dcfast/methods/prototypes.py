@@ -24,7 +24,7 @@ class Prototypes(nn.Module):
         directions = F.normalize(self.weight)
         # Frozen by a factor and not by a branch, so that one compiled graph serves every step.
         directions = directions.detach() + self.learning * (directions - directions.detach())
-        with torch.autocast(embeddings.device.type, enabled=False):
+        with torch.autocast("cuda" if embeddings.is_cuda else "cpu", enabled=False):
             return F.linear(F.normalize(embeddings.float(), dim=-1), directions)
 
     def schedule(self, progress: float) -> None:

@@ -1,10 +1,11 @@
 """Finding out, before a run starts, whether its encoder fits its views and its tap."""
 
 import torch
+from torch import Tensor
 
 from dcfast.config import Config
 from dcfast.errors import UserError
-from dcfast.models.backbone import Tap
+from dcfast.models.backbone import Backbone, Layer, Tap
 from dcfast.models.recompute import recompute_blocks
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
@@ -34,6 +35,8 @@ def check_encoder(config: Config) -> None:
                 raise ValueError(f"its stage {layer.name} cannot be tapped")
         if config.train.activation_checkpointing:
             recompute_blocks(encoder)
+            if config.coloring.weight:
+                _require_tap_when_recomputed(encoder, layer, blank)
     # Each family of timm's models has its own way to refuse a size or an argument.
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
@@ -42,3 +45,15 @@ def check_encoder(config: Config) -> None:
             f"{' and '.join(map(str, sorted(sizes)))} pixels: {reason}. Choose another "
             "model.backbone or data.image_size."
         ) from None
+
+
+def _require_tap_when_recomputed(encoder: Backbone, layer: Layer, images: Tensor) -> None:
+    """Some of timm's models recompute a stage's blocks one by one, and never call the stage."""
+    calls = []
+    encoder.get_submodule(layer.source).register_forward_hook(lambda *_: calls.append(layer))
+    encoder(images)
+    if not calls:
+        raise UserError(
+            f"With train.activation_checkpointing, timm skips the stage {layer.name} that coloring "
+            "reads. Use train.micro_batch_size in its place."
+        )

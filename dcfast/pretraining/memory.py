@@ -8,7 +8,7 @@ import logging
 import os
 import resource
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from dcfast.engine.precision import resolve_precision
 from dcfast.engine.task import Task
 from dcfast.errors import UserError
 from dcfast.models.recompute import recompute_blocks
+from dcfast.models.resnet import LAYOUTS
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast.targets.task import VaeTask
@@ -48,11 +49,13 @@ class StageMemory:
     """The views, and what the forward pass keeps for the backward one."""
     checkpoint: int
     """On the host while saving: a copy of the whole state, and the file's bytes."""
+    correlation: int = 0
+    """Once the networks are trained: E, and the sums that it is made from."""
 
     def peak(self, device: torch.device) -> int:
         # Gradients grow as activations are freed, so the two are not added.
         saving = self.checkpoint if device.type == "cpu" else 0
-        return self.weights + max(self.gradients, self.activations, saving)
+        return max(self.weights + max(self.gradients, self.activations, saving), self.correlation)
 
 
 def check_memory(config: Config, world: World, *, builds_target: bool, pretrains: bool) -> None:
@@ -65,10 +68,12 @@ def check_memory(config: Config, world: World, *, builds_target: bool, pretrains
     for name, measure in stages.items():
         try:
             needed = measure(config, world)
-        except (NotImplementedError, RuntimeError) as error:
-            if "meta" not in str(error).lower():
+        except RuntimeError as error:
+            # A few of timm's models read their tensors' values, which that device does not have.
+            if config.model.backbone in ("small", *LAYOUTS):
                 raise
-            log.info("%s reads its tensors, so its memory is not checked.", config.model.backbone)
+            reason = str(error).strip().partition("\n")[0]
+            log.info("The memory that %s needs is not known: %s", config.model.backbone, reason)
             return
         if (peak := needed.peak(world.device)) > limit:
             holder = "this GPU has" if world.device.type == "cuda" else "a process here may use"
@@ -90,20 +95,22 @@ def pretraining_memory(config: Config, world: World) -> StageMemory:
 
 def target_memory(config: Config, world: World) -> StageMemory:
     width = config.coloring.width
+    correlation = 2 * FLOAT_BYTES * width**2
     if config.target.kind == "identity":
-        return StageMemory(FLOAT_BYTES * width**2, 0, 0, 0)
+        return StageMemory(0, 0, 0, 0, correlation)
     with META:
         task = VaeTask(config, World())
     views = _views(config, config.coloring.view_count, world)
     noise = torch.empty(len(views[0]), len(views), width, device=META)
-    return _measure(task, [noise, *views], len(SLOTS["adamw"]), config, world)
+    training = _measure(task, [noise, *views], len(SLOTS["adamw"]), config, world)
+    return replace(training, correlation=correlation)
 
 
 def memory_limit(device: torch.device) -> int:
     """All that this rank could be given, however much of it others are using just now."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    node = min(psutil.virtual_memory().total, *_cgroup_limits(), 2**63) + psutil.swap_memory().total
+    node = min([psutil.virtual_memory().total, *_cgroup_limits()]) + psutil.swap_memory().total
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     return node if address_space == resource.RLIM_INFINITY else min(node, address_space)
 
@@ -189,6 +196,8 @@ def _advice(config: Config, needed: StageMemory, peak: int, *, pretrains: bool) 
             f"{config.data.image_size}. Lower that or train.batch_size, set "
             "train.micro_batch_size, or turn on train.activation_checkpointing."
         )
+    if needed.correlation == peak:
+        return f"Most is E itself. Lower coloring.width ({config.coloring.width})."
     sections = ("method.", "coloring.") if pretrains else ("coloring.",)
     listed = ", ".join(
         f"{key} ({value})"

@@ -11,6 +11,8 @@ from dcfast.artifacts.metrics import read_metrics
 from dcfast_kernels import ColoringTarget
 from support.runs import assert_refused, dcfast, snapshot, train_tiny, write_images
 
+RECOMPUTED = {"model.backbone": "test_efficientnet", "train.activation_checkpointing": True}
+
 
 def test_a_run_leaves_its_files(finished_run):
     summary = json.loads((finished_run / "summary.json").read_text())
@@ -110,6 +112,7 @@ def test_bad_input_is_refused_before_anything_is_written(images, tmp_path):
         (images, {"coloring.target": narrow}, ["7 wide", "coloring.width is 20"]),
         (images, {"coloring.target": text}, [text, "safetensors"]),
         (images, {"coloring.tap": 9}, ["coloring.tap", "1 to 4"]),
+        (images, RECOMPUTED, ["train.activation_checkpointing", "train.micro_batch_size"]),
         (images, {"train.epoch": 9}, ["train.epochs"]),
     ]:
         assert_refused(train_tiny(root, folder, settings), *phrases)

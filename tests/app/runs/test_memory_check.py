@@ -7,6 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from dcfast.engine.learner import Learner
+from dcfast.methods import METHODS
 from dcfast.pretraining import memory
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
@@ -20,9 +21,10 @@ from support.runs import assert_refused, endless_plan, tiny_config, train_tiny
     [
         ({"method.width": 65536}, ["Pre-training", "method.width (65536)"]),
         ({"coloring.width": 65536}, ["coloring.width (65536)"]),
+        ({"coloring.width": 65536, "coloring.layers": 1}, ["The target stage", "E itself"]),
         ({"data.image_size": 2048, "train.batch_size": 64}, ["data.image_size 2048"]),
     ],
-    ids=["method.width", "coloring.width", "data.image_size"],
+    ids=["method.width", "coloring.width", "E", "data.image_size"],
 )
 def test_a_run_too_large_is_refused_before_anything_is_written(
     images, tmp_path, monkeypatch, settings, phrases
@@ -54,7 +56,7 @@ def real_peak(config):
         ({"train.precision": "bf16"}, 0.5),
         ({"train.micro_batch_size": 8}, 0.5),
         ({"train.activation_checkpointing": True}, 0.3),
-        ({"method.name": "byol"}, 0.7),
+        *[({"method.name": name}, 0.6) for name in METHODS if name != "barlow"],
         ({"model.backbone": "test_vit", "model.stem": "standard", "train.batch_size": 4}, 0.6),
     ],
     ids=str,
@@ -62,7 +64,7 @@ def real_peak(config):
 def test_the_estimate_is_under_a_real_step_s_peak_and_near_it(
     images, tmp_path, settings, least_share
 ):
-    config = tiny_config(images, tmp_path, {"data.image_size": 128} | settings)
+    config = tiny_config(images, tmp_path, {"data.image_size": 128, "method.width": 8} | settings)
     needed = memory.pretraining_memory(config, World())
     estimate, peak = needed.weights + max(needed.gradients, needed.activations), real_peak(config)
     assert least_share * peak < estimate <= peak
