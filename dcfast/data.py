@@ -1,7 +1,9 @@
 """The images and their loaders, set up from a run's settings."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -9,21 +11,68 @@ import numpy as np
 from dcfast.config import Config
 from dcfast.errors import UserError
 from dcfast.runtime.world import World
-from dcfast_loaders import Batch, Dataset, Loader, Split, ViewSpec, make_loader, open_dataset
+from dcfast_loaders import (
+    Batch,
+    Dataset,
+    Loader,
+    Split,
+    ViewSpec,
+    check_overlap,
+    make_loader,
+    open_dataset,
+)
+
+log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.2
+SHOWN_CLASSES = 8
 
 
 def open_data(config: Config) -> Dataset:
-    if not config.data.root.exists():
+    """The run's images, with their content read or checked against the cache of hashes."""
+    data = list_data(config)
+    check_overlap(data)
+    return data
+
+
+def list_data(config: Config) -> Dataset:
+    """The run's images, for a command that looks at only a few of them."""
+    settings = config.data
+    if not settings.root.exists():
         raise UserError(
-            f"There are no images at {config.data.root}. Set data.root to your own, "
+            f"There are no images at {settings.root}. Set data.root to your own, "
             "with --data.root FOLDER or under [data] in the recipe."
         )
-    data = open_dataset(config.data.root, classes=config.data.classes)
-    if config.data.hold_out:
-        return Dataset(*hold_out(data.train, len(data.train)), data.classes)
+    data = open_dataset(settings.root, classes=settings.classes, unlabelled=settings.unlabelled)
+    if settings.hold_out:
+        data = _with_held_out_fifth(data)
+    log_summary(data, [settings.root, *settings.unlabelled])
     return data
+
+
+def log_summary(data: Dataset, roots: Sequence[Path]) -> None:
+    """Say what was understood, so that a wrong reading is seen before it gives a score."""
+    train, labelled = data.train, len(data.labelled or ())
+    share = "all" if labelled == len(train) else f"{labelled:,}" if labelled else "none"
+    log.info("Data: %s", ", ".join(map(str, roots)))
+    log.info("  train: %s images, %s with labels", f"{len(train):,}", share)
+    if data.val:
+        share = "none" if data.val.labels is None else "all"
+        log.info("  val: %s images, %s with labels", f"{len(data.val):,}", share)
+    else:
+        log.info("  val: none")
+    if data.classes:
+        more = ", ..." if len(data.classes) > SHOWN_CLASSES else ""
+        first = ", ".join(data.classes[:SHOWN_CLASSES])
+        log.info("  %s classes: %s%s", f"{len(data.classes):,}", first, more)
+
+
+def _with_held_out_fifth(data: Dataset) -> Dataset:
+    """Where some images have labels, only those are held out: the others could not be scored."""
+    train, candidates = data.train, data.labelled or data.train
+    _, val = hold_out(candidates, len(candidates))
+    kept = train.subset(np.flatnonzero(~np.isin(train.rows, val.rows)))
+    return Dataset(kept, val, data.classes if data.labelled else ())
 
 
 def hold_out(split: Split, images: int) -> tuple[Split, Split]:

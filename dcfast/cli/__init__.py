@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from dcfast.cli import (
+    data,
     demo,
     doctor,
     embed,
@@ -41,6 +42,7 @@ app.add_typer(evaluation.app, name="eval")
 app.command()(embed.embed)
 app.command()(export.export)
 app.command()(report.report)
+app.command()(data.data)
 app.command(context_settings=TAKES_SETTINGS)(preview.preview)
 app.command()(pack.pack)
 app.command()(demo.demo)

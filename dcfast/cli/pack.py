@@ -3,23 +3,22 @@ from typing import Annotated
 
 import typer
 
-from dcfast.config.recipes import find_class_list
+from dcfast.cli.data import Classes, Root, Unlabelled, open_and_log
 from dcfast.runtime.console import console, progress_bar
 from dcfast.runtime.signals import Interrupted, StopRequest
 
 
 def pack(
-    root: Annotated[Path, typer.Argument(help="The images, in any layout that data.root takes.")],
+    root: Root,
     out: Annotated[Path, typer.Option(help="A new or empty folder for the packed files.")],
-    classes: Annotated[
-        str | None, typer.Option(help="A file that lists the classes to keep, or a bundled list.")
-    ] = None,
+    classes: Classes = None,
+    unlabelled: Unlabelled = None,
 ) -> None:
     """Pack images, without loss, for the ffcv loader. The new folder then serves as data.root."""
     import dcfast_loaders
 
-    class_list = Path(find_class_list(classes)) if classes else None
-    dataset = dcfast_loaders.open_dataset(root, classes=class_list)
+    dataset = open_and_log(root, classes, unlabelled)
+    dcfast_loaders.check_overlap(dataset)
     total, done = len(dataset.train) + len(dataset.val or ()), 0
     with StopRequest() as stop, progress_bar() as bar:
         task = bar.add_task("packing", total=total, detail="")

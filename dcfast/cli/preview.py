@@ -26,10 +26,10 @@ def preview(
         raise UserError(f"The sheet is a PNG file, so {out} should end in .png.")
 
     from dcfast.artifacts.atomic import prepare_output, write_bytes
-    from dcfast.data import open_data, view_specs
+    from dcfast.data import list_data, view_specs
     from dcfast_loaders import draw_sheet
 
-    split = open_data(config).train
+    split = list_data(config).train
     prepare_output(out, force=force)
     sheet = draw_sheet(
         split, view_specs(config, config.view_count), seed=config.run.seed, count=count

@@ -8,6 +8,7 @@ from dcfast_loaders.packing.writing import pack
 from dcfast_loaders.plain import plain_batches
 from dcfast_loaders.sheet import draw_sheet
 from dcfast_loaders.sources import open_dataset, open_images
+from dcfast_loaders.sources.splits import check_overlap
 from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.views import ViewSpec
 
@@ -18,6 +19,7 @@ __all__ = [
     "Loader",
     "Split",
     "ViewSpec",
+    "check_overlap",
     "draw_sheet",
     "make_loader",
     "open_dataset",

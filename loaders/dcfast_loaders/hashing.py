@@ -27,7 +27,7 @@ UNCACHED = 0
 """The key of a file that is missing, or that may yet change without a new stamp."""
 _ENTRY = np.dtype([("key", "<u8"), ("hash", HASH)])
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 # Some file systems stamp in steps of two seconds, so a file as fresh may change unnoticed.
 SETTLE_NS = 2 * 10**9
 # Reading and hashing both release the GIL, and a network disk needs several requests in flight.

@@ -1,6 +1,8 @@
 import logging
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from dcfast_loaders import DataError, ViewSpec, decode, memory, open_dataset, plain_batches
@@ -78,3 +80,19 @@ def test_skipped_steps_are_not_read(hundred, decoded):
     with build("folder", split, workers=0) as loader:
         (batch,) = loader.epoch(0, 9)
     assert decoded == [split.names[index] for index in batch.indices]
+
+
+def test_a_few_large_photos_among_thumbnails_count_towards_the_limit(tmp_path, monkeypatch):
+    thumbnail = write_picture(tmp_path / "000.png", size=(8, 8))
+    for number in range(1, 300):
+        (tmp_path / f"{number:03}.png").write_bytes(thumbnail.read_bytes())
+    monkeypatch.setattr(memory, "SMALL_SPLIT_BYTES", 300_000)
+    assert memory.is_small(open_dataset(tmp_path).train)
+    write_picture(tmp_path / "001.png", size=(400, 300))
+    split = open_dataset(tmp_path).train
+    assert set(split.probe(split.store.extent)) == {(8, 8)}
+    with build("auto", split, workers=0) as loader:
+        assert loader.name == "folder"
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=900_000))
+    with pytest.raises(DataError, match="has room for"):
+        build("resident", split)

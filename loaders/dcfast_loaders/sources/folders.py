@@ -1,85 +1,292 @@
-"""Folders of image files: splits, class folders and unlabelled heaps."""
+"""Folders of image files: masks are set aside, then splits are found, and then classes."""
 
 import logging
+import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from dcfast_loaders.errors import DataError
-from dcfast_loaders.sources.labels import TRAIN_NAMES, VAL_NAMES, Found, build_dataset
-from dcfast_loaders.sources.listing import list_images, subfolders
-from dcfast_loaders.sources.text import read_lines
-from dcfast_loaders.split import Dataset
+from dcfast_loaders.sources.classes import ClassIndex
+from dcfast_loaders.sources.file_list import apply_tables
+from dcfast_loaders.sources.files import read_lines, report_left_out
+from dcfast_loaders.sources.listing import list_folder, subfolders
+from dcfast_loaders.sources.splits import (
+    HELD_OUT,
+    IMAGE_WORDS,
+    MASK_WORDS,
+    TRAIN,
+    UNLABELLED,
+    Part,
+    into_parts,
+    qualifiers,
+    side_of,
+    words,
+)
+from dcfast_loaders.sources.table import Table
 from dcfast_loaders.stores import FileStore, Names
 
 logger = logging.getLogger(__name__)
 
+Folder = tuple[str, ...]
+"""The names on the way from the root to a folder."""
+
 KAGGLE_IMAGENET = "ILSVRC/Data/CLS-LOC"
-# Folders that people wrap unlabelled images in, to please tools that expect a class.
-NO_CLASS = {"images", "unknown", "unlabeled", "unlabelled"}
+# What the pictures' own folder is called where masks lie beside it.
+PICTURE_WORDS = {
+    *IMAGE_WORDS,
+    "jpegimages",
+    "photos",
+    "pictures",
+    "rgb",
+    "frames",
+    "input",
+    "inputs",
+}
+NEVER_CLASSES = {*IMAGE_WORDS, "jpegimages", "fold", "split"}
+MASK_FILE = re.compile(r"(.+)[ _.-](mask|seg|segmentation|gt|label)([_-]?\d+)?\.\w+", re.I)
 
 
-def open_folders(root: Path) -> Dataset:
-    folders = subfolders(root / KAGGLE_IMAGENET if (root / KAGGLE_IMAGENET).is_dir() else root)
-    train, held_out = _named(folders, TRAIN_NAMES), _named(folders, VAL_NAMES)
-    # With images directly inside and no split beside it, "train" is a class: the vehicle.
-    if not train or not (held_out or subfolders(train[0])):
-        return build_dataset(_find(root, list_images(root)), [])
-    if unused := [folder.name for folder in folders if folder not in train[:1] + held_out]:
-        logger.info("Training on %s, and not on %s beside it.", train[0], ", ".join(unused[:5]))
-    return build_dataset(_find(train[0], list_images(train[0])), _held_out(held_out, root))
+def read_folder(root: Path, *, labels: bool) -> dict[str, Part]:
+    base = root / KAGGLE_IMAGENET if (root / KAGGLE_IMAGENET).is_dir() else root
+    listing = list_folder(base)
+    images = {tuple(prefix.split("/")[:-1]): names for prefix, names in listing.images.items()}
+    for folder in subfolders(base):
+        if side_of(folder.name):
+            folder.stat()  # A split may be a link to a disk that is not mounted.
+    images = _without_masks(base, images)
+    splits = _split_folders(base, images)
+    sides = _sides(base, images, splits)
+    classes = _classes(base, images, sides, splits) if labels else {}
 
-
-def folder_store(folder: Path, names: list[str]) -> FileStore:
-    if not names:
-        raise DataError(f"{folder} holds no images.")
-    return FileStore(Names(names, f"{folder}/"))
-
-
-def _named(folders: list[Path], names: Sequence[str]) -> list[Path]:
-    """The folders with these names in any case, and with a year as in COCO's train2017."""
-    return [
-        f for name in names for f in folders if re.fullmatch(rf"{name}(\d{{4}})?", f.name, re.I)
-    ]
-
-
-def _find(folder: Path, names: list[str]) -> Found:
-    """An image's class is its topmost folder, provided that every image has one."""
-    store = folder_store(folder, names)
-    classes = [name.partition("/")[0] for name in names if "/" in name]
-    if 0 < len(names) - len(classes) < len(classes) and len(set(classes)) > 1:
-        stray = next(name for name in names if "/" not in name)
-        logger.warning(
-            "%s counts as unlabelled, because %s lies outside its subfolders. "
-            "If they are classes, move every image into one.",
-            *(folder, stray),
+    found = Table([], [], [])
+    for folder, side in sides.items():
+        found.names.extend(map(_prefix(folder).__add__, images[folder]))
+        found.labels.extend([classes.get(folder, "")] * len(images[folder]))
+        found.sides.extend([side] * len(images[folder]))
+    # Tables are looked for in the folders above the images, down to the splits or the classes.
+    depth = len(_common(images)) + 1
+    near = {_prefix(folder[:n]) for folder in sides for n in range(depth + 1)}
+    near |= set(map(_prefix, splits))
+    tables = [table for table in listing.tables if table[: table.rfind("/") + 1] in near]
+    found = apply_tables(base, tables, found, labels=labels)
+    if TRAIN not in found.sides:
+        raise DataError(
+            f"{base} holds out images such as {found.names[0]}, but has no training split beside "
+            "them. Add a folder named train, or name the one folder to train on."
         )
-    labelled = len(classes) == len(names) and not {c.lower() for c in set(classes)} <= NO_CLASS
-    return Found(folder, store, classes if labelled else None)
+
+    def place(side: str, names: list[str]) -> tuple[Path, FileStore]:
+        own = [_prefix(folder) for folder in splits if splits[folder] == side]
+        top = own[0] if own and all(n.startswith(own[0]) for n in (min(names), max(names))) else ""
+        return base / top, FileStore(Names((name[len(top) :] for name in names), f"{base / top}/"))
+
+    parts = into_parts(found.names, found.labels, found.sides, place)
+    if labels and "val" in parts and not any(parts["val"].classes):
+        parts["val"] = _with_imagenet_labels(parts["val"], root)
+    return parts
 
 
-def _held_out(folders: list[Path], root: Path) -> Iterator[Found]:
-    for folder in folders:
-        if not (names := list_images(folder)):
-            logger.warning("%s holds no images.", folder)
+def _without_masks(root: Path, images: dict[Folder, list[str]]) -> dict[Folder, list[str]]:
+    """Masks lie in a folder beside the pictures' own, or beside each picture as NAME_mask."""
+    mask_folders = set()
+    for parent, names in _children(images).items():
+        masks = {name for name in names if MASK_WORDS & set(words(name))}
+        others = [name for name in names if name not in masks]
+        paired = any(
+            PICTURE_WORDS & set(words(n)) and qualifiers(n) <= PICTURE_WORDS for n in others
+        )
+        for name in masks:
+            if paired or (side_of(name) and side_of(name) in map(side_of, others)):
+                mask_folders.add((*parent, name))
+    kept, dropped = {}, []
+    for folder, files in images.items():
+        if mask_folders and any(folder[: n + 1] in mask_folders for n in range(len(folder))):
+            masks = set(files)
+        else:
+            masks = _mask_files(files)
+        dropped += [_prefix(folder) + name for name in sorted(masks)]
+        if len(masks) < len(files):
+            kept[folder] = [name for name in files if name not in masks] if masks else files
+    if dropped:
+        report_left_out(len(dropped), root / dropped[0], "they are masks of the images beside them")
+    return kept
+
+
+def _mask_files(files: list[str]) -> set[str]:
+    text = "".join(files).lower()
+    if not any(word in text for word in ("mask", "seg", "gt", "label")):
+        return set()
+    stems = {name.rpartition(".")[0] for name in files}
+    return {name for name in files if (match := MASK_FILE.fullmatch(name)) and match[1] in stems}
+
+
+def _split_folders(root: Path, folders: Collection[Folder]) -> dict[Folder, str]:
+    """The split folders at the topmost level that has any, each with its side."""
+    folders = [folder for folder in folders if not _is_unlabelled(folder)]
+    children, wrappers = _children(folders), len(_common(folders))
+    for depth in range(max(map(len, folders), default=0)):
+        found = {
+            (*parent, name): side
+            for parent, names in children.items()
+            if len(parent) == depth
+            for name, side in _splits_among(root.joinpath(*parent), names).items()
+        }
+        if depth >= wrappers and set(found.values()) - {TRAIN}:
+            return found
+        # With images directly inside and no split beside it, "train" is a class: the vehicle.
+        if depth <= wrappers and any(found[f] == TRAIN and f in children for f in found):
+            return found
+    return {}
+
+
+def _splits_among(parent: Path, names: Collection[str]) -> dict[str, str]:
+    """seg_train and seg_test match, so they are splits. bullet_train and test_tube are classes."""
+    sides = {name: side for name in names if (side := side_of(name))}
+    if any("invalid" in words(name) for name in names):
+        sides = {name: side for name, side in sides.items() if side != "valid"}
+    found = {
+        name: side
+        for name, side in sides.items()
+        if not qualifiers(name)
+        or any(qualifiers(n) == qualifiers(name) and s != side for n, s in sides.items())
+    }
+    if len(sides) == len(names) and TRAIN in sides.values() and len(set(sides.values())) > 1:
+        if not found:
+            raise DataError(
+                f"{' and '.join(sorted(names)[:4])} in {parent} could be splits or classes. "
+                "Rename them: splits as train, val and test, and classes without those words."
+            )
+        found = {name: side for name, side in sides.items() if side not in found.values()} | found
+    # Shards such as train.X1 and train.X2 are joined, but train_extra is no part of train.
+    for side in set(found.values()):
+        pattern = rf"{side}(ing)?(\d{{4}})?"
+        bare = [name for name in found if found[name] == side and re.fullmatch(pattern, name, re.I)]
+        if first := min(bare, key=lambda name: (words(name), name), default=None):
+            found = {name: s for name, s in found.items() if s != side or name == first}
+    return found
+
+
+def _sides(
+    root: Path, images: dict[Folder, list[str]], splits: dict[Folder, str]
+) -> dict[Folder, str]:
+    """The side of each folder whose images are used."""
+    if not splits:
+        return dict.fromkeys(images, TRAIN)
+    if TRAIN not in splits.values():
+        raise DataError(
+            f"{root.joinpath(*next(iter(splits)))} looks like a held-out split, but there is no "
+            "training split beside it. Rename it, or name the one folder to train on."
+        )
+    depth = len(next(iter(splits)))
+    sides = {f: splits.get(f[:depth]) or (UNLABELLED if _is_unlabelled(f) else "") for f in images}
+    for split in (split for split in splits if splits[split] == TRAIN):
+        within = [folder[depth:] for folder in images if folder[:depth] == split]
+        for inner, side in _split_folders(root.joinpath(*split), within).items():
+            if side != TRAIN:
+                raise DataError(
+                    f"{root.joinpath(*split, *inner)} looks like a held-out split, but lies in the "
+                    "training split. Move or rename it."
+                )
+    beside = defaultdict(list)
+    for folder in (folder for folder in images if not sides[folder]):
+        beside[folder[:1]].append(folder)
+    for folders in beside.values():
+        example = root.joinpath(*folders[0], images[folders[0]][0])
+        count = sum(len(images[folder]) for folder in folders)
+        report_left_out(count, example, "they lie outside the split folders")
+    return {folder: side for folder, side in sides.items() if side}
+
+
+def _classes(
+    root: Path, images: dict[Folder, list[str]], sides: dict[Folder, str], splits: dict[Folder, str]
+) -> dict[Folder, str]:
+    """An image's class is its topmost folder that is neither a split nor shared by all."""
+    depth = len(next(iter(splits), ()))
+    classes: dict[Folder, str] = {}
+    known = ClassIndex(())
+    for side in (TRAIN, *HELD_OUT):
+        folders = [f for f in sides if sides[f] == side and not _is_unlabelled(f[depth:])]
+        above = {folder[: max(0, depth - 1)] for folder in folders}
+        if len(above) > 1 and len({folder[depth : depth + 1] for folder in folders}) > 1:
+            raise DataError(
+                f"{root} has several folders with splits and classes of their own, such as "
+                f"{root.joinpath(*min(above))}. Name one of them."
+            )
+        paths = {f: f[: max(0, depth - 1)] + f[depth:] for f in folders}
+        shared = _common(paths.values())
+        # A held-out split may have a single class, whose folder all its images then share.
+        level = next((n for n, name in enumerate(shared) if name in known), len(shared))
+        if known.classes and level == len(shared) and set(paths.values()) == {shared} != {()}:
+            level -= bool(qualifiers(shared[-1]) - {"unknown"})
+        found = {folder: path[level] for folder, path in paths.items() if len(path) > level}
+        if strays := [folder for folder in folders if folder not in found]:
+            if len(set(found.values())) > 1:
+                logger.warning(
+                    "The %s images in %s count as unlabelled, because %s lies outside their "
+                    "subfolders. If those are classes, move every image into one.",
+                    *(side, root, _prefix(strays[0]) + images[strays[0]][0]),
+                )
+        elif not all(IMAGE_WORDS & set(words(n)) and not qualifiers(n) for n in found.values()):
+            classes |= found
+            if side == TRAIN:
+                known = ClassIndex(sorted(set(found.values())))
+                _check_class_names(root, known.classes)
+    return classes
+
+
+def _check_class_names(root: Path, names: Collection[str]) -> None:
+    for name in names:
+        meaning = set(words(name))
+        if not meaning or not meaning <= MASK_WORDS | NEVER_CLASSES:
             continue
-        found = _find(folder, names)
-        # Tiny ImageNet and Kaggle's ImageNet keep the validation labels in a table.
-        tables = [folder / "val_annotations.txt", root / "LOC_val_solution.csv"]
-        table = next((table for table in tables if table.is_file()), None)
-        if table and found.classes is None and folder.name.lower() == "val":
-            found = replace(found, classes=_annotated(names, table))
-        yield found
+        rivals = [other for other in names if other != name]
+        # Such a word may name a class: as label_0, among many others, or as mask beside no_mask.
+        may_be_class = (
+            any(map(str.isdigit, name))
+            or (len(names) > 2 and name.lower() + "s" in MASK_WORDS)
+            or any(name.lower().rstrip("s") in other.lower() for other in rivals)
+        )
+        if meaning <= NEVER_CLASSES or not may_be_class:
+            raise DataError(
+                f"The folder {name!r} in {root} does not look like a class, and lies beside "
+                f"{rivals[0]!r}. Name the one folder that holds the pictures to train on, or "
+                "rename it if it is a class."
+            )
 
 
-def _annotated(names: list[str], table: Path) -> list[str]:
-    """Each line starts with an image's name and its class."""
+def _with_imagenet_labels(val: Part, root: Path) -> Part:
+    """Tiny ImageNet and Kaggle's ImageNet start each line of a table with a name and its class."""
+    tables = [val.path / "val_annotations.txt", root / "LOC_val_solution.csv"]
+    if not (table := next(filter(Path.is_file, tables), None)):
+        return val
     rows = (re.findall(r'[^\s,;"]+', line) for line in read_lines(table))
     classes = {_stem(row[0]): row[1] for row in rows if len(row) > 1}
+    names = val.store.names.relative()
     if missing := next((name for name in names if _stem(name) not in classes), None):
         raise DataError(f"{table} gives no class for {missing}.")
-    return [classes[_stem(name)] for name in names]
+    return Part(val.path, val.store, [classes[_stem(name)] for name in names])
+
+
+def _children(folders: Iterable[Folder]) -> dict[Folder, dict[str, None]]:
+    children: dict[Folder, dict[str, None]] = {}
+    for folder in folders:
+        for depth, name in enumerate(folder):
+            children.setdefault(folder[:depth], {})[name] = None
+    return children
+
+
+def _common(folders: Iterable[Folder]) -> Folder:
+    return tuple(os.path.commonprefix(list(folders)))  # noqa: RUF071
+
+
+def _is_unlabelled(folder: Folder) -> bool:
+    return any(side_of(name) == UNLABELLED for name in folder)
+
+
+def _prefix(folder: Folder) -> str:
+    return "".join(f"{name}/" for name in folder)
 
 
 def _stem(name: str) -> str:

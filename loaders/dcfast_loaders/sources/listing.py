@@ -5,10 +5,12 @@ import logging
 import os
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from dcfast_loaders.decode import SUFFIXES
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.hashing import SETTLE_NS, cache_file, write_cache
+from dcfast_loaders.sources.files import report_left_out
 
 logger = logging.getLogger(__name__)
 
@@ -18,10 +20,21 @@ CLUTTER = {
     *("__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information"),
     *("lost+found", "__pycache__"),
 }
-UNREADABLE_SUFFIXES = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".dcm")
+UNREADABLE_SUFFIXES = (
+    *(".heic", ".heif", ".jxl", ".jp2", ".j2k", ".exr", ".tga", ".psd", ".svg", ".dcm", ".fits"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
+)
 
-Entry = tuple[list[int] | None, list[str], list[str]]
-"""A folder's stamp, its image files and its folders."""
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
+
+Entry = tuple[list[int] | None, list[str], list[str], list[str]]
+"""A folder's stamp, its images, its folders, and its tables and images in other formats."""
+
+
+class Listing(NamedTuple):
+    images: dict[str, list[str]]
+    """The files in each folder that has any. A folder's path is empty or ends in a slash."""
+    tables: list[str]
 
 
 def is_clutter(name: str) -> bool:
@@ -42,11 +55,14 @@ def subfolders(folder: Path) -> list[Path]:
 
 def list_images(root: Path) -> list[str]:
     """Return the images' paths relative to `root`, in an order that depends on names alone."""
+    return [folder + name for folder, names in list_folder(root).images.items() for name in names]
+
+
+def list_folder(root: Path) -> Listing:
     real = root.resolve()
     cache = cache_file("listings", real, ".json")
     known = _read_cache(cache)
     seen: dict[str, Entry] = {}
-    names: list[str] = []
     # A link to a folder above itself would bring in the other splits, and then itself again.
     stack = [("", frozenset(_stamp(parent.stat())[:2] for parent in real.parents))]
     while stack:
@@ -58,11 +74,19 @@ def list_images(root: Path) -> list[str]:
         if entry is None or entry[0] != list(stamp[1:]):
             entry = _scan(root / prefix, stamp)
         seen[prefix] = entry
-        names += [prefix + name for name in entry[1]]
         stack += [(f"{prefix}{name}/", above | {stamp[:2]}) for name in reversed(entry[2])]
-    if len(names) >= MIN_CACHED_FILES and seen != known:
+    images = {prefix: entry[1] for prefix, entry in seen.items() if entry[1]}
+    if sum(map(len, images.values())) >= MIN_CACHED_FILES and seen != known:
         write_cache(cache, json.dumps(seen).encode())
-    return _readable(names, root)
+    others = [prefix + name for prefix, entry in seen.items() for name in entry[3]]
+    if unread := [name for name in others if name.lower().endswith(UNREADABLE_SUFFIXES)]:
+        reason = "dcfast does not read their format. Convert them to JPEG or PNG"
+        if not images:
+            raise DataError(f"{root} holds images such as {unread[0]}, but {reason}.")
+        report_left_out(len(unread), root / unread[0], reason)
+    if not images:
+        raise DataError(f"{root} holds no images.")
+    return Listing(images, [name for name in others if name.lower().endswith(TABLE_SUFFIXES)])
 
 
 def _may_link_to_folder(entry: os.DirEntry) -> bool:
@@ -79,11 +103,12 @@ def _scan(folder: Path, stamp: tuple[int, ...]) -> Entry:
     trusted = time.time_ns() - stamp[-1] > SETTLE_NS
     files: list[str] = []
     folders: list[str] = []
+    others: list[str] = []
     with os.scandir(folder) as entries:
         for entry in entries:
             if is_clutter(entry.name):
                 continue
-            if entry.name.lower().endswith(SUFFIXES + UNREADABLE_SUFFIXES):
+            if entry.name.lower().endswith(SUFFIXES):
                 # A broken link stays in, to be named when it is read.
                 is_folder = entry.is_dir(follow_symlinks=False)
                 (folders if is_folder else files).append(entry.name)
@@ -92,26 +117,14 @@ def _scan(folder: Path, stamp: tuple[int, ...]) -> Entry:
                 trusted = False
             elif entry.is_dir():
                 folders.append(entry.name)
-    return list(stamp[1:]) if trusted else None, sorted(files), sorted(folders)
-
-
-def _readable(names: list[str], root: Path) -> list[str]:
-    readable = [name for name in names if not name.lower().endswith(UNREADABLE_SUFFIXES)]
-    if len(readable) < len(names):
-        example = next(name for name in names if name.lower().endswith(UNREADABLE_SUFFIXES))
-        message = (
-            f"{len(names) - len(readable):,} images, such as {root / example}, are in a format "
-            "that dcfast does not read. Convert them to JPEG or PNG."
-        )
-        if not readable:
-            raise DataError(message)
-        logger.warning(message)
-    return readable
+            elif entry.name.lower().endswith(UNREADABLE_SUFFIXES + TABLE_SUFFIXES):
+                others.append(entry.name)
+    return list(stamp[1:]) if trusted else None, sorted(files), sorted(folders), sorted(others)
 
 
 def _read_cache(cache: Path) -> dict[str, Entry]:
     try:
         stored = json.loads(cache.read_bytes())
-        return {key: (stamp, files, folders) for key, (stamp, files, folders) in stored.items()}
+        return {key: (stamp, a, b, c) for key, (stamp, a, b, c) in stored.items()}
     except (OSError, ValueError, TypeError, AttributeError):
         return {}

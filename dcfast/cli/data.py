@@ -1,0 +1,87 @@
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dcfast.config.recipes import find_class_list
+from dcfast.runtime.console import console, track
+
+if TYPE_CHECKING:
+    from dcfast_loaders import Dataset, Split
+
+MOST_HEADERS = 20_000
+SHOWN = 20
+
+Root = Annotated[Path, typer.Argument(help="The images, in any layout that data.root takes.")]
+Classes = Annotated[
+    str | None, typer.Option(help="A file that lists the classes to keep, or a bundled list.")
+]
+Unlabelled = Annotated[
+    list[Path] | None,
+    typer.Option(
+        help="A further folder or list that joins pre-training alone. It may be repeated."
+    ),
+]
+
+
+def data(root: Root, classes: Classes = None, unlabelled: Unlabelled = None) -> None:
+    """Show how images are understood: splits, classes, sizes, depth, and what is left out."""
+    from dcfast_loaders import check_overlap
+
+    dataset = open_and_log(root, classes, unlabelled)
+    splits = {"train": dataset.train, "val": dataset.val}
+    _show_classes(dataset)
+    for name, split in splits.items():
+        if split:
+            _show_images(name, split)
+    check_overlap(dataset)
+
+
+def open_and_log(root: Path, classes: str | None, unlabelled: list[Path] | None) -> "Dataset":
+    from dcfast.data import log_summary
+    from dcfast_loaders import open_dataset
+
+    class_list = Path(find_class_list(classes)) if classes else None
+    dataset = open_dataset(root, classes=class_list, unlabelled=unlabelled or ())
+    log_summary(dataset, [root, *(unlabelled or ())])
+    return dataset
+
+
+def _show_classes(dataset: "Dataset") -> None:
+    train, val = (
+        Counter(split.labels.tolist() if split and split.labels is not None else ())
+        for split in (dataset.train, dataset.val)
+    )
+    for number, name in enumerate(dataset.classes[:SHOWN]):
+        console.print(f"    {name}: {train[number]:,} train, {val[number]:,} val")
+    if rest := [train[number] for number in range(SHOWN, len(dataset.classes))]:
+        console.print(f"    {len(rest):,} more, with {min(rest):,} to {max(rest):,} in train")
+
+
+def _show_images(name: str, split: "Split") -> None:
+    from dcfast_loaders.errors import BadImageError
+    from dcfast_loaders.stores import spread
+
+    rows = split.rows[spread(len(split), MOST_HEADERS)].tolist()
+    sizes, faults, depths = [], [], Counter[str]()
+    for row in track(rows, f"reading {name}", len(rows)):
+        try:
+            sizes.append(split.store.extent(row))
+            depths[split.store.depth(row)] += 1
+        except BadImageError as error:
+            faults.append(str(error))
+    sample = f" (from {len(rows):,} evenly spaced images)" if len(rows) < len(split) else ""
+    if sizes:
+        sizes.sort(key=lambda size: size[0] * size[1])
+        least, median, most = (f"{w}×{h}" for h, w in (sizes[0], sizes[len(sizes) // 2], sizes[-1]))
+        span = f"all {least}" if len(set(sizes)) == 1 else f"{least} to {most}, median {median}"
+        console.print(f"  {name} sizes{sample}: {span}")
+        kinds = ", ".join(f"{count:,} in {depth}" for depth, count in depths.most_common())
+        console.print(f"  {name} depth{sample}: {kinds}")
+    if faults:
+        console.print(
+            f"  {name} images that are bad, and will be left out{sample}: {len(faults):,}"
+        )
+        for fault in faults[:SHOWN]:
+            console.print(f"    {fault}")

@@ -1,0 +1,78 @@
+"""What the commands say about data, and how a run's settings join and divide it."""
+
+import os
+import shutil
+
+import pytest
+from PIL import Image
+
+from dcfast.data import open_data
+from dcfast_loaders import open_dataset
+from support.pictures import write_picture, write_pictures
+from support.runs import dcfast, tiny_config
+
+
+@pytest.fixture(scope="module")
+def heap(tmp_path_factory):
+    return write_pictures(tmp_path_factory.mktemp("heap"), [f"{n}.jpg" for n in range(16)])
+
+
+def test_data_shows_what_was_understood_and_what_was_left_out(images, heap, tmp_path):
+    root = shutil.copytree(images, tmp_path / "data")
+    write_picture(root / "beside.png")
+    Image.new("I;16", (90, 60)).save(root / "train/class0/deep.png")
+    (root / "val/class1/broken.png").touch()
+    outcome = dcfast("data", root, "--unlabelled", heap)
+    assert outcome.code == 0, outcome.err
+    for words in [
+        "train: 81 images, 65 with labels",
+        "val: 17 images, all with labels",
+        "4 classes: class0, class1, class2, class3",
+        "class0: 17 train, 4 val",
+        "24×20 to 90×60, median 32×32",
+        "80 in 8-bit RGB, 1 in 16-bit gray",
+        f"Left out 1 image, such as {root}/beside.png, because they lie outside",
+        "broken.png: it is empty",
+    ]:
+        assert words in outcome.out
+
+
+def test_preview_and_pack_say_what_they_opened(images, tmp_path):
+    preview = ["preview", "--cfg", "small_cpu", "--count", 1, "--data.root", images]
+    for command, out in [(preview, "a.png"), (["pack", images], "packed")]:
+        assert "train: 64 images, all with labels" in dcfast(*command, "--out", tmp_path / out).out
+
+
+def test_odd_names_work_and_print_as_text(tmp_path):
+    root = tmp_path / os.fsdecode(b"caf\xe9")
+    classes = ["\x1b[31mred", os.fsdecode(b"\xe9pi")]
+    write_pictures(root, [f"{name}/{name}{n}.png" for name in classes for n in (0, 1)])
+    assert dcfast("pack", root, "--out", tmp_path / "packed").code == 0
+    assert list(open_dataset(tmp_path / "packed").train.names) == list(
+        open_dataset(root).train.names
+    )
+    outcome = dcfast("data", root)
+    assert "caf\\xe9\n" in outcome.out
+    assert "2 classes: \\x1b[31mred, \\xe9pi" in outcome.out
+    assert "caf\\xe9/\\x1b]0;x\\x07 does not exist" in dcfast("data", root / "\x1b]0;x\x07").err
+
+
+def test_only_labelled_images_are_held_out_and_none_of_them_pre_trains(images, heap, tmp_path):
+    config = tiny_config(images, tmp_path, {"data.hold_out": "true"})
+    alone = open_data(config)
+    settings = config.data.model_copy(update={"unlabelled": (heap, images / "train")})
+    joined = open_data(config.model_copy(update={"data": settings}))
+    assert (len(joined.train), len(joined.labelled), len(joined.val)) == (67, 51, 13)
+    assert list(joined.val.names) == list(alone.val.names)
+    assert joined.val.labels.min() >= 0
+    assert not set(joined.val.names) & set(joined.train.names)
+
+
+@pytest.mark.parametrize("key", ["data.mean", "data.std"])
+def test_statistics_on_the_scale_of_255_are_refused(images, key):
+    outcome = dcfast(
+        "preview", "--cfg", "small_cpu", "--data.root", images, f"--{key}", "[123, 116, 103]"
+    )
+    assert outcome.code == 1
+    assert key in outcome.err
+    assert "by 255" in outcome.err
