@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from dcfast.artifacts.digest import digest
 from dcfast.errors import UserError
 from dcfast_loaders import Split
 from dcfast_loaders.errors import BadImageError
+from dcfast_loaders.sources.files import ImageFinder
 from dcfast_loaders.stores import FileStore, Names
 
 
@@ -60,7 +61,7 @@ class Pictures:
                 f"{listing} names images that are missing: {len(missing)} in all, "
                 f"such as {missing[0]}."
             )
-        self.items = pictures
+        self.listing, self.items = listing, pictures
         self.split = Split(listing, FileStore(Names(str(picture.path) for picture in pictures)))
 
     def __len__(self) -> int:
@@ -87,13 +88,29 @@ class Benchmark:
     record: Mapping[str, Any]
     """What a result says about its data."""
 
+    def __post_init__(self) -> None:
+        learnt = {picture.path.resolve() for picture in self.train.items}
+        if both := next((p.path for p in self.test.items if p.path.resolve() in learnt), None):
+            raise UserError(
+                f"{both} is in both {self.train.listing} and {self.test.listing}. "
+                "An image that is learnt from cannot be scored, so remove it from one."
+            )
+
     @property
     def digest(self) -> str:
         pictures = (*self.train.items, *self.test.items)
         each = [digest(p.path.name, p.boxes, p.labels, p.ignored, p.masks) for p in pictures]
-        # A split's own fingerprint would change with the folder, as these are whole paths.
-        samples = [pictures[0].path.read_bytes(), pictures[-1].path.read_bytes()]
-        return digest(len(self.train), each, *samples)
+        return digest(self.train.split.fingerprint, self.test.split.fingerprint, each)
+
+
+def image_path(find: ImageFinder, names: Sequence[str]) -> Path:
+    """The first of these that exists, read as in a file list. `Pictures` reports a missing one."""
+    for name in filter(None, names):
+        # Labelling tools often write the whole path that the image had on their own machine.
+        for written in (name, PureWindowsPath(name).name):
+            if found := find(written):
+                return find.folder / found
+    return find.folder / names[0]
 
 
 def learnable(listing: Path, pictures: Sequence[Picture]) -> Pictures:

@@ -9,8 +9,15 @@ from pydantic import Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12.
 
 from dcfast.errors import UserError
-from dcfast.evaluation.detection.annotations import Benchmark, Picture, learnable, scorable
+from dcfast.evaluation.detection.annotations import (
+    Benchmark,
+    Picture,
+    image_path,
+    learnable,
+    scorable,
+)
 from dcfast.evaluation.detection.coco_ap import coco_scores
+from dcfast_loaders.sources.files import ImageFinder
 
 MAX_SIDE = 65_535
 # pycocotools walks each edge of a polygon pixel by pixel, in memory.
@@ -104,7 +111,13 @@ def _pictures(path: Path, instances: _Instances, folder: Path, classes: list[str
         except ValueError as error:
             raise UserError(f"{path} is malformed at annotations.{position}. {error}.") from None
         objects[thing["image_id"]].append(thing)
-    return [_picture(folder, images[number], objects[number], labels) for number in sorted(images)]
+    if instances["annotations"] and all(thing.get("iscrowd") for thing in instances["annotations"]):
+        raise UserError(
+            f"Every object in {path} has iscrowd set to 1, and a crowd is neither learnt nor "
+            "scored. Some tools set it for every run-length mask: set iscrowd to 0 on each object."
+        )
+    find = ImageFinder(folder)
+    return [_picture(find, images[number], objects[number], labels) for number in sorted(images)]
 
 
 def _checked_mask(mask: Any, image: _Image) -> Any:
@@ -119,11 +132,13 @@ def _checked_mask(mask: Any, image: _Image) -> Any:
     return mask
 
 
-def _picture(folder: Path, image: _Image, things: list[_Object], labels: dict[int, int]) -> Picture:
+def _picture(
+    find: ImageFinder, image: _Image, things: list[_Object], labels: dict[int, int]
+) -> Picture:
     boxes = np.array([thing["bbox"] for thing in things], np.float64).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
     return Picture(
-        folder / image["file_name"],
+        image_path(find, [image["file_name"]]),
         (image["height"], image["width"]),
         boxes,
         np.array([labels[thing["category_id"]] for thing in things], np.int64),

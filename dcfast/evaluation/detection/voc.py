@@ -3,15 +3,23 @@
 import logging
 import math
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 
 from dcfast.errors import UserError
-from dcfast.evaluation.detection.annotations import Benchmark, Picture, learnable, scorable
+from dcfast.evaluation.detection.annotations import (
+    Benchmark,
+    Picture,
+    image_path,
+    learnable,
+    scorable,
+)
 from dcfast.evaluation.detection.voc_ap import voc_scores
+from dcfast_loaders.decode import SUFFIXES
+from dcfast_loaders.sources.files import ImageFinder, read_lines
 
 log = logging.getLogger(__name__)
 
@@ -74,29 +82,33 @@ def _image_sets(root: Path) -> tuple[list[ImageSet], ImageSet]:
 
 def _read_set(images: ImageSet, numbers: dict[str, int], *, grow: bool) -> list[Picture]:
     """With `grow`, a new class is added to `numbers`. Without it, one is an error."""
-    try:
-        lines = images.listing.read_text(encoding="utf-8-sig").splitlines()
-    except FileNotFoundError:
-        raise UserError(f"{images.listing} is missing, and {images} is needed.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{images.listing} is not UTF-8 text. Save it again as UTF-8.") from None
-    pictures = []
-    for name in dict.fromkeys(filter(None, map(str.strip, lines))):
+    if not images.listing.is_file():
+        raise UserError(f"{images.listing} is missing, and {images} is needed.")
+    find, pictures = ImageFinder(images.year / "JPEGImages"), {}
+    for name in filter(None, map(str.strip, read_lines(images.listing))):
+        # Some tools list each image's path, where VOC lists its name without the suffix.
+        if name.lower().endswith(SUFFIXES):
+            name = PureWindowsPath(name).stem
         path = images.year / "Annotations" / f"{name}.xml"
         try:
-            image = images.year / "JPEGImages" / f"{name}.jpg"
-            pictures.append(_read_picture(path, image, numbers, grow))
+            pictures[name] = _read_picture(path, name, find, numbers, grow)
         except (ElementTree.ParseError, ValueError, LookupError) as error:
             raise UserError(f"{path} is malformed: {error}.") from None
-    return pictures
+    return list(pictures.values())
 
 
-def _read_picture(path: Path, image: Path, numbers: dict[str, int], grow: bool) -> Picture:
+def _read_picture(
+    path: Path, stem: str, find: ImageFinder, numbers: dict[str, int], grow: bool
+) -> Picture:
     if path.stat().st_size > MAX_ANNOTATION_BYTES:
         raise ValueError("it is larger than the limit of 16 MiB")
     annotation = ElementTree.parse(path).getroot()
     if annotation.tag != "annotation":
         raise ValueError("its outer element is not <annotation>")
+    # <filename> goes stale when files are renamed, so the annotation's own name comes first.
+    written = (annotation.findtext("filename") or "").strip()
+    own = [f"{stem}.jpg", written if PureWindowsPath(written).stem == stem else "", stem]
+    image = image_path(find, [*own, written])
     boxes, labels, difficult = [], [], []
     # Only direct children: a person's head and hands have boxes of their own further down.
     for thing in annotation.findall("object"):

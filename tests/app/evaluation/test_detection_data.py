@@ -146,3 +146,50 @@ def test_an_image_of_another_size_than_its_annotations_is_named_and_replaced(tmp
     (batch,) = batches(pictures, tmp_path, World()).epoch(0)
     assert [sample["image"].shape for sample in batch] == [(3, 48, 64)] * 3
     assert "1.jpg is 48×64 when upright" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("stored", "written"),
+    [("val1.png", "val1.png"), ("val1.JPEG", "val0.jpg"), ("shot.png", r"C:\data\shot.png")],
+)
+def test_voc_images_are_found_as_labelling_tools_name_them(stored, written, tmp_path):
+    year = write_voc(tmp_path) / "VOCdevkit/VOC2012"
+    (year / "JPEGImages/val1.jpg").rename(year / "JPEGImages" / stored)
+    path = year / "Annotations/val1.xml"
+    path.write_text(path.read_text().replace("<size>", f"<filename>{written}</filename><size>"))
+    (year / "ImageSets/Main/val.txt").write_text("val1\nimages\\val2.jpg\n", "utf-16")
+    assert [picture.path.name for picture in open_voc(tmp_path).test.items] == [stored, "val2.jpg"]
+
+
+def test_an_image_that_is_learnt_from_is_not_scored(tmp_path):
+    (write_voc(tmp_path) / "VOCdevkit/VOC2012/ImageSets/Main/val.txt").write_text("val0\ntrain1")
+    with pytest.raises(UserError, match=r"train1\.jpg is in both"):
+        open_voc(tmp_path)
+
+
+def rewrite(path, section, change):
+    instances = json.loads(path.read_text())
+    instances[section] = [entry | change(entry) for entry in instances[section]]
+    path.write_text(json.dumps(instances))
+
+
+@pytest.mark.parametrize("folder", [".\\", "..\\val2017\\", "/home/someone/uploads/"])
+def test_coco_paths_are_read_as_in_file_lists(folder, tmp_path):
+    clean = open_coco(write_coco(tmp_path)).digest
+    path = tmp_path / "annotations/instances_val2017.json"
+    rewrite(path, "images", lambda image: {"file_name": folder + image["file_name"]})
+    assert open_coco(tmp_path).digest == clean
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_nothing_but_crowds_is_an_error_that_names_iscrowd(split, tmp_path):
+    path = write_coco(tmp_path) / f"annotations/instances_{split}2017.json"
+    rewrite(path, "annotations", lambda _: {"iscrowd": 1})
+    with pytest.raises(UserError, match=f"{split}2017.json has iscrowd"):
+        open_coco(tmp_path)
+
+
+def test_the_digest_covers_every_image(tmp_path):
+    before = open_coco(write_coco(tmp_path)).digest
+    Image.new("RGB", (64, 48)).save(tmp_path / "val2017/2.jpg")
+    assert open_coco(tmp_path).digest != before
