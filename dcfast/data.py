@@ -121,6 +121,7 @@ def training_loader(
         rank=world.rank,
         world_size=world.size,
         workers=config.data.workers,
+        kernels="torch" if config.engine.kernels == "reference" else config.engine.kernels,
     )
 
 

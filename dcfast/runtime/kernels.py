@@ -1,4 +1,4 @@
-"""Finding out, before a run starts, whether the chosen loss kernels can run here."""
+"""Finding out, before a run starts, whether the chosen kernels can run here."""
 
 import torch
 
@@ -9,5 +9,8 @@ from dcfast_kernels import Backend, whitening_loss
 def require_kernels(backend: Backend, device: torch.device) -> None:
     try:
         whitening_loss(torch.eye(2, device=device), backend=backend)
-    except (RuntimeError, ImportError) as error:
-        raise UserError(f"engine.kernels is '{backend}', which cannot run: {error}") from error
+    except Exception as error:  # A compiler, a linker and a driver each fail in their own way.
+        raise UserError(
+            f"engine.kernels is '{backend}', which cannot run: {str(error).rstrip('.')}. "
+            "--engine.kernels torch needs nothing more."
+        ) from error

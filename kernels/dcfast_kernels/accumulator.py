@@ -5,9 +5,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dcfast_kernels import checks, reference
+from dcfast_kernels.backends import Backend, check_backend, steps_for
 from dcfast_kernels.precision import without_autocast
 from dcfast_kernels.ranks import Group, gather
-from dcfast_kernels.steps import Backend, check_backend, steps_for
 
 
 class CorrelationAccumulator:

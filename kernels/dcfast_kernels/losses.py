@@ -2,7 +2,8 @@
 
 Each takes (rows, width) embeddings and returns an fp32 scalar, or a float64 one for float64 inputs.
 With `group`, every rank returns the loss of all the ranks' rows, and parameter gradients averaged
-over ranks equal one process's.
+over ranks equal one process's. `row_counts` gives each rank's number of rows, and spares the call
+from asking for them, which makes the host wait for a GPU.
 """
 
 from collections.abc import Callable
@@ -12,9 +13,9 @@ import torch
 from torch import Tensor
 
 from dcfast_kernels import checks, operators, reference
+from dcfast_kernels.backends import Backend, check_backend
 from dcfast_kernels.precision import sum_dtype, without_autocast
-from dcfast_kernels.ranks import Group, join_for_autograd
-from dcfast_kernels.steps import Backend, check_backend
+from dcfast_kernels.ranks import Group, RowCounts, join_for_autograd
 from dcfast_kernels.target import ColoringTarget, check_square
 
 
@@ -25,17 +26,20 @@ def whitening_loss(
     alpha: float = 0.005,
     eps: float = 1e-5,
     group: Group = None,
+    row_counts: RowCounts = None,
     backend: Backend = "auto",
 ) -> Tensor:
     """Barlow Twins' loss, Σᵢ (1 − Wᵢᵢ)² + α Σᵢ≠ⱼ Wᵢⱼ².
 
     W is the correlation of `z1` with `z2`, or with itself when `z2` is None.
     """
-    z1, z2, group = _checked(z1, z2, group, backend)
+    z1, z2, group = _checked(z1, z2, group, row_counts, backend)
     checks.check_not_negative(alpha=alpha, eps=eps)
     if backend == "reference":
-        return _as_written(reference.whitening_loss, z1, z2, group, alpha=alpha, eps=eps)
-    return _fused(operators.whitening, z1, z2, group, backend, alpha, eps)
+        return _as_written(
+            reference.whitening_loss, z1, z2, group, row_counts, alpha=alpha, eps=eps
+        )
+    return _fused(operators.whitening, z1, z2, group, row_counts, backend, alpha, eps)
 
 
 def coloring_loss(
@@ -45,21 +49,24 @@ def coloring_loss(
     target: Tensor | ColoringTarget,
     eps: float = 1e-5,
     group: Group = None,
+    row_counts: RowCounts = None,
     backend: Backend = "auto",
 ) -> Tensor:
     """Direct Coloring's loss, Σᵢⱼ (Cᵢⱼ − Eᵢⱼ)², for a constant target E.
 
     C is the correlation of `z1` with `z2`, or with itself when `z2` is None.
     """
-    z1, z2, group = _checked(z1, z2, group, backend)
+    z1, z2, group = _checked(z1, z2, group, row_counts, backend)
     checks.check_not_negative(eps=eps)
     u, v, norm = _checked_target(target, z1)
     if backend == "reference":
         dtype = sum_dtype(z1)
         with without_autocast(z1):
             dense = u.to(dtype) if v is None else u.to(dtype) @ v.to(dtype).T
-        return _as_written(reference.coloring_loss, z1, z2, group, target=dense, eps=eps)
-    return _fused(operators.coloring, z1, z2, group, backend, u, v, norm, eps)
+        return _as_written(
+            reference.coloring_loss, z1, z2, group, row_counts, target=dense, eps=eps
+        )
+    return _fused(operators.coloring, z1, z2, group, row_counts, backend, u, v, norm, eps)
 
 
 def vicreg_loss(
@@ -71,11 +78,12 @@ def vicreg_loss(
     covariance_weight: float = 1.0,
     eps: float = 1e-4,
     group: Group = None,
+    row_counts: RowCounts = None,
     backend: Backend = "auto",
 ) -> Tensor:
     """VICReg in lightly's convention: unbiased variances, and the mean of the views' hinges."""
     checks.check_matrix("z2", z2)
-    z1, second, group = _checked(z1, z2, group, backend)
+    z1, second, group = _checked(z1, z2, group, row_counts, backend)
     settings = {
         "invariance_weight": invariance_weight,
         "variance_weight": variance_weight,
@@ -84,15 +92,21 @@ def vicreg_loss(
     }
     checks.check_not_negative(**settings)
     if backend == "reference":
-        return _as_written(reference.vicreg_loss, z1, second, group, **settings)
-    return _fused(operators.vicreg, z1, second, group, backend, *settings.values())
+        return _as_written(reference.vicreg_loss, z1, second, group, row_counts, **settings)
+    return _fused(operators.vicreg, z1, second, group, row_counts, backend, *settings.values())
 
 
 def _checked(
-    z1: Tensor, z2: Tensor | None, group: Group, backend: str
+    z1: Tensor, z2: Tensor | None, group: Group, row_counts: RowCounts, backend: str
 ) -> tuple[Tensor, Tensor | None, Group]:
     check_backend(backend)
     z1, z2 = checks.checked_views(z1, z2)
+    if row_counts is not None:
+        rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+        if len(row_counts) != ranks or row_counts[rank] != len(z1):
+            raise ValueError(
+                f"row_counts is {list(row_counts)}, but rank {rank} of {ranks} has {len(z1)} rows"
+            )
     if group is not None and group.size() > 1:
         return z1, z2, group
     checks.check_enough_rows(z1.shape[0], "z1")
@@ -120,18 +134,25 @@ def _fused(
     z1: Tensor,
     z2: Tensor | None,
     group: Group,
+    row_counts: RowCounts,
     backend: str,
     *settings: Any,
 ) -> Tensor:
     wanted = z1.requires_grad or (z2 is not None and z2.requires_grad)
     group_name = None if group is None else group.group_name
-    return operator(z1, z2, backend, group_name, wanted and torch.is_grad_enabled(), *settings)[0]
+    wanted = wanted and torch.is_grad_enabled()
+    return operator(z1, z2, backend, group_name, wanted, *settings, row_counts=row_counts)[0]
 
 
 def _as_written(
-    formula: Callable[..., Tensor], z1: Tensor, z2: Tensor | None, group: Group, **settings: Any
+    formula: Callable[..., Tensor],
+    z1: Tensor,
+    z2: Tensor | None,
+    group: Group,
+    row_counts: RowCounts,
+    **settings: Any,
 ) -> Tensor:
     dtype = sum_dtype(z1)
     with without_autocast(z1):
-        views = join_for_autograd(z1.to(dtype), None if z2 is None else z2.to(dtype), group)
-        return formula(*views, **settings)
+        views = z1.to(dtype), None if z2 is None else z2.to(dtype)
+        return formula(*join_for_autograd(*views, group, row_counts), **settings)

@@ -5,9 +5,9 @@ from typing import Self
 
 from torch import Tensor, nn
 
+from dcfast_kernels.backends import Backend
 from dcfast_kernels.losses import coloring_loss, whitening_loss
 from dcfast_kernels.ranks import Group
-from dcfast_kernels.steps import Backend
 from dcfast_kernels.target import ColoringTarget
 
 

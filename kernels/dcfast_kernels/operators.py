@@ -15,9 +15,9 @@ from dcfast_kernels.algorithms.coloring import coloring as coloring_algorithm
 from dcfast_kernels.algorithms.sides import Result
 from dcfast_kernels.algorithms.vicreg import vicreg as vicreg_algorithm
 from dcfast_kernels.algorithms.whitening import whitening as whitening_algorithm
+from dcfast_kernels.backends import steps_for
 from dcfast_kernels.precision import sum_dtype, without_autocast
-from dcfast_kernels.ranks import Group, join
-from dcfast_kernels.steps import steps_for
+from dcfast_kernels.ranks import Group, RowCounts, join
 
 Operator = Callable[..., tuple[Tensor, Tensor]]
 
@@ -32,16 +32,17 @@ def _register(name: str, algorithm: Callable[..., Result], settings_schema: str)
         group_name: str | None,
         with_gradient: bool,
         *settings: Any,
+        row_counts: RowCounts = None,
     ) -> tuple[Tensor, Tensor]:
         steps = steps_for(backend, z1.device, z1.dtype)
         with without_autocast(z1):
-            batch = join(z1, z2, _find_group(group_name), with_gradient)
+            batch = join(z1, z2, _find_group(group_name), with_gradient, row_counts)
             loss, gradient = algorithm(steps, batch, with_gradient, *settings)
         return loss, loss.new_empty(0) if gradient is None else gradient
 
     _library.define(
         f"{name}(Tensor z1, Tensor? z2, str backend, str? group_name, bool with_gradient, "
-        f"{settings_schema}) -> (Tensor, Tensor)",
+        f"{settings_schema}, *, int[]? row_counts=None) -> (Tensor, Tensor)",
         tags=(torch.Tag.pt2_compliant_tag,),
     )
     _library.impl(name, run, "CompositeExplicitAutograd")
@@ -59,13 +60,21 @@ def _find_group(name: str | None) -> Group:
 
 
 def _shapes(
-    z1: Tensor, z2: Tensor | None, _backend: str, _group: str | None, with_gradient: bool, *_: Any
+    z1: Tensor,
+    z2: Tensor | None,
+    _backend: str,
+    _group: str | None,
+    with_gradient: bool,
+    *_: Any,
+    **__: Any,
 ) -> tuple[Tensor, Tensor]:
     loss = z1.new_empty((), dtype=sum_dtype(z1))
     return loss, loss.new_empty((1 if z2 is None else 2, *z1.shape) if with_gradient else 0)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(
+    ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: tuple[Tensor, Tensor]
+) -> None:
     z1, _, _, group_name, *_ = inputs
     group = _find_group(group_name)
     ctx.ranks = 1 if group is None else group.size()

@@ -14,6 +14,7 @@ from torch import Tensor
 from dcfast_kernels.checks import FLOAT_DTYPES, check_enough_rows
 
 Group: TypeAlias = "dist.ProcessGroup | None"
+RowCounts: TypeAlias = Sequence[int] | None
 
 
 class Batch(NamedTuple):
@@ -48,11 +49,13 @@ class Batch(NamedTuple):
         return packed[: len(terms)].split(1), dots
 
 
-def join(z1: Tensor, z2: Tensor | None, group: Group, with_gradient: bool) -> Batch:
+def join(
+    z1: Tensor, z2: Tensor | None, group: Group, with_gradient: bool, counts: RowCounts = None
+) -> Batch:
     if group is None:
         return Batch(z1, z2, slice(0, z1.shape[0]), None)
     views = [z1] if z2 is None else [z1, z2]
-    counts = _row_counts(views, group, with_gradient)
+    counts = counts or _row_counts(views, group, with_gradient)
     check_enough_rows(sum(counts), "z1, joined over the group,")
 
     padded = z1.new_zeros(len(views), max(counts), z1.shape[1])
@@ -65,11 +68,13 @@ def join(z1: Tensor, z2: Tensor | None, group: Group, with_gradient: bool) -> Ba
     return Batch(joined[0], None if z2 is None else joined[1], own, group)
 
 
-def join_for_autograd(z1: Tensor, z2: Tensor | None, group: Group) -> tuple[Tensor, Tensor | None]:
+def join_for_autograd(
+    z1: Tensor, z2: Tensor | None, group: Group, counts: RowCounts
+) -> tuple[Tensor, Tensor | None]:
     """The joined views, with this rank's rows still in the graph at world-size weight."""
     if group is None:
         return z1, z2
-    batch = join(z1, z2, group, with_gradient=False)
+    batch = join(z1, z2, group, with_gradient=False, counts=counts)
 
     def attach(joined: Tensor, z: Tensor) -> Tensor:
         own = z.detach() + batch.ranks * (z - z.detach())

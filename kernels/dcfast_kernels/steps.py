@@ -1,23 +1,14 @@
-"""The steps that the algorithms are made of, and the choice of who carries them out.
+"""The steps that the algorithms are made of.
 
 With Triton each step is one launch. Shapes below use V for the number of views (1 for
 auto-correlation), M for the rows of the joined batch, m for this rank's rows and d for the width.
 A loss term is handed on as a tensor of partial sums, of any shape, until `finish` adds them up.
 """
 
-import functools
-import importlib.util
-import logging
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol, get_args
+from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
-
-Backend = Literal["auto", "triton", "torch", "reference"]
-BACKENDS = get_args(Backend)
-
-logger = logging.getLogger(__name__)
 
 
 class VicregWeights(NamedTuple):
@@ -107,36 +98,3 @@ class Steps(Protocol):
 
         Returns the loss and the projected gradient, which may take the place of the values.
         """
-
-
-def check_backend(backend: str) -> None:
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
-
-
-@functools.cache
-def steps_for(backend: str, device: torch.device, dtype: torch.dtype) -> Steps:
-    if backend == "auto":
-        backend = "triton" if _triton_suits(device, dtype) else "torch"
-        logger.info("Loss kernels for %s on %s: the %s back end", dtype, device, backend)
-    if backend == "torch":
-        from dcfast_kernels import torch_steps
-
-        return torch_steps
-    if backend != "triton":
-        raise ValueError(f"backend must be auto, triton or torch here, not {backend!r}")
-    if importlib.util.find_spec("triton") is None:
-        raise ImportError('backend="triton" needs Triton: pip install triton')
-    from dcfast_kernels import triton_steps
-
-    triton_steps.check_can_run(device, dtype)
-    return triton_steps
-
-
-def _triton_suits(device: torch.device, dtype: torch.dtype) -> bool:
-    return (
-        device.type == "cuda"
-        and dtype != torch.float64
-        and importlib.util.find_spec("triton") is not None
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 
@@ -31,6 +32,7 @@ def make_loader(
     rank: int = 0,
     world_size: int = 1,
     workers: int | None = None,
+    kernels: Literal["auto", "triton", "torch"] = "auto",
 ) -> Loader:
     """Build the loader `auto`, `resident`, `folder`, `dali` or `ffcv`.
 
@@ -45,7 +47,9 @@ def make_loader(
         raise DataError(f"A batch of {batch_size} cannot be shared among {world_size} ranks.")
     workers = default_workers() if workers is None else workers
     device = torch.device(device)
-    job = Job(split, tuple(views), batch_size, seed, mean, std, device, rank, world_size, workers)
+    job = Job(
+        split, tuple(views), batch_size, seed, mean, std, device, rank, world_size, workers, kernels
+    )
     if name == "auto":
         name, reason = _choose(job)
         logger.info("Using the %s loader: %s.", name, reason)

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -33,6 +33,8 @@ class Job:
     rank: int
     world_size: int
     workers: int
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    """The back end of the augmentation."""
 
     @property
     def rows(self) -> int:
@@ -120,6 +122,7 @@ class Loader(ABC):
                 interpolation=sampler.spec.interpolation,
                 mean=self.job.mean,
                 std=self.job.std,
+                backend=self.job.kernels,
             )
             for view, sampler in enumerate(self.job.samplers)
         ]

@@ -49,7 +49,9 @@ def plain_batches(
     for indices, crops in read(split, batches, size, round(size / crop_fraction), workers):
         if len(indices):
             crops = to_device(crops, torch.device(device))
-            view = augment(crops, ViewParams.neutral(len(crops)), size=size, mean=mean, std=std)
+            # Only normalising is left to do, so no evaluation depends on Triton.
+            neutral = ViewParams.neutral(len(crops))
+            view = augment(crops, neutral, size=size, mean=mean, std=std, backend="torch")
             yield Batch.of(split, indices, [view])
 
 

@@ -29,8 +29,8 @@ from dcfast_kernels import (
     whitening_loss,
 )
 from dcfast_kernels.algorithms.sides import batch_side_is_cheaper
+from dcfast_kernels.backends import steps_for, uses_triton
 from dcfast_kernels.ranks import join
-from dcfast_kernels.steps import steps_for
 from support.triton_compile import recorded_launches
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -173,6 +173,7 @@ def test_a_second_derivative_is_refused_and_the_reference_has_one(device):
 
 def test_auto_logs_its_choice_and_never_takes_the_interpreter(caplog):
     steps_for.cache_clear()
+    uses_triton.cache_clear()
     with caplog.at_level(logging.INFO):
         assert steps_for("auto", torch.device("cpu"), torch.float32) is not triton_steps
     assert "the torch back end" in caplog.text

@@ -1,5 +1,7 @@
 """Several real gloo ranks against one process."""
 
+from functools import partial
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -9,6 +11,7 @@ from loss_cases import CROSS, LOSSES, SHAPES, exact, formula, fused, relative_er
 
 from dcfast_kernels import CorrelationAccumulator, compat, reference, whitening_loss
 from support.ranks import run_ranks
+from support.traffic import count_traffic
 
 TRITON_LOSSES = ["whitening", "coloring-factored", "vicreg"]
 CASES = [
@@ -77,6 +80,13 @@ def on_each_rank(device):
 
     compiled = torch.compile(whitening_loss, fullgraph=True, backend="aot_eager")
     results["compiled"] = through_head(lambda a, b: compiled(a, b, group=group), z1, z2)
+    counts = [len(range(SHAPES["batch-side"][0])[a:b]) for a, b in pairwise(BOUNDS[group.size()])]
+    for backend in ("torch", "reference"):
+        told = partial(whitening_loss, group=group, row_counts=counts, backend=backend)
+        with count_traffic() as traffic:
+            results["told", backend] = through_head(told, z1, z2)
+        results["waits", backend] = traffic["waits"]
+    results["miscounted"] = error_of(lambda: told(z1, z2, row_counts=[99] * group.size()))
     results["no gradient"] = whitening_loss(z1, z2, group=group)
     results["nan"] = whitening_loss(z1 * (torch.nan if rank == 0 else 1), z2, group=group)
     results["width"] = error_of(lambda: whitening_loss(z1[:, rank:], group=group))
@@ -112,6 +122,14 @@ def test_compat_losses_are_exact_across_ranks(ranks):
 
 def test_a_group_does_not_break_the_compiled_graph(ranks):
     assert_equals_one_process(ranks, "compiled", "whitening", "batch-side")
+
+
+@pytest.mark.parametrize("backend", ["torch", "reference"])
+def test_given_the_row_counts_a_loss_never_waits(ranks, backend):
+    assert_equals_one_process(ranks, ("told", backend), "whitening", "batch-side")
+    for results in ranks:
+        assert results["waits", backend] == 0
+        assert "row_counts is [99, 99" in results["miscounted"]
 
 
 def test_loss_without_a_gradient(ranks):

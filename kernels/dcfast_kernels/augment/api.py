@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dcfast_kernels.augment import torch_views
 from dcfast_kernels.augment.params import Interpolation, ViewParams
+from dcfast_kernels.backends import uses_triton
 
 
 def augment(
@@ -47,7 +48,7 @@ def augment(
         return views
     scale = [1 / (255 * deviation) for deviation in std]
     shift = [-centre / deviation for centre, deviation in zip(mean, std, strict=True)]
-    if backend == "triton" or (backend == "auto" and device.type == "cuda"):
+    if uses_triton(backend, device, "Augmentation"):
         from dcfast_kernels.augment.triton_views import render
     else:
         render = torch_views.render

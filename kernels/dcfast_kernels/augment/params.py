@@ -1,8 +1,9 @@
 """What happens to each sample after its crop."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -69,3 +70,15 @@ class ViewParams:
 def blur_radius(sigma: float) -> int:
     """The taps on each side of the centre. Beyond three sigmas lies under 0.3% of the weight."""
     return math.ceil(3 * sigma)
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """Copy a small CPU tensor to `device`. From pinned memory, the host need not wait for it."""
+    if device.type != "cuda":
+        return values
+    return torch.empty_like(values, pin_memory=True).copy_(values).to(device, non_blocking=True)
+
+
+def constant(values: Sequence[Any], like: Tensor) -> Tensor:
+    """As `like.new_tensor(values)`, which would wait for a GPU."""
+    return upload(torch.tensor(values, dtype=like.dtype), like.device)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dcfast_kernels.augment.params import LUMA, NEUTRAL_JITTER, ViewParams
+from dcfast_kernels.augment.params import LUMA, NEUTRAL_JITTER, ViewParams, constant, upload
 
 _IDLE = 4
 
@@ -29,7 +29,7 @@ def jitter(pixels: Tensor, turns: Turns) -> Tensor:
     for turn in range(4):
         pixels, spare, origin = _sort(pixels, spare, origin, [plan[turn][0] for plan in turns])
         due, amounts = zip(*[turns[image][turn] for image in origin], strict=True)
-        amount = pixels.new_tensor(amounts).view(-1, 1, 1, 1)
+        amount = constant(amounts, pixels).view(-1, 1, 1, 1)
         start = 0
         for op, operator in enumerate((_brightness, _contrast, _saturation, _hue)):
             if (stop := start + due.count(op)) > start:
@@ -54,7 +54,7 @@ def _sort(
     if held == sorted(held):
         return pixels, spare, origin
     rows = sorted(range(len(held)), key=held.__getitem__)
-    torch.index_select(pixels, 0, torch.tensor(rows).to(pixels.device), out=spare)
+    torch.index_select(pixels, 0, upload(torch.tensor(rows), pixels.device), out=spare)
     return spare, pixels, [origin[row] for row in rows]
 
 
@@ -63,7 +63,7 @@ def _brightness(pixels: Tensor, factor: Tensor) -> None:
 
 
 def _contrast(pixels: Tensor, factor: Tensor) -> None:
-    means = pixels.mean((2, 3), keepdim=True) * pixels.new_tensor(LUMA).view(3, 1, 1)
+    means = pixels.mean((2, 3), keepdim=True) * constant(LUMA, pixels).view(3, 1, 1)
     pixels.mul_(factor).add_(means.sum(1, keepdim=True) * (1 - factor)).clamp_(0, 255)
 
 
@@ -85,6 +85,6 @@ def _hue(pixels: Tensor, shift: Tensor) -> None:
     foot = low - chroma
     hue = (green + blue).sub_(red).sub_(foot).copysign_(green - blue)
     # Red, green and blue peak at 0, 2 and 4 sixths. Each offset is wrapped to within 3 of zero.
-    offset = (6 * shift + shift.new_tensor([3.0, 1.0, 5.0]).view(3, 1, 1)).remainder_(6).sub_(3)
+    offset = (6 * shift + constant([3.0, 1.0, 5.0], shift).view(3, 1, 1)).remainder_(6).sub_(3)
     torch.mul(chroma, offset, out=pixels).add_(hue).abs_().sub_(chroma, alpha=3).abs_()
     pixels.add_(foot).clamp_(low, high)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from dcfast_kernels.augment.params import Interpolation
+from dcfast_kernels.augment.params import Interpolation, upload
 
 # Up to this side, two batched matrix products beat one call of `interpolate` for each image.
 MATRIX_SIDE = 64
@@ -36,7 +36,7 @@ def resized_crops(
 ) -> Tensor:
     """Return a float32 tensor (n, 3, size, size) of whole levels from 0 to 255."""
     if isinstance(images, Tensor) and max(size, *images.shape[2:]) <= MATRIX_SIDE:
-        return _by_matrices(images, boxes.to(images.device, torch.int64), size, interpolation)
+        return _by_matrices(images, upload(boxes.long(), images.device), size, interpolation)
     crops = torch.empty(len(boxes), 3, size, size, dtype=torch.float32, device=images[0].device)
     for crop, image, box in zip(crops, images, boxes.tolist(), strict=True):
         crop.copy_(resized_crop(image, box, size, interpolation))

@@ -1,4 +1,4 @@
-"""The whole augmentation in batched torch operators, for machines with no GPU."""
+"""The whole augmentation in batched torch operators, for wherever Triton cannot run."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from dcfast_kernels.augment.params import Interpolation, ViewParams, blur_radius
+from dcfast_kernels.augment.params import Interpolation, ViewParams, blur_radius, constant, upload
 from dcfast_kernels.augment.torch_color import jitter, luma, plan_jitter
 from dcfast_kernels.augment.torch_crop import resized_crops
 
@@ -34,7 +34,7 @@ def render(
     if views.is_cpu:
         chunk_pixels = CPU_CHUNK_PIXELS * torch.get_num_threads()
         step = chunk_pixels // size**2 if size <= MAX_CHUNKED_SIDE else 1
-    gain, bias = views.new_tensor([scale, shift]).view(2, 3, 1, 1)
+    gain, bias = constant([scale, shift], views).view(2, 3, 1, 1)
     turns = plan_jitter(params)
     flip, gray, sigma, solarize = (
         column.tolist() for column in (params.flip, params.gray, params.sigma, params.solarize)
@@ -61,7 +61,7 @@ def _where(chosen: Sequence[float], pixels: Tensor, change: Callable[[Tensor], T
     if all(chosen):
         return change(pixels)
     if any(chosen):
-        rows = torch.tensor([row for row, on in enumerate(chosen) if on]).to(pixels.device)
+        rows = upload(torch.tensor([row for row, on in enumerate(chosen) if on]), pixels.device)
         pixels.index_copy_(0, rows, change(pixels.index_select(0, rows)))
     return pixels
 
@@ -70,7 +70,7 @@ def _blur(pixels: Tensor, sigmas: list[float]) -> Tensor:
     """A row is a weighted sum of its neighbours, which `embedding_bag` takes in a single pass."""
     count, size, radius = len(sigmas), pixels.shape[-1], blur_radius(max(sigmas))
     neighbours = _neighbours(3 * count, size, radius, pixels.device)
-    weights = pixels.new_tensor([_gaussian(sigma, radius) for sigma in sigmas])
+    weights = constant([_gaussian(sigma, radius) for sigma in sigmas], pixels)
     weights = weights[:, None].expand(-1, 3 * size, -1).reshape(neighbours.shape)
     for _ in range(2):
         lines = pixels.reshape(-1, size)
@@ -93,4 +93,5 @@ def _neighbours(planes: int, size: int, radius: int, device: torch.device) -> Te
     last = size - 1
     near = torch.arange(size)[:, None] + torch.arange(-radius, radius + 1)
     mirrored = last - (near % max(2 * last, 1) - last).abs()
-    return (torch.arange(planes)[:, None, None] * size + mirrored).flatten(0, 1).to(device)
+    starts = torch.arange(planes, device=device)[:, None, None] * size
+    return (starts + upload(mirrored, device)).flatten(0, 1)

@@ -12,6 +12,7 @@ from dcfast_kernels.augment.params import (
     Interpolation,
     ViewParams,
     blur_radius,
+    upload,
 )
 from dcfast_kernels.augment.triton_crop import crop_kernel
 from dcfast_kernels.augment.triton_effects import effects_kernel
@@ -37,13 +38,14 @@ def render(
             'Use backend="torch" here.'
         )
     count, _, size, _ = views.shape
-    table = _upload(_table(params), views)
+    table = upload(_table(params), views.device)
     if boxes is None:
         assert isinstance(images, Tensor)
         crops, sources, support = images, None, 0
     else:
         crops = views.new_empty(views.shape, dtype=torch.uint8)
-        sources, support = _upload(_sources(images, boxes), views), FILTER_SUPPORT[interpolation]
+        sources = upload(_sources(images, boxes), views.device)
+        support = FILTER_SUPPORT[interpolation]
     tiles = triton.cdiv(size, TILE) ** 2
     luma_sums = views.new_empty((count, tiles))
     halo = blur_radius(float(params.sigma.max()))
@@ -82,7 +84,3 @@ def _sources(images: Tensor | Sequence[Tensor], boxes: Tensor) -> Tensor:
         layout = torch.tensor([(image.data_ptr(), *image.stride()) for image in images])
     layout[:, 0] += (boxes[:, :2] * layout[:, 2:]).sum(1)
     return torch.cat([layout, boxes[:, 2:]], 1)
-
-
-def _upload(table: Tensor, views: Tensor) -> Tensor:
-    return table.pin_memory().to(views.device, non_blocking=True) if views.is_cuda else table
