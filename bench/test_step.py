@@ -82,7 +82,7 @@ def dcfast(config, world, stack):
     learner = Learner(networks(config, world)[0], endless_plan(config), world, None)
     stack.enter_context(learner)
     batches = (batch for epoch in count() for batch in loader.epoch(epoch))
-    return lambda: learner.learn(next(batches))
+    return lambda: learner.train_step(next(batches))
 
 
 def floor(config, world, stack):

@@ -68,13 +68,13 @@ def serve_steps(width, stage, turn, reports):
             reports.put(held_bytes(task, learner._optimizer, learner.backend.shards, constants))
             step()
 
-        learner.learn(batch)
+        learner.train_step(batch)
         patch.setattr(learner.backend, "step", count_and_step)
-        learner.learn(batch)
+        learner.train_step(batch)
         patch.undo()
         for _ in range(ROUNDS):
             turn.wait()
-            learner.learn(batch)
+            learner.train_step(batch)
             turn.wait()
 
 

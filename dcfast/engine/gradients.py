@@ -1,15 +1,19 @@
-"""The gradient of one batch, whether or not the batch fits in memory."""
+"""The gradient of one batch, whether or not the batch fits in memory, and its norms."""
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from dcfast.config.schema import OptimizerSettings
 from dcfast.engine.backend import Backend
+from dcfast.engine.batchnorm import StatisticsSnapshot
+from dcfast.engine.optimizers import Lars
 from dcfast.engine.plan import Plan
 from dcfast.engine.profile import region
-from dcfast.engine.statistics import StatisticsSnapshot
+from dcfast.engine.shards import Shard
 from dcfast.engine.task import Task, Tensors
 from dcfast.runtime.seeds import derive_seed
 from dcfast.runtime.world import World
@@ -70,6 +74,49 @@ class GradientPass:
         with torch.no_grad():
             parts = [self._forward(inputs, part) for part in range(len(self._parts))]
         return {name: torch.cat([outputs[name] for outputs in parts]) for name in parts[0]}
+
+
+class GradientNorms:
+    """The norms of the whole gradients, from the parts that this rank holds, in one reduction."""
+
+    def __init__(
+        self,
+        shards: Mapping[str, Shard],
+        decayed: set[str],
+        settings: OptimizerSettings,
+        backend: Backend,
+        world: World,
+    ) -> None:
+        self._world = world if backend.zero_stage else World(device=world.device)
+        parts = {name: shard.within(shard.holder) for name, shard in shards.items()}
+        held = [name for name, part in parts.items() if part.numel()]
+        adapted = [name for name in held if name in decayed and settings.name == "lars"]
+        self._held = [shards[name] for name in held]
+        self._adapted = [held.index(name) for name in adapted]
+        self._weights = [parts[name] for name in adapted]
+        self._lars = Lars(self._weights, settings) if adapted else None
+        # The reduction holds every gradient's squared norm, and then every weight's.
+        place, self._count = {name: n for n, name in enumerate(shards)}, len(shards)
+        places = [place[name] for name in held] + [self._count + place[name] for name in adapted]
+        self._places = torch.tensor(places, dtype=torch.int64, device=world.device)
+
+    def measure_and_apply_lars(self, learning_rate: Tensor) -> Tensor:
+        """Return the gradients' squared norms, and then apply LARS if it is the optimiser."""
+        gradients = [shard.gradient() for shard in self._held]
+        squares = learning_rate.new_zeros(2 * self._count)
+        if gradients:
+            norms = torch.stack(torch._foreach_norm(gradients + self._weights))
+            squares.index_copy_(0, self._places, norms.square())
+        squares = self._world.sum(squares)
+        if self._lars:
+            of_weights = self._places[len(gradients) :]
+            weight_norm, gradient_norm = (
+                squares.index_select(0, places).sqrt()
+                for places in (of_weights, of_weights - self._count)
+            )
+            adapted = [gradients[n] for n in self._adapted]
+            self._lars.apply(adapted, weight_norm, gradient_norm, learning_rate)
+        return squares[: self._count]
 
 
 def micro_batch_slices(batch_size: int, micro_batch_size: int, world: World) -> list[slice]:

@@ -4,52 +4,59 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from dcfast.artifacts.checkpoints import Checkpoint
 from dcfast.engine.backend import Backend, TorchBackend
-from dcfast.engine.batchnorm import synchronise_batchnorm
+from dcfast.engine.batchnorm import StatisticsSnapshot, synchronise_batchnorm
 from dcfast.engine.cuda_graph import GraphedStep
-from dcfast.engine.gradients import GradientPass
-from dcfast.engine.optimizers import SLOTS, apply_lars, build_optimizer, is_matrix
+from dcfast.engine.gradients import GradientNorms, GradientPass
+from dcfast.engine.optimizers import SLOTS, build_optimizer, decayed_names
 from dcfast.engine.plan import Plan
 from dcfast.engine.precision import Autocast
 from dcfast.engine.profile import region
 from dcfast.engine.schedule import learning_rate
 from dcfast.engine.shards import Shard
 from dcfast.engine.speed import choose_speed, compile_networks
-from dcfast.engine.statistics import StatisticsSnapshot
 from dcfast.engine.step_result import StepResult
 from dcfast.engine.task import Task, Tensors, Update
 from dcfast.models.recompute import recompute_blocks
+from dcfast.runtime.launch import uses_deepspeed
 from dcfast.runtime.world import World
 
 
 class Learner:
-    """In one process a step never waits on the host, so that a CUDA graph can hold all of it."""
+    """A step never waits on the host, so in one process a CUDA graph can hold all of it."""
 
     def __init__(self, task: Task, plan: Plan, world: World, start: Checkpoint | None) -> None:
-        self._task, self._plan, self._world = task, plan, world
+        self.task, self._plan, self._world = task, plan, world
         self.step = start.step if start else 0
         self.outputs: Tensors = {}
         """The networks' outputs in the latest step."""
         self._updates = torch.tensor(start.updates if start else 0, device=world.device)
         if start:
             task.load_state_dict(under("model/", start.tensors))
-        synchronise_batchnorm(task, world)
+        synchronise_batchnorm(task, world, task.stacked_views())
         if plan.train.activation_checkpointing:
             recompute_blocks(task)
         task.to(world.device).train()
+
+        sharded = uses_deepspeed(world, plan.engine.zero_stage)
+        # cuDNN would otherwise reorder the filters at each call. DeepSpeed needs them contiguous.
+        if world.device.type == "cuda" and not sharded:
+            for module in task.modules():
+                if isinstance(module, nn.Conv2d):
+                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
         self.speed = choose_speed(plan, world)
         if self.speed.compiled:
             compile_networks(task)
         network = Autocast(task, world.device, self.speed.precision)
-        self._rate = torch.zeros((), device=world.device)
-        self._optimizer = build_optimizer(task, plan.optimizer, self._rate)
+        self._learning_rate = torch.zeros((), device=world.device)
+        decayed = decayed_names(task, plan.optimizer)
+        self._optimizer = build_optimizer(task, decayed, plan.optimizer, self._learning_rate)
         self.backend: Backend
-        if dist.is_initialized():
+        if sharded:
             from dcfast.engine.zero import DeepSpeedBackend  # Importing DeepSpeed takes seconds.
 
             self.backend = DeepSpeedBackend(network, self._optimizer, world, plan.engine.zero_stage)
@@ -60,6 +67,7 @@ class Learner:
             task.get_parameter(name): shard for name, shard in self._shards.items()
         }
         self._fill_optimizer(start)
+        self._norms = GradientNorms(self._shards, decayed, plan.optimizer, self.backend, world)
         self._gradient_pass = GradientPass(task, self.backend, plan, world)
         self._statistics = StatisticsSnapshot(task)
         self._term_names: list[str] = []
@@ -74,23 +82,23 @@ class Learner:
         self._advance, self.outputs = self._compute, {}
         self.backend.close()
 
-    def learn(self, batch: Any) -> StepResult:
+    def train_step(self, batch: Any) -> StepResult:
         """Take the next step. If something in it is not finite, it changes nothing."""
-        rate = learning_rate(self._plan, self.step)
-        self._rate.fill_(rate)
-        self._task.begin_step(self.step / self._plan.total_steps)
-        inputs = self._task.inputs(batch, self.step)
+        lr = learning_rate(self._plan, self.step)
+        self._learning_rate.fill_(lr)
+        self.task.begin_step(self.step / self._plan.total_steps)
+        inputs = self.task.inputs(batch, self.step)
         self._gradient_pass.begin_step(self.step)
         readings, self.outputs = self._advance(inputs)
         self.step += 1
         # A graph writes its next readings over these.
-        return StepResult(self.step, rate, readings.clone(), self._term_names, list(self._shards))
+        return StepResult(self.step, lr, readings.clone(), self._term_names, list(self._shards))
 
     def weights(self, prefix: str = "") -> Tensors:
         """A CPU copy of the whole weights and buffers under `prefix`. Every rank must call it."""
         return {
             name: self._whole(tensor).to("cpu", copy=True)
-            for name, tensor in under(prefix, self._task.state_dict(keep_vars=True)).items()
+            for name, tensor in under(prefix, self.task.state_dict(keep_vars=True)).items()
         }
 
     def checkpoint(self) -> Checkpoint:
@@ -107,37 +115,16 @@ class Learner:
         terms, outputs = self._gradient_pass(inputs)
         self._term_names = list(terms)
         with region("optimiser"):
-            readings = torch.cat([torch.stack(list(terms.values())), self._shape_gradients()])
+            squares = self._norms.measure_and_apply_lars(self._learning_rate)
+            readings = torch.cat([torch.stack(list(terms.values())), squares])
             taken = readings.isfinite().all()
             # torch's fused optimisers read this on the device, as they do for a gradient scaler.
             self._optimizer.found_inf = (~taken).float()  # type: ignore[attr-defined]
             self.backend.step()
             self._updates += taken
             self._statistics.restore_unless(taken)
-            self._task.end_step(Update(outputs, taken, self._whole))
+            self.task.end_step(Update(outputs, taken, self._whole))
         return readings, outputs
-
-    def _shape_gradients(self) -> Tensor:
-        """Return the whole gradients' squared norms, and then apply LARS if it is the optimiser."""
-        shards = list(self._shards.values())
-        gradients = [shard.gradient() for shard in shards]
-        lars = self._plan.optimizer.name == "lars"
-        adapted = [n for n, shard in enumerate(shards) if lars and is_matrix(shard.shape)]
-        weights = [shards[n].within(shards[n].holder) for n in adapted]
-        squares = torch.stack(torch._foreach_norm(gradients + weights)).square()
-        if self.backend.zero_stage:
-            squares = self._world.sum(squares)
-        if adapted:
-            norms = squares.sqrt()
-            apply_lars(
-                weights,
-                [gradients[n] for n in adapted],
-                norms[len(gradients) :],
-                torch.stack([norms[n] for n in adapted]),
-                self._rate,
-                self._plan.optimizer,
-            )
-        return squares[: len(gradients)]
 
     def _whole(self, tensor: Tensor) -> Tensor:
         """Only stage 3 takes the weights themselves apart."""

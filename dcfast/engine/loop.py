@@ -3,7 +3,7 @@
 import errno
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,8 @@ from dcfast.artifacts.checkpoints import Checkpoint
 from dcfast.engine.learner import Learner
 from dcfast.engine.plan import Plan
 from dcfast.engine.profile import Profiler, region
-from dcfast.engine.reporter import Reporter
-from dcfast.engine.step_result import StepResult
+from dcfast.engine.reporter import Measures, Reporter
+from dcfast.engine.step_result import StepResult, bring_to_host
 from dcfast.engine.task import Batches, Task
 from dcfast.errors import UserError
 from dcfast.runtime.signals import Interrupted, StopRequest
@@ -26,7 +26,7 @@ MAX_SKIPS_IN_A_ROW = 10
 # However rare the log lines are, a run that has gone wrong is noticed within this many steps.
 MAX_UNREAD_STEPS = 200
 
-Watcher = Callable[[Learner, StepResult], Mapping[str, float]]
+Watcher = Callable[[Learner, StepResult], Measures]
 """Called on every rank after each step. What it returns is logged."""
 
 
@@ -36,6 +36,8 @@ def train(
     """Train from the newest checkpoint to the plan's last step, which is then checkpointed."""
     with _explained(plan):
         learner = Learner(task, plan, world, _starting_point(plan, world))
+        if learner.backend.zero_stage < plan.engine.zero_stage:
+            log.info("One GPU has nothing to shard, so DeepSpeed's engine is left out.")
         log.info(
             "%s: %d steps of %d images on %d × %s, ZeRO stage %d, %s%s.",
             plan.name,
@@ -60,10 +62,10 @@ def _run(
     profiler = Profiler(plan.trace if world.is_main else None, plan.last_step - learner.step)
     with StopRequest() as stop, reporter, profiler:
         for batch in _remaining(batches, learner.step, plan.last_step):
-            result = learner.learn(batch)
+            result = learner.train_step(batch)
             step = result.step
             unread.append(result)
-            measures = {k: v for watch in watchers for k, v in watch(learner, result).items()}
+            measures = [watch(learner, result) for watch in watchers]
             reporter.advance(step)
 
             # Clocks and signals differ between ranks, which must all act on the same step.
@@ -71,8 +73,9 @@ def _run(
             signal_number, is_time = world.largest(stop.signal_number, int(overdue))
             is_step = plan.saving.every_steps and step % plan.saving.every_steps == 0
             saves = signal_number or is_time or is_step or step == plan.last_step
-            logs = bool(measures) or plan.logs(step)
+            logs = any(measures) or plan.logs(step)
             if logs or saves or len(unread) == MAX_UNREAD_STEPS:
+                bring_to_host(unread)
                 for earlier in unread:
                     skips = _count_skips(plan, earlier, skips)
                     if logs and earlier is result:
@@ -80,6 +83,8 @@ def _run(
                     elif earlier.fault:
                         reporter.record_skip(earlier)
                 unread.clear()
+            # A row must be on the disk before any checkpoint that follows it.
+            reporter.flush(wait=bool(saves))
             profiler.step()
             if saves:
                 _save(learner, plan, world)

@@ -5,7 +5,9 @@ silently wrong there. These two are elementwise, and LARS's norms are taken outs
 """
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,45 +19,79 @@ SLOTS = {
     "adamw": ("exp_avg", "exp_avg_sq"),
 }
 LARS_EPSILON = 1e-8
+# A GPU takes less time over this many values than the host does to launch the work.
+SMALL_TENSOR = 1 << 19
 
 
 def is_matrix(shape: Sequence[int]) -> bool:
-    """Biases and norms' scales get neither weight decay nor LARS's own rate."""
     return len(shape) > 1
 
 
+def decayed_names(network: nn.Module, settings: OptimizerSettings) -> set[str]:
+    """The parameters that get weight decay and LARS's own rate: no bias, norm or embedding."""
+    exempt = [
+        f"{path}.{pattern}".removeprefix(".")
+        for path, module in network.named_modules()
+        if hasattr(module, "no_weight_decay") and not settings.decay_embeddings
+        for pattern in module.no_weight_decay()  # type: ignore[operator]
+    ]
+    return {
+        name
+        for name, parameter in network.named_parameters()
+        if is_matrix(parameter.shape) and not any(fnmatchcase(name, pattern) for pattern in exempt)
+    }
+
+
 def build_optimizer(
-    network: nn.Module, settings: OptimizerSettings, rate: Tensor
+    network: nn.Module, decayed: set[str], settings: OptimizerSettings, learning_rate: Tensor
 ) -> torch.optim.Optimizer:
-    """It reads its rate from `rate` at each step, on the device."""
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    """It reads `learning_rate` at each step, on the device."""
+    # LARS decays the gradients itself, so it needs one group, and ZeRO one gather of the weights.
     decay = 0.0 if settings.name == "lars" else settings.weight_decay
+    by_decay: dict[float, list[Tensor]] = {}
+    for name, parameter in network.named_parameters():
+        if parameter.requires_grad:
+            by_decay.setdefault(decay if name in decayed else 0.0, []).append(parameter)
     groups = [
-        {"params": parameters, "lr": rate, "weight_decay": decay if matrices else 0.0}
-        for matrices in (True, False)
-        if (parameters := [p for p in trained if is_matrix(p.shape) == matrices])
+        {"params": parameters, "lr": learning_rate, "weight_decay": decay}
+        for decay, parameters in by_decay.items()
     ]
     if settings.name == "adamw":
         return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), fused=True)
     return torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
 
 
-def apply_lars(
-    weights: list[Tensor],
-    gradients: list[Tensor],
-    weight_norm: Tensor,
-    gradient_norm: Tensor,
-    rate: Tensor,
-    settings: OptimizerSettings,
-) -> None:
-    """Turn the gradients, which may be slices of tensors, into LARS's steps, in place.
+class Lars:
+    """Turns gradients into LARS's steps, in place. `weights` may be slices of tensors."""
 
-    The norms are those of the whole tensors.
-    """
-    trust = weight_norm / (gradient_norm + settings.weight_decay * weight_norm + LARS_EPSILON)
-    trust *= settings.eta
-    if settings.clip:
-        trust = (trust / rate).clamp(max=1)
-    trust = trust.where((weight_norm > 0) & (gradient_norm > 0), 1.0)
-    torch._foreach_add_(gradients, weights, alpha=settings.weight_decay)
-    torch._foreach_mul_(gradients, trust.unbind())
+    def __init__(self, weights: list[Tensor], settings: OptimizerSettings) -> None:
+        self._weights, self._settings = weights, settings
+        # torch multiplies a list of tensors by as many numbers on the device with a launch for
+        # each. So the small tensors' numbers are spread to their shapes, which takes two for all.
+        self._small = [n for n, weight in enumerate(weights) if weight.numel() <= SMALL_TENSOR]
+        self._large = [n for n, weight in enumerate(weights) if weight.numel() > SMALL_TENSOR]
+        sizes = [weights[n].numel() for n in self._small]
+        owners = torch.from_numpy(np.repeat(self._small, sizes).astype(np.int32))
+        self._owners = owners.to(weights[0].device)
+        self._spread = weights[0].new_empty(len(owners))
+        self._factors = [
+            part.as_strided(weights[n].shape, weights[n].stride())
+            for n, part in zip(self._small, self._spread.split(sizes), strict=True)
+        ]
+
+    def apply(
+        self, gradients: list[Tensor], weight_norm: Tensor, gradient_norm: Tensor, lr: Tensor
+    ) -> None:
+        """The norms are those of the whole tensors."""
+        settings = self._settings
+        trust = weight_norm / (gradient_norm + settings.weight_decay * weight_norm + LARS_EPSILON)
+        trust *= settings.eta
+        if settings.clip:
+            trust = (trust / lr).clamp(max=1)
+        trust = trust.where((weight_norm > 0) & (gradient_norm > 0), 1.0)
+        torch._foreach_add_(gradients, self._weights, alpha=settings.weight_decay)
+        if self._small:
+            torch.index_select(trust, 0, self._owners, out=self._spread)
+            torch._foreach_mul_([gradients[n] for n in self._small], self._factors)
+        for n in self._large:
+            gradients[n] *= trust[n]

@@ -1,5 +1,6 @@
 """How one stage is trained, and where it keeps its work."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from dcfast.config.schema import (
     OptimizerSettings,
     TrainSettings,
 )
+from dcfast.engine.loggers import Logger
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,14 @@ class Plan:
     """Whether every input is a tensor whose shape seldom changes, as compiling and graphs need."""
     trace: Path | None = None
     """Where a profile of a few steps goes, if one is wanted."""
+    loggers: Sequence[Logger] = ()
 
     def logs(self, step: int) -> bool:
         return step % self.log_every == 0 or step in (1, self.total_steps)
+
+    @property
+    def effective_warmup_steps(self) -> int:
+        return min(self.warmup_steps, self.total_steps // 2)
 
     @property
     def last_step(self) -> int:

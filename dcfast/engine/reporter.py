@@ -1,10 +1,12 @@
-"""Telling the user how a stage is going: the bar, the log lines and the metrics file."""
+"""The one way out of the loop for what it measures: the bar, the log, the file and the loggers."""
 
 import logging
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from dcfast.artifacts.metrics import append_metrics, rewind_metrics, seconds_spent
 from dcfast.engine.plan import Plan
@@ -14,12 +16,23 @@ from dcfast.runtime.world import World
 
 log = logging.getLogger(__name__)
 
+Measures = Mapping[str, float] | Future[Mapping[str, float]]
+"""A future lets slow arithmetic run beside the next steps. Its row is written when it is done."""
+
+
+class _PendingRow(NamedTuple):
+    result: StepResult
+    measures: Sequence[Measures]
+    timing: dict[str, float]
+    """Empty for a skipped step between two log lines, whose time is no longer known."""
+
 
 class Reporter:
     def __init__(self, plan: Plan, world: World, first_step: int, steps_per_epoch: int) -> None:
         self._plan, self._writes, self._steps_per_epoch = plan, world.is_main, steps_per_epoch
         self._started = time.monotonic()
         self._last_line = (first_step, self._started)
+        self._pending: deque[_PendingRow] = deque()
         self._loss = ""
         self._bar = progress_bar()
         self._task = self._bar.add_task(
@@ -35,6 +48,7 @@ class Reporter:
 
     def __exit__(self, *exception: object) -> None:
         self._bar.stop()
+        self.flush()
 
     def advance(self, step: int) -> None:
         images_per_second = (self._bar.tasks[0].speed or 0) * self._plan.train.batch_size
@@ -42,39 +56,55 @@ class Reporter:
         self._bar.update(self._task, completed=step, detail=detail)
 
     def record_skip(self, result: StepResult) -> None:
-        """For a skipped step between two log lines, whose time is no longer known."""
         if self._writes:
-            append_metrics(self._plan.metrics, self._row(result))
+            self._pending.append(_PendingRow(result, (), {}))
 
-    def record(self, result: StepResult, measures: Mapping[str, float]) -> None:
+    def record(self, result: StepResult, measures: Sequence[Measures]) -> None:
+        """`result` has been read, so the device has finished it and the clock is fair."""
         if not self._writes:
             return
-        # Reading the terms waits for the device, so it comes before the clock is read.
-        step, shown = result.step, {**result.terms, **measures}
         (earlier_step, then), now = self._last_line, time.monotonic()
-        self._last_line = (step, now)
-        self._loss = f"loss {shown['loss']:.4g}  "
-        speed = (step - earlier_step) / (now - then)
-        timing = {
-            "images_per_second": round(speed * self._plan.train.batch_size, 1),
-            "seconds": round(now - self._started, 3),
+        self._last_line = (result.step, now)
+        images = (result.step - earlier_step) * self._plan.train.batch_size
+        timing = {"images_per_second": images / (now - then), "seconds": now - self._started}
+        self._pending.append(_PendingRow(result, measures, timing))
+
+    def flush(self, *, wait: bool = True) -> None:
+        """Write the rows in order: all of them, or without `wait` those that are ready."""
+        while self._pending:
+            result, measures, timing = self._pending[0]
+            if not wait and any(isinstance(m, Future) and not m.done() for m in measures):
+                return
+            self._pending.popleft()
+            values = dict(result.terms)
+            for part in measures:
+                values |= part.result() if isinstance(part, Future) else part
+            self._write(result, values, timing)
+
+    def _write(
+        self, result: StepResult, values: dict[str, float], timing: dict[str, float]
+    ) -> None:
+        plan, step = self._plan, result.step
+        metrics = {
+            "epoch": round(step / self._steps_per_epoch, 4),
+            "lr": result.learning_rate,
+            **values,
+            **{name: round(value, 3) for name, value in timing.items()},
         }
-        append_metrics(self._plan.metrics, {**self._row(result), **measures, **timing})
+        skipped: dict[str, Any] = {"skipped": True} if result.fault else {}
+        append_metrics(plan.metrics, {"step": step, **metrics, **skipped})
+        for logger in plan.loggers:
+            logger(plan.name, step, dict(metrics))
+        if not timing:
+            return
+        speed = timing["images_per_second"]
+        self._loss = f"loss {values['loss']:.4g}  "
         log.info(
             "%s %d/%d  %s  %s images/s  %s left",
-            self._plan.name,
+            plan.name,
             step,
-            self._plan.total_steps,
-            "  ".join(f"{name} {value:.4g}" for name, value in shown.items()),
-            f"{rate:.0f}" if (rate := timing["images_per_second"]) >= 10 else rate,
-            timedelta(seconds=round((self._plan.last_step - step) / speed)),
+            plan.total_steps,
+            "  ".join(f"{name} {value:.4g}" for name, value in values.items()),
+            f"{speed:.0f}" if speed >= 10 else f"{speed:.1f}",
+            timedelta(seconds=round((plan.last_step - step) * plan.train.batch_size / speed)),
         )
-
-    def _row(self, result: StepResult) -> dict[str, Any]:
-        return {
-            "step": result.step,
-            "epoch": round(result.step / self._steps_per_epoch, 4),
-            "lr": result.rate,
-            **result.terms,
-            **({"skipped": True} if result.fault else {}),
-        }

@@ -9,8 +9,9 @@ BASE_BATCH_SIZE = 256
 
 def learning_rate(plan: Plan, step: int) -> float:
     """A linear rise, then half a cosine towards zero. `step` counts from 0."""
-    peak = plan.optimizer.lr * plan.train.batch_size / BASE_BATCH_SIZE
-    warmup = min(plan.warmup_steps, plan.total_steps // 2)
+    batches = plan.train.batch_size / BASE_BATCH_SIZE
+    peak = plan.optimizer.lr * batches**plan.optimizer.batch_power
+    warmup = plan.effective_warmup_steps
     if step < warmup:
         return peak * (step + 1) / warmup
     if plan.decay_to:

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import torch
 import torch._functorch.config
-import torch.distributed as dist
 from torch import nn
 
 from dcfast.config.schema import EngineSettings, TrainSettings
 from dcfast.engine.plan import Plan
 from dcfast.engine.precision import resolve_precision
 from dcfast.errors import UserError
+from dcfast.runtime.launch import uses_deepspeed
 from dcfast.runtime.world import World
+from dcfast_kernels.backends import triton_obstacle
 
 # Compiling takes about a minute, which a shorter stage would not win back.
 FEWEST_STEPS_TO_COMPILE = 5000
@@ -33,7 +34,7 @@ def check_speed(train: TrainSettings, engine: EngineSettings, world: World) -> N
     resolve_precision(train.precision, world.device)
     for key, asked, obstacle in [
         ("compile", engine.compile, _no_compiler(world)),
-        ("cuda_graph", engine.cuda_graph, _no_graph(train, world)),
+        ("cuda_graph", engine.cuda_graph, _no_graph(train, engine, world)),
     ]:
         if asked and obstacle:
             raise UserError(f"engine.{key} is true, but {obstacle}. Change that, or unset it.")
@@ -49,7 +50,7 @@ def choose_speed(plan: Plan, world: World) -> Speed:
         return Speed(precision, compiled=False, graphed=False, summary=precision)
     engine = plan.engine
     not_compiled = _reason(engine.compile, _compiling_loses(plan, world) or _no_compiler(world))
-    not_graphed = _reason(engine.cuda_graph, _no_graph(plan.train, world))
+    not_graphed = _reason(engine.cuda_graph, _no_graph(plan.train, engine, world))
     if plan.trace and not not_graphed:
         not_graphed = "a profile cannot see inside one"
     summary = [
@@ -74,27 +75,29 @@ def _reason(asked: bool | None, obstacle: str | None) -> str | None:
 
 
 def _no_compiler(world: World) -> str | None:
-    # Triton builds its launchers in C, and the CPU's kernels are C++.
-    variable, usual = ("CC", "gcc") if world.device.type == "cuda" else ("CXX", "g++")
-    compiler = os.environ.get(variable, usual)
+    if world.device.type == "cuda":
+        return triton_obstacle(world.device)
+    compiler = os.environ.get("CXX", "g++")
     return None if shutil.which(compiler) else f"{compiler} is not installed"
 
 
 def _compiling_loses(plan: Plan, world: World) -> str | None:
     if world.device.type != "cuda":
         return "it is no faster on a CPU"
-    if world.size > 1 or plan.engine.zero_stage == 3 or plan.train.activation_checkpointing:
+    if world.size > 1 or plan.train.activation_checkpointing:
         return "collectives or recomputed blocks would cut the networks into pieces"
+    if plan.engine.kernels in ("torch", "reference"):
+        return f"the compiler needs Triton, and engine.kernels is {plan.engine.kernels}"
     if plan.total_steps < FEWEST_STEPS_TO_COMPILE:
         return "the stage is too short to win back its time"
     return None
 
 
-def _no_graph(train: TrainSettings, world: World) -> str | None:
+def _no_graph(train: TrainSettings, engine: EngineSettings, world: World) -> str | None:
     if world.device.type != "cuda":
         return "there is no GPU"
-    if dist.is_initialized():
-        return "DeepSpeed runs the step"
+    if uses_deepspeed(world, engine.zero_stage):
+        return "DeepSpeed runs the step on several ranks"
     if 0 < train.micro_batch_size < train.batch_size or train.activation_checkpointing:
         return "the forward pass is repeated"
     return None

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class StepResult:
     step: int
     """Counted from 1."""
-    rate: float
+    learning_rate: float
     readings: Tensor
     """Each loss term, and then each gradient's squared norm. They are the same on every rank."""
     term_names: Sequence[str]
@@ -36,3 +37,10 @@ class StepResult:
             if not math.isfinite(square):
                 return f"the gradient of {name}"
         return None
+
+
+def bring_to_host(results: Sequence[StepResult]) -> None:
+    """Fetch the readings of many steps with one wait."""
+    rows = torch.stack([result.readings for result in results]).cpu()
+    for result, row in zip(results, rows, strict=True):
+        result.readings = row

@@ -44,6 +44,10 @@ class Task(nn.Module, ABC):
         `World.mean_of_rows` both allow for that.
         """
 
+    def stacked_views(self) -> dict[nn.Module, int]:
+        """Modules that can take several views in one pass, which saves ranks collectives."""
+        return {}
+
     def begin_step(self, progress: float) -> None:
         """Put scheduled values into buffers, where a compiled or captured step finds them."""
 

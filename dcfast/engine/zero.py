@@ -3,19 +3,25 @@
 import logging
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from dcfast.engine.shards import Shard, SlicedShard, whole_shards
 from dcfast.engine.task import Tensors
 from dcfast.runtime.world import World
 
-# DeepSpeed's default buckets take 2 GB each. These hold a 4096×4096 layer, and take 80 MB.
-BUCKET_VALUES = 20_000_000
+# Stages 1 and 2 reduce one bucket while the backward pass fills the next. With three to the whole
+# network, most of the traffic overlaps that pass, and the host makes only a few collectives.
+BUCKETS = 3
+# DeepSpeed's default buckets take 2 GB each. These hold a head 4096 wide, or one of its layers.
+BUCKET_VALUES, STAGE_3_BUCKET_VALUES = 40_000_000, 20_000_000
 # Stage 3 keeps tensors up to this size whole: gathering them costs more time than it saves memory.
 PERSISTENT_VALUES = 100_000
 
@@ -24,8 +30,9 @@ class DeepSpeedBackend:
     def __init__(
         self, network: nn.Module, optimizer: torch.optim.Optimizer, world: World, stage: int
     ) -> None:
-        # On a CPU, DeepSpeed would spend over a minute compiling an all-reduce that gloo has.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # dcfast uses none of DeepSpeed's compiled operators. Probing for them starts nine
+        # subprocesses, and a CPU would then spend a minute compiling an all-reduce that gloo has.
+        vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
         deepspeed.utils.logger.setLevel(logging.ERROR)
         # These are about calls that DeepSpeed makes, which our users can do nothing about.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
@@ -48,7 +55,8 @@ class DeepSpeedBackend:
         pairs = zip(outputs, gradients, strict=True)
         loss = torch.stack([(output * slope).sum(dtype=torch.float32) for output, slope in pairs])
         self._engine.set_gradient_accumulation_boundary(last)
-        self._engine.backward(loss.sum())
+        with self._waiting_on_the_device():
+            self._engine.backward(loss.sum())
         if not last:
             self._engine.step()  # Off the boundary this only counts the micro-batch.
 
@@ -59,9 +67,28 @@ class DeepSpeedBackend:
         # ZeRO's hooks form cycles through autograd, which the garbage collector cannot see.
         self._engine.destroy()
 
+    @contextmanager
+    def _waiting_on_the_device(self) -> Iterator[None]:
+        """Stages 1 and 2 drain the whole device around each overlapped reduction.
+
+        All that they need is for later work to follow the reductions, which a stream can see to.
+        """
+        if self.zero_stage not in (1, 2):
+            yield
+            return
+        accelerator, reductions = get_accelerator(), self._engine.optimizer.reduction_stream
+        accelerator.synchronize = lambda: accelerator.current_stream().wait_stream(reductions)
+        try:
+            yield
+        finally:
+            del accelerator.synchronize
+
 
 def _settings(network: nn.Module, stage: int) -> dict[str, Any]:
-    bucket = min(BUCKET_VALUES, sum(parameter.numel() for parameter in network.parameters()))
+    values = sum(parameter.numel() for parameter in network.parameters())
+    bucket = min(BUCKET_VALUES, -(-values // BUCKETS))
+    if stage == 3:
+        bucket = min(STAGE_3_BUCKET_VALUES, values)
     return {
         # The loop owns the batch, the accumulation and the precision.
         "train_micro_batch_size_per_gpu": 1,
@@ -73,6 +100,10 @@ def _settings(network: nn.Module, stage: int) -> dict[str, Any]:
         "zero_optimization": {
             "stage": stage,
             "reduce_bucket_size": bucket,
+            "overlap_comm": True,
+            # Each slice of a bucket goes to its owner alone, which is half an all-reduce's traffic.
+            "reduce_scatter": True,
+            "use_multi_rank_bucket_allreduce": False,
             "stage3_prefetch_bucket_size": bucket,
             "stage3_param_persistence_threshold": PERSISTENT_VALUES,
             # The loop has its own norms already. Stage 3 cannot be told so.

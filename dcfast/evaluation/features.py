@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from dcfast.artifacts.tensor_file import load_tensors, save_tensors
 from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.context import Evaluation
+from dcfast.models.collapse import collapse_signs, collapse_warning
 from dcfast.models.spec import EncoderSpec
-from dcfast.pretraining.collapse import collapse_signs, collapse_warning
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World
 from dcfast_loaders import Split, plain_batches

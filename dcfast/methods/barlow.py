@@ -20,8 +20,9 @@ class Barlow(Method):
         self.second_head = self.build_head(encoder) if twinned else None
 
     def forward(self, features: Sequence[Tensor], views: Sequence[Tensor]) -> Tensors:
-        heads = [self.head, self.head if self.second_head is None else self.second_head]
-        embeddings = [heads[view](features[view]) for view in range(self.settings.full_views)]
+        if self.second_head is None:
+            return super().forward(features[: self.settings.full_views], views)
+        embeddings = [self.head(features[0]), self.second_head(features[1])]
         return {"embeddings": torch.stack(embeddings, dim=1)}
 
     def losses(self, outputs: Tensors) -> Tensors:
@@ -29,6 +30,7 @@ class Barlow(Method):
             *outputs["embeddings"].unbind(1),
             alpha=self.settings.alpha,
             group=self.world.group,
+            row_counts=self.row_counts,
             backend=self.config.engine.kernels,
         )
         return {"whitening": loss}

@@ -38,6 +38,7 @@ class Coloring(nn.Module):
             *outputs["colored"].unbind(1),
             target=self._target,
             group=self._world.group,
+            row_counts=self._world.row_counts(self._config.train.batch_size),
             backend=self._config.engine.kernels,
         )
 

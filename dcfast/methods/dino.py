@@ -41,10 +41,13 @@ class Dino(Method):
         }
 
     def losses(self, outputs: Tensors) -> Tensors:
-        settings = self.settings
-        targets = (outputs["targets"].detach() - self.centre) / settings.target_temperature
-        errors = crossed_entropy(outputs["scores"] / settings.temperature, targets.softmax(2))
+        logits = outputs["scores"] / self.settings.temperature
+        errors = crossed_entropy(logits, self.soft_targets(outputs))
         return {"distillation": self.world.mean_of_rows(errors)}
+
+    def soft_targets(self, outputs: Tensors) -> Tensor:
+        centred = outputs["targets"].detach() - self.centre
+        return (centred / self.settings.target_temperature).softmax(2)
 
     def begin_step(self, progress: float) -> None:
         self.prototypes.schedule(progress)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dcfast.config import Config
+from dcfast.engine.batchnorm import each_view
 from dcfast.engine.task import Tensors, Update
 from dcfast.models.backbone import Backbone
 from dcfast.models.heads import projection_head
@@ -20,6 +21,7 @@ class Method(nn.Module, ABC):
     def __init__(self, encoder: Backbone, config: Config, world: World) -> None:
         super().__init__()
         self.config, self.settings, self.world = config, config.method, world
+        self.row_counts = world.row_counts(config.train.batch_size)
         self.head = self.build_head(encoder)
 
     def build_head(self, encoder: Backbone) -> nn.Module:
@@ -32,6 +34,10 @@ class Method(nn.Module, ABC):
     def losses(self, outputs: Tensors) -> Tensors:
         """The terms whose sum is the loss of all ranks' samples."""
 
+    def soft_targets(self, outputs: Tensors) -> Tensor | None:
+        """The distributions that the views learn to predict, in a method that has them."""
+        return None
+
     def begin_step(self, progress: float) -> None:
         """Set what follows a schedule. `progress` runs from 0 towards 1."""
 
@@ -40,8 +46,7 @@ class Method(nn.Module, ABC):
 
 
 def by_view(network: Callable[[Tensor], Tensor], views: Sequence[Tensor]) -> Tensor:
-    """One view at a time, so that each has BatchNorm statistics of its own."""
-    return torch.stack([network(view) for view in views], dim=1)
+    return torch.stack(each_view(network, views), dim=1)
 
 
 def crossed_cosine(predictions: Tensor, targets: Tensor) -> Tensor:

@@ -24,16 +24,16 @@ class Swav(Method):
         return {"embeddings": embeddings, "scores": self.prototypes(embeddings)}
 
     def losses(self, outputs: Tensors) -> Tensors:
-        scores = outputs["scores"]
-        codes = self._balance(scores[:, : self.settings.full_views].detach())
-        errors = crossed_entropy(scores / self.settings.temperature, codes)
+        logits = outputs["scores"] / self.settings.temperature
+        errors = crossed_entropy(logits, self.soft_targets(outputs))
         return {"swapped": self.world.mean_of_rows(errors)}
 
     def begin_step(self, progress: float) -> None:
         self.prototypes.schedule(progress)
 
-    def _balance(self, scores: Tensor) -> Tensor:
+    def soft_targets(self, outputs: Tensors) -> Tensor:
         """Sinkhorn's rounds, towards every prototype having an equal share of the whole batch."""
+        scores = outputs["scores"][:, : self.settings.full_views].detach()
         codes = (scores / self.settings.target_temperature).exp()
         for _ in range(SINKHORN_ROUNDS):
             codes /= self.world.sum(codes.sum(0))

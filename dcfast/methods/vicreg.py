@@ -15,6 +15,7 @@ class Vicreg(Method):
             variance_weight=self.settings.variance,
             covariance_weight=self.settings.covariance,
             group=self.world.group,
+            row_counts=self.row_counts,
             backend=self.config.engine.kernels,
         )
         return {"vicreg": loss}

@@ -1,48 +1,80 @@
-"""The watcher of a pre-training run: signs of collapse, online probes and TensorBoard."""
+"""Watching a pre-training run: signs of collapse, which need no labels, and the online probes."""
 
 import logging
+import math
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
+import torch
 from torch import Tensor
 
 from dcfast.config import Config
 from dcfast.engine.learner import Learner
 from dcfast.engine.plan import Plan
+from dcfast.engine.reporter import Measures
 from dcfast.engine.step_result import StepResult
-from dcfast.pretraining.collapse import MOST_ROWS, collapse_signs, collapse_warning
-from dcfast.pretraining.curves import Curves
+from dcfast.models.collapse import MOST_ROWS, collapse_signs, collapse_warning
 from dcfast.pretraining.online import OnlineProbes
+from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset
 
 log = logging.getLogger(__name__)
+
+LEAST_SHARPNESS = 0.02
 
 
 class Monitor:
     def __init__(self, config: Config, data: Dataset, plan: Plan, world: World) -> None:
         self._plan, self._world = plan, world
         self._probes = OnlineProbes(config, data, plan.total_steps, world)
-        self._curves = Curves(config.run.dir / "tensorboard")
+        # A spectrum takes as long as several steps on a GPU, so one rank finds it in a thread.
+        self._thread = ThreadPoolExecutor(1, "dcfast-monitor")
         self._collapsed = False
 
-    def __call__(self, learner: Learner, result: StepResult) -> dict[str, float]:
-        step = result.step
-        probes = self._probes.is_due(step)
-        if not (probes or self._plan.logs(step)):
+    def __call__(self, learner: Learner, result: StepResult) -> Measures:
+        step, world = result.step, self._world
+        probed = self._probes.is_due(step)
+        if not (probed or self._plan.logs(step)):
             return {}
-        measures = {} if result.fault else self._signs(learner.outputs["features"], step)
-        if probes:
-            measures |= self._probes.score(learner)
-        if self._world.is_main:
-            self._curves.add(step, {"lr": result.rate, **result.terms, **measures})
-        return measures
+        scores = self._probes.score(learner) if probed else {}
+        # The batch's first rows, which are the same on any number of ranks.
+        count = min(MOST_ROWS, self._plan.train.batch_size)
+        own = learner.outputs["features"][: len(range(world.rank, count, world.size))]
+        rows = world.whole_batch(own.float(), count)
+        assert isinstance(learner.task, PretrainTask)
+        targets = learner.task.method.soft_targets(learner.outputs)
+        sharpness = None if targets is None else world.mean_of_rows(target_sharpness(targets))
+        if not world.is_main or result.fault:
+            return scores
+        signs = {} if sharpness is None else {"target_sharpness": float(sharpness)}
+        # A copy, since a graph writes the next step's features over these.
+        return self._thread.submit(self._judge, step, rows.to("cpu", copy=True), signs, scores)
 
-    def _signs(self, features: Tensor, step: int) -> dict[str, float]:
-        """Of the batch's first rows, which are the same on any number of ranks."""
-        world = self._world
-        rows = world.gather_rows(features[: len(range(world.rank, MOST_ROWS, world.size))].float())
-        signs = collapse_signs(rows)
+    def _judge(
+        self, step: int, rows: Tensor, signs: dict[str, float], scores: Mapping[str, float]
+    ) -> Mapping[str, float]:
+        signs = collapse_signs(rows) | signs
         warning = collapse_warning(signs, rows.shape)
+        # A transformer's targets start flat, and sharpen as the learning rate rises.
+        if not warning and step > self._plan.effective_warmup_steps:
+            warning = uniformity_warning(signs)
         if warning and not self._collapsed:
             log.warning("Step %d: %s", step, warning)
         self._collapsed = warning is not None
-        return signs
+        return {**signs, **scores}
+
+
+def target_sharpness(targets: Tensor) -> Tensor:
+    """For each sample of (samples, views, prototypes): 0 if uniform, and 1 if one-hot."""
+    return 1 - torch.special.entr(targets).sum(2).mean(1) / math.log(targets.shape[2])
+
+
+def uniformity_warning(signs: Mapping[str, float]) -> str | None:
+    """Uniform targets teach nothing, however varied the features still look."""
+    if signs.get("target_sharpness", 1) >= LEAST_SHARPNESS:
+        return None
+    return (
+        "The targets have collapsed: every image gets nearly the uniform distribution over the "
+        f"prototypes (sharpness {signs['target_sharpness']:.2g}). Lower method.target_temperature."
+    )

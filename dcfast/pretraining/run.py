@@ -14,6 +14,7 @@ from dcfast.config import Config
 from dcfast.config.loading import read_json
 from dcfast.data import GrowingViews, open_data, training_loader
 from dcfast.engine.learner import under
+from dcfast.engine.loggers import TensorBoardLogger
 from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.engine.speed import check_speed
@@ -81,6 +82,7 @@ class Run:
             engine=config.engine,
             stop_after_steps=config.run.stop_after_steps,
             static_shapes=True,
+            loggers=[TensorBoardLogger(self.folder.path / "tensorboard")],
             trace=self.folder.trace if config.run.profile else None,
         )
 

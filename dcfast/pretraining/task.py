@@ -1,9 +1,12 @@
 """Pre-training as a task for the loop: an encoder, a method, and coloring on top."""
 
+import math
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dcfast.config import Config
+from dcfast.engine.batchnorm import each_view
 from dcfast.engine.task import Task, Tensors, Update
 from dcfast.methods import METHODS
 from dcfast.methods.coloring import Coloring
@@ -30,20 +33,27 @@ class PretrainTask(Task):
         twinned = not config.method.shared and config.view_count == 2
         self.second_encoder = spec.build(weights) if twinned else None
         self._encoders = [self.encoder, *([self.second_encoder] if self.second_encoder else [])]
+        # One count for every pass, since a recomputed block could not tell which pass it is in.
+        counts = config.view_count, config.method.full_views, config.method.local_views
+        self._stacked_views = 1 if twinned else math.gcd(*counts)
         self.coloring, self._taps = None, []
         if target is not None:
             layer = self.encoder.find_tap(config.coloring.tap)
             self.coloring = Coloring(layer.channels, target, config, world)
             self._taps = [Tap(encoder, layer) for encoder in self._encoders]
 
+    def stacked_views(self) -> dict[nn.Module, int]:
+        return dict.fromkeys([self.encoder, self.method], self._stacked_views)
+
     def forward(self, *views: Tensor) -> Tensors:
-        features, tapped = [], []
-        # One view at a time, so that each has BatchNorm statistics of its own.
-        for number, view in enumerate(views):
-            side = number % len(self._encoders)
-            features.append(self._encoders[side](view))
+        features: list[Tensor] = []
+        tapped: list[Tensor] = []
+        count = getattr(self.encoder, "stacked_views", 1)
+        for first in range(0, len(views), count):
+            side = first % len(self._encoders)
+            features += each_view(self._encoders[side], views[first : first + count])
             if self.coloring is not None:
-                tapped.append(self._taps[side].take())
+                tapped += self._taps[side].take().chunk(count)
         outputs = {"features": features[0].detach(), **self.method(features, views)}
         return outputs if self.coloring is None else outputs | self.coloring(tapped)
 

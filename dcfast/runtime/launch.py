@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -24,16 +25,20 @@ COLLECTIVE_TIMEOUT = timedelta(hours=1)
 def join_world(*, rendezvous: Path | None = None, zero_stage: int = 0) -> Iterator[World]:
     """This process's place in its job.
 
-    A process group is started under a launcher, or for ZeRO, which needs one even when alone.
+    A process group is started only where DeepSpeed will run the steps.
     """
     launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     rank, size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if launched else (0, 1)
-    world = World(rank, size, _claim_device())
-    if not launched and not zero_stage:
+    world = World(rank, size, _select_device())
+    if not uses_deepspeed(world, zero_stage):
         yield world
         return
 
     _start_group(world, rendezvous)
+    if world.device.type == "cuda":
+        world = replace(
+            world, host_group=dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        )
     lifeline = Lifeline(rank, size) if size > 1 else None
     try:
         yield world
@@ -47,7 +52,12 @@ def join_world(*, rendezvous: Path | None = None, zero_stage: int = 0) -> Iterat
         dist.destroy_process_group()
 
 
-def _claim_device() -> torch.device:
+def uses_deepspeed(world: World, zero_stage: int) -> bool:
+    """One rank has nothing to shard, and on a GPU the engine would cost it the CUDA graph."""
+    return world.size > 1 or (zero_stage > 0 and world.device.type != "cuda")
+
+
+def _select_device() -> torch.device:
     if not torch.cuda.is_available():
         keep_freed_memory()
         return torch.device("cpu")
@@ -76,8 +86,13 @@ def _start_group(world: World, rendezvous: Path | None) -> None:
         store = dist.HashStore()
     elif rendezvous or on_node >= world.size:
         store = meet(rendezvous or node_folder(), world.rank, world.size)
+    if store is not None:
+        # Each new NCCL group connects through it, and a slow rank may keep the others waiting.
+        store.set_timeout(COLLECTIVE_TIMEOUT)
+    on_gpu = world.device.type == "cuda"
     dist.init_process_group(
-        "nccl" if world.device.type == "cuda" else "gloo",
+        "nccl" if on_gpu else "gloo",
+        device_id=world.device if on_gpu else None,
         store=store,
         rank=world.rank,
         world_size=world.size,

@@ -15,6 +15,8 @@ class World:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - a device is immutable
+    host_group: dist.ProcessGroup | None = None
+    """Where ranks agree on numbers without touching the device. On CPUs the default group does."""
 
     @property
     def is_main(self) -> bool:
@@ -24,6 +26,12 @@ class World:
     def group(self) -> dist.ProcessGroup | None:
         """What the losses take as `group`: None where there is no one to talk to."""
         return dist.group.WORLD if self.size > 1 else None
+
+    def row_counts(self, batch_size: int) -> list[int] | None:
+        """What the losses take as `row_counts`: each rank's share of a batch."""
+        if self.size == 1:
+            return None
+        return [len(range(rank, batch_size, self.size)) for rank in range(self.size)]
 
     def barrier(self) -> None:
         if self.size > 1:
@@ -50,8 +58,8 @@ class World:
         """The largest of each number over ranks, which is how they agree on a flag or a step."""
         if self.size == 1:
             return list(numbers)
-        agreed = torch.tensor(numbers, device=self.device)
-        dist.all_reduce(agreed, dist.ReduceOp.MAX)
+        agreed = torch.tensor(numbers)
+        dist.all_reduce(agreed, dist.ReduceOp.MAX, self.host_group)
         return agreed.tolist()
 
     def gather_rows(self, rows: Tensor) -> Tensor:

@@ -1,20 +1,25 @@
 """The engine's steps against the same steps written out in plain PyTorch."""
 
 import math
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.engine.batchnorm import synchronise_batchnorm
+from dcfast.config import load_config
+from dcfast.engine.batchnorm import each_view, synchronise_batchnorm
+from dcfast.engine.learner import Learner
 from dcfast.engine.loop import train
 from dcfast.engine.schedule import learning_rate
 from dcfast.errors import UserError
+from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast_kernels import reference
 from support.ranks import run_ranks
-from support.runs import largest_gap, this_world
+from support.runs import endless_plan, flags, largest_gap, this_world
 from support.toy import ToyBatches, ToyTask, toy_network, toy_plan, toy_views
 
 ROWS = 256
@@ -148,22 +153,60 @@ def test_the_rate_follows_the_batch_and_the_warm_up_shrinks_to_fit(tmp_path):
     assert rates == pytest.approx([0.25, 0.5, 0.75, 1, 1, 0.853553, 0.5, 0.146447], abs=1e-6)
 
 
-def normalise(values, weights):
-    world = this_world()
-    network = nn.Sequential(nn.BatchNorm2d(3))
-    synchronise_batchnorm(network, world)
-    own = values[world.rank :: world.size].clone().requires_grad_()
-    output = network(own)
-    (output * weights[world.rank :: world.size]).sum().backward()
-    return output.detach(), own.grad, network[0].running_var
+NORMS = {
+    "maps": (partial(nn.BatchNorm2d, 3), (3, 4, 4)),
+    "rows, no weights": (partial(nn.BatchNorm1d, 3, affine=False), (3,)),
+    "cumulative": (partial(nn.BatchNorm1d, 3, momentum=None), (3, 6)),
+}
 
 
-def test_batchnorm_covers_uneven_ranks_and_large_means():
-    torch.manual_seed(0)
-    values, weights = torch.randn(2, 5, 3, 4, 4)
-    values = values + 100 + torch.arange(5.0).view(5, 1, 1, 1)
-    *whole, variance = normalise(values, weights)
-    for rank, (*parts, found) in enumerate(run_ranks(normalise, 3, values, weights)):
-        torch.testing.assert_close(found, variance)
-        for part, expected in zip(parts, whole, strict=True):
-            torch.testing.assert_close(part, expected[rank::3], atol=1e-4, rtol=0)
+def normalise(dtype):
+    """Each norm's outputs, gradients and statistics, for two views of five samples."""
+    world, found = this_world(), {}
+    for name, (build, shape) in NORMS.items():
+        torch.manual_seed(0)
+        values, slopes = torch.randn(2, 2, 5, *shape).to(dtype)
+        # Large means, which differ between the samples and between the views.
+        values += 100 + torch.arange(10.0).view(2, 5, *[1] * len(shape))
+        norm = build().to(dtype)
+        for parameter in norm.parameters():
+            parameter.data.copy_(torch.rand(3) + 0.5)
+        synchronise_batchnorm(norm, world, {norm: 2})
+        own = values[:, world.rank :: world.size].clone().requires_grad_()
+        output = torch.stack(each_view(norm, list(own)))
+        (output * slopes[:, world.rank :: world.size]).sum().backward()
+        shared = [*(world.sum(p.grad) for p in norm.parameters()), *norm.buffers()]
+        found[name] = [output.detach(), own.grad], shared
+    return found
+
+
+def test_batchnorm_covers_uneven_ranks_and_large_means_and_keeps_views_apart():
+    whole = normalise(torch.float64)
+    for rank, found in enumerate(run_ranks(normalise, 3, torch.float32)):
+        for name, (own, shared) in found.items():
+            expected = [tensor[:, rank::3] for tensor in whole[name][0]] + whole[name][1]
+            torch.testing.assert_close(own + shared, expected, atol=1e-4, rtol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize(("batch_size", "published"), [(256, 0.8), (2048, 1.6)])
+def test_the_imagenet_recipe_peaks_at_the_published_rates(batch_size, published):
+    plan = endless_plan(load_config("r50_in1k", ["--train.batch_size", str(batch_size)]))
+    assert learning_rate(plan, plan.warmup_steps) == pytest.approx(published, rel=1e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "lars"])
+def test_weight_decay_spares_what_timm_exempts(optimizer):
+    settings = {"model.backbone": "test_vit", "method.width": 8, "train.batch_size": 4}
+    settings |= {"optimizer.name": optimizer, "optimizer.lr": 1}
+    views, ends = list(torch.randn(2, 4, 3, 32, 32)), []
+    for decay in (0, 0.5):
+        config = load_config("small_cpu", flags(settings | {"optimizer.weight_decay": decay}))
+        with Learner(
+            PretrainTask(config, None, World()), endless_plan(config), World(), None
+        ) as it:
+            it.train_step(SimpleNamespace(views=views))
+            ends.append(it.weights("encoder."))
+    decayed = {name for name, weight in ends[0].items() if not torch.equal(weight, ends[1][name])}
+    matrices = {name for name, weight in ends[0].items() if weight.ndim > 1}
+    assert matrices - decayed == {"pos_embed", "cls_token"}
+    assert decayed <= matrices

@@ -3,6 +3,7 @@
 import json
 import re
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -20,6 +21,7 @@ from dcfast.methods import METHODS
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
+from dcfast_kernels.augment import triton_views
 from support.ranks import run_ranks
 from support.runs import (
     endless_plan,
@@ -49,7 +51,9 @@ def base(finished_run):
 
 
 def losses(folder):
-    return [row["loss"] for row in read_metrics(folder / "metrics.jsonl")]
+    rows = read_metrics(folder / "metrics.jsonl")
+    assert rows
+    return [row["loss"] for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +99,8 @@ def test_every_method_runs_in_a_cuda_graph(images, base, tmp_path, name, optimiz
     settings |= {"train.epochs": 8, "optimizer.name": optimizer, "optimizer.lr": 1e-4}
     settings |= {"train.precision": "bf16"}
     for folder, graphed in [("plain", False), ("graph", True)]:
-        train_tiny(images, tmp_path / folder, settings | {"engine.cuda_graph": graphed})
+        outcome = train_tiny(images, tmp_path / folder, settings | {"engine.cuda_graph": graphed})
+        assert outcome.code == 0, outcome.err
     assert losses(tmp_path / "graph") == pytest.approx(
         losses(tmp_path / "plain"), rel=0.02, abs=1e-3
     )
@@ -110,7 +115,7 @@ def test_a_step_never_reads_a_tensor_s_value(name, optimizer):
     task = PretrainTask(config, ColoringTarget(torch.eye(4)), World())
     learner = Learner(task, endless_plan(config), World(), None)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        result = learner.learn(
+        result = learner.train_step(
             SimpleNamespace(views=[torch.empty(8, 3, 32, 32)] * config.view_count)
         )
     assert result.term_names[0] == "loss"
@@ -150,6 +155,20 @@ def test_a_setting_that_cannot_run_is_an_error(images, tmp_path, monkeypatch, se
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_triton_s_losses_and_views_train_as_torch_s_do(images, base, tmp_path, ranks):
+    settings = base | {"run.stop_after_steps": 2, "train.batch_size": 4, "optimizer.lr": 0.03}
+    settings |= {"views.blur": "0.5,0.5", "engine.zero_stage": 2 * (ranks - 1)}
+    jobs = [(tmp_path / name, settings | {"engine.kernels": name}) for name in ("torch", "triton")]
+    if ranks == 1:
+        with patch.object(triton_views, "render", wraps=triton_views.render) as fused:
+            run_jobs(images, jobs, False)
+        assert fused.call_count == 2 * 2
+    else:
+        run_ranks(run_jobs, ranks, images, jobs, False)
+    assert losses(tmp_path / "triton") == pytest.approx(losses(tmp_path / "torch"), rel=5e-3)
+
+
 def test_views_grow_by_quarters_and_end_at_full_size():
     config = load_config("r18_in1k", ["--train.start_size", "128"])
     sizes = [config.size_in_epoch(epoch) for epoch in range(100)]
@@ -168,7 +187,8 @@ def test_growing_views_keep_the_samples_and_resume_exactly(images, base, tmp_pat
             assert batch.views[1].shape[-1] == size
             assert torch.equal(batch.indices, next(loader.epoch(epoch, 1)).indices)
     for folder, steps in [("whole", 0), ("parts", 9), ("parts", 0)]:
-        train_tiny(images, tmp_path / folder, settings | {"run.stop_after_steps": steps})
+        outcome = train_tiny(images, tmp_path / folder, settings | {"run.stop_after_steps": steps})
+        assert outcome.code == 0, outcome.err
     assert losses(tmp_path / "parts") == pytest.approx(losses(tmp_path / "whole"), rel=1e-3)
 
 
@@ -208,13 +228,13 @@ def test_the_summary_gives_each_stage_s_time(finished_run):
 @pytest.mark.parametrize("steps", [400, pytest.param(12_480, marks=pytest.mark.long)])
 def test_memory_stays_flat(images, base, tmp_path, monkeypatch, steps):
     """The long form is ten times the steps of `small_cpu` on 20,000 images."""
-    resident, learn = [], Learner.learn
+    resident, learn = [], Learner.train_step
 
     def measured(learner, batch):
         resident.append(psutil.Process().memory_info().rss / 2**20)
         return learn(learner, batch)
 
-    monkeypatch.setattr(Learner, "learn", measured)
+    monkeypatch.setattr(Learner, "train_step", measured)
     settings = {"train.epochs": steps // 4, "run.log_every": 20, "checkpoint.every_steps": 20}
     assert train_tiny(images, tmp_path, base | settings).code == 0
     early, late = max(resident[: steps // 4]), max(resident[steps // 4 :])

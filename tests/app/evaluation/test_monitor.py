@@ -8,7 +8,7 @@ from sklearn.preprocessing import StandardScaler
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.pretraining.collapse import collapse_signs, collapse_warning
+from dcfast.models.collapse import collapse_signs, collapse_warning
 from dcfast.pretraining.online import RIDGE, fit_ridge
 from dcfast.pretraining.run import pretrain
 from dcfast.runtime.world import World
@@ -61,6 +61,14 @@ def test_constant_embeddings_get_one_warning_and_their_signs_in_the_log(tmp_path
         assert row["effective_rank"] == 0
         assert row["dead_columns"] > 0
         assert not set(PROBES) & set(row)
+
+
+@pytest.mark.parametrize(("temperature", "warnings"), [(0.2, 1), (0.04, 0)])
+def test_uniform_targets_get_a_warning(images, tmp_path, temperature, warnings):
+    settings = {"method.name": "dino", "method.width": 256, "method.hidden_width": 256}
+    settings |= {"method.target_temperature": temperature, "coloring.weight": 0, "eval.knn": False}
+    outcome = train_tiny(images, tmp_path, settings)
+    assert outcome.out.count("targets have collapsed") == warnings
 
 
 def test_the_online_linear_probe_is_ridge_regression():

@@ -1,0 +1,87 @@
+"""What one step on several ranks may cost in waits, collectives and bytes."""
+
+from contextlib import ExitStack, nullcontext
+from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
+
+import pytest
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from dcfast.config import load_config
+from dcfast.engine.learner import Learner
+from dcfast.methods import METHODS
+from dcfast.pretraining.task import PretrainTask
+from dcfast_kernels import ColoringTarget
+from support.ranks import run_ranks
+from support.runs import endless_plan, flags, this_world
+from support.traffic import count_traffic
+
+# The loop adds one, on the hosts alone, to agree on stopping and saving.
+MOST_COLLECTIVES = 65 - 1
+
+
+def pretend_to_have_streams(stack, drains):
+    """On a CPU DeepSpeed skips its handling of streams, and with it its waits for the device."""
+    accelerator = type(get_accelerator())
+    for name, stand_in in {
+        "resolves_data_dependency": lambda _: False,
+        "current_stream": lambda *_: MagicMock(),
+        "stream": lambda *_: nullcontext(),
+        "Event": MagicMock(),
+        "synchronize": lambda *_: drains.append(1),
+    }.items():
+        stack.enter_context(patch.object(accelerator, name, stand_in))
+    stack.enter_context(patch.object(torch.Tensor, "record_stream", lambda *_: None))
+
+
+def count_a_step(recipe, settings):
+    world, config = this_world(), load_config(recipe, flags(settings))
+    target = ColoringTarget.from_factors(*torch.randn(2, config.coloring.width, 2))
+    task = PretrainTask(config, target, world)
+    rows = config.train.batch_size // world.size
+    batch = SimpleNamespace(views=list(torch.randn(config.view_count, rows, 3, 32, 32)))
+    weights = sum(parameter.nbytes for parameter in task.parameters())
+    drains, sent_before_the_end = [], []
+    with Learner(task, endless_plan(config), world, None) as learner, ExitStack() as stack:
+        learner.train_step(batch)
+        if config.engine.zero_stage:
+            learner.backend._engine.optimizer.reduction_stream = MagicMock()
+            pretend_to_have_streams(stack, drains)
+        counts = stack.enter_context(count_traffic())
+        first = next(task.parameters())
+        first.register_hook(lambda _: sent_before_the_end.append(counts["bytes"]))
+        learner.train_step(batch)
+    return {
+        "waits": counts["waits"] + len(drains),
+        "collectives": counts["collectives"],
+        "copies": counts["bytes"] / weights,
+        "copies sent during the backward pass": sent_before_the_end[0] / weights,
+    }
+
+
+def count_steps(recipe, variants):
+    return [count_a_step(recipe, settings) for settings in variants]
+
+
+@pytest.mark.parametrize("width", [256, pytest.param(4096, marks=pytest.mark.long)])
+def test_the_imagenet_recipe_keeps_to_its_budget(width):
+    assert load_config("r18_in1k").engine.zero_stage == 2
+    settings = {"method.width": width, "coloring.width": width, "train.batch_size": 4}
+    variants = [settings | {"engine.zero_stage": stage} for stage in (1, 2)]
+    for rank in run_ranks(count_steps, 2, "r18_in1k", variants):
+        for step in rank:
+            print(step)
+            assert step["waits"] == 0
+            assert 52 < step["collectives"] <= MOST_COLLECTIVES
+            assert 2 <= step["copies"] <= 2.1
+            assert step["copies sent during the backward pass"] > 0.5
+
+
+def test_no_method_waits_on_several_ranks():
+    small = {"train.batch_size": 8, "method.width": 4, "method.hidden_width": 8}
+    small |= {"coloring.width": 4}
+    variants = [small | {"method.name": name, "engine.zero_stage": 2} for name in METHODS]
+    variants.append(small | {"engine.zero_stage": 0})
+    steps = run_ranks(count_steps, 2, "small_cpu", variants)[0]
+    assert [step["waits"] for step in steps] == [0] * len(variants)
