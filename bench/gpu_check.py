@@ -41,33 +41,18 @@ def bench_part(name, share, needs=(), chosen=""):
     return pytest_part(f"bench-{name}", [*words, "-k", chosen], share, needs)
 
 
-def training_part(name, launcher, flags, needs):
-    """On the demo's digits, which need no network."""
-    words = ["dcfast", "train", "--cfg=r18_cifar10", "--data.root={out}/digits", *flags]
-    words += [f"--run.dir={{out}}/{name}", "--train.epochs=8", "--target.epochs=1"]
-    command = ["-m", *launcher, *words]
-    return Part(name, [[*command, "--run.stop_after_steps=17"], command], 1.5, needs)
-
-
-def standard_parts(gpus):
+def standard_parts():
     side_by_side = ["-n", str(min(8, os.cpu_count()))] if find_spec("xdist") else []
     parity = ["loss_parity", "loss_precision", "loss_inputs", "loss_operators", "accumulator"]
     parity = [*(f"tests/kernels/test_{name}.py" for name in parity), "tests/kernels/augment"]
-    graphs = ["tests/app/engine/test_speed_settings.py", "-k", "cuda_graph or plain_losses"]
-    alone, launcher = (
-        ["deepspeed.launcher.runner", f"--num_gpus={ranks}", "--module"]
-        for ranks in (1, min(2, gpus))
-    )
-    zero = ["--engine.zero_stage=2"]
-    digits = "import sys, pathlib; from dcfast.demo import images as i; "
-    digits += "i.write_pictures(i.digit_pictures(), pathlib.Path(sys.argv[1]))"
+    command = ["tests/gpu/test_main_command.py", "-m", "long", "-v"]
+    pixels = ["tests/loaders/test_every_loader.py", "-k", "views_of_the_folder or ranks_share"]
+    graphs = ["tests/app/engine/test_speed_settings.py", "-k", "cuda_graph"]
     return [
         pytest_part("parity", [*parity, *side_by_side], 3, ("hypothesis",)),
-        Part("digits", [["-c", digits, "{out}/digits"]], 0.3, ("sklearn",)),
-        training_part("training", [], [], ("pydantic",)),
-        training_part("training-zero", launcher, zero, ("deepspeed",)),
-        training_part("training-compiled", alone, [*zero, "--engine.compile"], ("deepspeed",)),
-        pytest_part("speed-settings", [*graphs, *side_by_side], 1.5, ("pydantic",)),
+        pytest_part("main-command", command, 6, ("deepspeed", "pydantic")),
+        pytest_part("loaders", [*pixels, *side_by_side], 1),
+        pytest_part("methods-in-a-graph", [*graphs, *side_by_side], 1.5, ("pydantic",)),
         bench_part("losses", 1.5, ("lightly",)),
         bench_part("target_correlation", 0.3),
         bench_part("augment", 0.7, ("kornia",)),
@@ -148,7 +133,7 @@ def main():
     if out.exists():
         sys.exit(f"error: {out} exists. Name another folder with --out.")
     machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-    sys.exit(not check(standard_parts(torch.cuda.device_count()), out, machine))
+    sys.exit(not check(standard_parts(), out, machine))
 
 
 if __name__ == "__main__":

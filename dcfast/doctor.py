@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
@@ -32,17 +32,23 @@ class Finding(NamedTuple):
 
 def examine() -> list[Finding]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return [
-        Finding("Python", "", platform.python_version()),
-        *(Finding(package, "", _version(package)) for package in PACKAGES),
-        *_devices(),
-        _deepspeed(device),
-        _kernels("torch", device),
-        _kernels("triton", device),
-        Finding("loaders: resident, folder", "ok", "built in"),
-        _loader("dali"),
-        _loader("ffcv"),
-    ]
+    checks: dict[str, Callable[[], Iterable[Finding]]] = {
+        "devices": _devices,
+        "DeepSpeed": lambda: [_deepspeed(device)],
+        "kernels: torch": lambda: [_kernels("torch", device)],
+        "kernels: triton": lambda: [_kernels("triton", device)],
+        "loaders": lambda: [Finding("loaders: resident, folder", "ok", "built in")],
+        "loader: dali": lambda: [_loader("dali")],
+        "loader: ffcv": lambda: [_loader("ffcv")],
+    }
+    findings = [Finding("Python", "", platform.python_version())]
+    findings += [Finding(package, "", _version(package)) for package in PACKAGES]
+    for subject, check in checks.items():
+        try:
+            findings += check()
+        except Exception as error:  # Whatever is broken, the other checks still have their say.
+            findings.append(Finding(subject, "FAILED", f"{type(error).__name__}: {error}"))
+    return findings
 
 
 def _version(package: str) -> str:

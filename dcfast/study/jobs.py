@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from dcfast.errors import UserError
 from dcfast.runtime.signals import Interrupted, StopRequest
 from dcfast_loaders.workers import default_workers
 
@@ -28,6 +29,8 @@ class Job:
 
 def run_jobs(jobs: Sequence[Job], at_once: int, ranks: int) -> Iterator[tuple[Job, str | None]]:
     """Yield each job as it ends, with the reason if it failed."""
+    if 0 < (gpus := len(visible_gpus())) < ranks:
+        raise UserError(f"--ranks is {ranks}, but only {gpus} GPUs are visible.")
     waiting = deque((job, 0) for job in jobs)
     running: dict[int, tuple[Job, int, subprocess.Popen[bytes]]] = {}
     with StopRequest() as stop:
@@ -56,15 +59,27 @@ def run_jobs(jobs: Sequence[Job], at_once: int, ranks: int) -> Iterator[tuple[Jo
         raise Interrupted(stop.signal_number)
 
 
+def visible_gpus() -> list[str]:
+    """The cards that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.replace(" ", "").split(",")[:count] if visible else list(map(str, range(count)))
+
+
+def launch_command(ranks: int, gpus: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """The words that start DeepSpeed's launcher on exactly `gpus`, and the variables to set."""
+    if not gpus:
+        return ["deepspeed.launcher.runner", f"--num_gpus={ranks}", "--module"], {}
+    # Given --num_gpus, the launcher would drop this variable and take the node's first cards.
+    return ["deepspeed.launcher.runner", "--module"], {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+
+
 def _start(job: Job, command: int, slot: int, at_once: int, ranks: int) -> subprocess.Popen[bytes]:
-    environment = dict(os.environ)
+    gpus = visible_gpus()
+    first = slot * ranks % max(1, len(gpus))  # More runs than cards take turns on them.
+    runner, cards = launch_command(ranks, gpus[first : first + ranks])
+    launcher, environment = runner if ranks > 1 else [], os.environ | cards
     if at_once > 1:
         environment.setdefault("OMP_NUM_THREADS", str(max(1, default_workers() // at_once)))
-        if gpus := torch.cuda.device_count():
-            visible = environment.get("CUDA_VISIBLE_DEVICES")
-            names = visible.split(",") if visible else list(map(str, range(gpus)))
-            environment["CUDA_VISIBLE_DEVICES"] = names[slot % gpus]
-    launcher = ["deepspeed.launcher.runner", f"--num_gpus={ranks}", "--module"] if ranks > 1 else []
     words = [sys.executable, "-m", *launcher, "dcfast", *job.commands[command]]
     with job.log.open("ab" if command else "wb") as log:
         return subprocess.Popen(

@@ -36,6 +36,24 @@ def test_the_doctor_checks_the_kernels_against_the_formula():
         assert findings[subject].state == "ok", findings[subject]
 
 
+@pytest.mark.parametrize(
+    "where", ["dcfast.runtime.kernels.whitening_loss", "dcfast.doctor.parity_error"]
+)
+def test_the_doctor_outlives_a_compiler_that_fails(monkeypatch, where):
+    def fail(*arguments, **options):
+        raise subprocess.CalledProcessError(1, "gcc")
+
+    monkeypatch.setattr(where, fail)
+    outcome = dcfast("doctor")
+    assert "'gcc'" in outcome.out
+    assert "loader: ffcv" in outcome.out
+
+
+def test_the_doctor_explains_dependencies_that_do_not_load(monkeypatch):
+    monkeypatch.setitem(sys.modules, "dcfast.doctor", None)
+    assert "dependencies do not load" in dcfast("doctor").err
+
+
 def test_the_doctor_fails_on_wrong_numbers_and_says_how_to_get_an_extra(monkeypatch):
     right = doctor.whitening_loss
 

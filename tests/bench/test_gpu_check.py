@@ -46,7 +46,7 @@ def test_skipped_tests_are_named(tmp_path, capsys):
 
 
 def test_the_standard_parts_name_files_that_exist():
-    words = [word for part in standard_parts(1) for command in part.commands for word in command]
+    words = [word for part in standard_parts() for command in part.commands for word in command]
     paths = [word for word in words if word.startswith(("tests/", "bench/"))]
     assert len(paths) > 10
     assert all((gpu_check.REPOSITORY / path).exists() for path in paths)
