@@ -109,3 +109,23 @@ def test_the_pack_holds_the_images_and_their_labels(old):
         assert ours.labels.tolist() == [0] * (count // 2) + [1] * (count // 2)
         assert all(torch.equal(ours.read(n), theirs.read(n)) for n in range(count))
     assert packed.train.format_1_fingerprint == loose.train.format_1_fingerprint
+
+
+def test_a_study_goes_on_with_the_target_that_its_runs_began_with(old, monkeypatch):
+    target = old / "study/.targets/0123456789ab/target.safetensors"
+    target.parent.mkdir(parents=True)
+    shutil.copy(old / "stopped/target.safetensors", target)
+    run = RunFolder(shutil.copytree(old / "stopped", old / "study/a/seed-0"))
+    settings = run.config.read_text().replace("[coloring]", f'[coloring]\ntarget = "{target}"')
+    run.config.write_text(settings)
+
+    def in_this_process(jobs, *_):
+        for job in jobs:
+            yield job, "".join(dcfast(*command).err for command in job.commands)
+
+    monkeypatch.setattr("dcfast.study.runner.run_jobs", in_this_process)
+    _, _, recipe, *flags = (old / "command.txt").read_text().split()
+    (old / "study.toml").write_text(f'recipe = "{recipe}"\nseeds = [0]\n[arms.a]')
+    assert dcfast("study", "study.toml", "--run.dir", "study", *flags).code == 0
+    assert run.is_finished()
+    assert list(target.parent.parent.iterdir()) == [target.parent]
