@@ -20,6 +20,7 @@ from dcfast.config.section import path_as_text
 from dcfast.errors import DamagedFile, UserError, nearest
 
 MAX_RECIPE_BYTES = 1 << 20
+REPEATABLE_FLAGS = ("data.unlabelled", "unlabelled")
 SEVERAL_ROOTS = " To pre-train on more images as well, name them with --data.unlabelled."
 
 Tables = dict[str, dict[str, Any]]
@@ -95,7 +96,7 @@ def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
         require_known(key)
         if not texts and FIELDS[key].annotation not in (bool, bool | None):
             raise UserError(f"--{key} needs a value.")
-        if _takes_several_paths(key):
+        if holds_paths(key) and is_list(key):
             overrides[key] = [*overrides.get(key, ()), *chain.from_iterable(map(_paths_in, texts))]
         elif len(texts) > 1:
             raise _not_a_flag(texts[1], key)
@@ -108,7 +109,7 @@ def refuse_repeated_flags(words: Sequence[str]) -> None:
     """A parser would keep the last value, and drop the others in silence."""
     seen: dict[str, list[str]] = {}
     for key, texts in _group_flags(words):
-        if seen.setdefault(key, texts[:1]) != texts[:1] and not _takes_several_paths(key):
+        if seen.setdefault(key, texts[:1]) != texts[:1] and key not in REPEATABLE_FLAGS:
             first, second = ("".join(value) for value in (seen[key], texts[:1]))
             raise UserError(
                 f"--{key} is given twice, as '{first}' and as '{second}'. Give it once."
@@ -162,10 +163,6 @@ def _group_flags(words: Sequence[str]) -> list[tuple[str, list[str]]]:
 def _not_a_flag(word: str, after: str = "") -> UserError:
     advice = SEVERAL_ROOTS if after == "data.root" else " Write settings as --section.key VALUE."
     return UserError(f"'{word}' is not a flag.{advice}")
-
-
-def _takes_several_paths(key: str) -> bool:
-    return key in FIELDS and holds_paths(key) and is_list(key)
 
 
 def _paths_in(text: str) -> list[str]:

@@ -215,7 +215,8 @@ def _other_target(
 
 def _target_digest(target: ColoringTarget) -> str:
     # Of the stored numbers, since a product of factors rounds differently on each processor.
-    return digest(*(part.cpu().numpy() for part in target.operands[:2] if part is not None))
+    parts = [part.cpu().numpy() for part in target.operands[:2] if part is not None]
+    return digest(*parts, bool(target.provenance.get("withheld")))
 
 
 def _require_checkpoints(folder: RunFolder) -> None:

@@ -199,6 +199,11 @@ def test_one_flag_names_several_unlabelled_roots(tmp_path, monkeypatch, words, n
     assert config.data.unlabelled == tuple(tmp_path / name for name in names)
 
 
+def test_the_data_command_s_flag_for_unlabelled_roots_may_be_repeated(images):
+    roots = [f"--unlabelled={images}/train/class{number}" for number in (0, 1)]
+    assert "train: 36 images" in dcfast("data", images / "val/class3", *roots).out
+
+
 def test_a_path_that_is_not_utf_8_survives_being_written_out(tmp_path, monkeypatch):
     folder = tmp_path / os.fsdecode(b"caf\xe9 100%41")
     folder.mkdir()

@@ -126,6 +126,10 @@ def test_a_replaced_target_is_refused(stopped, finished_run, tmp_path):
     shutil.copy(other, stopped.target)
     assert_not_resumed(stopped, "target.safetensors is not the target")
     assert_not_resumed(stopped, "not the target", flags=["--coloring.target", other])
+    withheld = ColoringTarget.load(own)
+    withheld.provenance["withheld"] = True
+    withheld.save(stopped.target)
+    assert_not_resumed(stopped, "target.safetensors is not the target")
     stopped.target.unlink()
     assert dcfast("train", "--cfg", stopped.config, "--coloring.target", own).code == 0
     assert_same_encoder(stopped.path, finished_run)
