@@ -38,7 +38,7 @@ def open_eval_encoder(source: str, *, image_size: int | None = None) -> EvalEnco
         )
     if path.is_file() and path.suffix == ".onnx":
         graph, spec = load_onnx(path)
-        if image_size not in (None, spec.image_size):
+        if image_size not in (None, spec.image_size) and not graph.takes_any_size:
             raise UserError(f"{path} takes only images of {spec.image_size} pixels.")
         return EvalEncoder(source, graph, spec, digest(path.read_bytes()), beside)
     stored = open_encoder(path)

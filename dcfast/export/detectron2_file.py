@@ -1,4 +1,4 @@
-"""A ResNet under detectron2's names, in the pickle that its checkpointer reads."""
+"""A ResNet as the pickle that detectron2 reads, with the configuration file that it needs."""
 
 import logging
 import pickle
@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from dcfast.artifacts.atomic import write_bytes
 from dcfast.artifacts.encoder_file import StoredEncoder
 from dcfast.artifacts.stamp import stamp
@@ -14,6 +16,8 @@ from dcfast.models.spec import EncoderSpec
 
 log = logging.getLogger(__name__)
 
+# Without a version, detectron2 guesses how old a configuration file is.
+CONFIG_VERSION = 2
 DEPTH_AND_FIRST_WIDTH = {"resnet18": (18, 64), "resnet50": (50, 256)}
 # Each norm is a child of its convolution there.
 PARTS = {
@@ -40,8 +44,17 @@ def save_detectron2(path: Path, encoder: StoredEncoder, record: Mapping[str, Any
         "dcfast": {**stamp("encoder"), **record, "settings": settings},
     }
     write_bytes(path, pickle.dumps(contents, protocol=4))
-    words = (f"{key} {str(value).replace(' ', '')}" for key, value in settings.items())
-    log.info("detectron2 must be given these settings with it: %s", " ".join(words))
+    config = _nested({"VERSION": CONFIG_VERSION, "MODEL.WEIGHTS": str(path.absolute()), **settings})
+    write_bytes(config_path(path), yaml.safe_dump(config, default_flow_style=None).encode())
+    log.info(
+        "Wrote %s. Merge it into detectron2's configuration after the model's own file: "
+        "without it, the weights load and give wrong features.",
+        config_path(path),
+    )
+
+
+def config_path(weights: Path) -> Path:
+    return weights.with_suffix(".yaml")
 
 
 def detectron2_settings(spec: EncoderSpec) -> dict[str, Any]:
@@ -55,6 +68,17 @@ def detectron2_settings(spec: EncoderSpec) -> dict[str, Any]:
         "MODEL.RESNETS.RES2_OUT_CHANNELS": first_width,
         "MODEL.RESNETS.STRIDE_IN_1X1": False,
     }
+
+
+def _nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree
 
 
 def _renamed(name: str) -> str:

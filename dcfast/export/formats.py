@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from dcfast.artifacts.atomic import prepare_output
 from dcfast.artifacts.encoder_file import StoredEncoder, encoder_record, open_encoder
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.artifacts.tensor_file import save_tensors
 from dcfast.errors import UserError
-from dcfast.export.detectron2_file import save_detectron2
+from dcfast.export.detectron2_file import config_path, save_detectron2
 from dcfast.export.onnx_file import save_onnx
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
@@ -43,9 +42,11 @@ def export_encoder(run: Path, name: str, out: Path, *, force: bool) -> None:
     from_timm = name == "timm" and hasattr(encoder.network, "pretrained_cfg")
     if form.only_resnets and not from_timm:
         _require_standard_resnet(spec, name)
-    if out.resolve() in [path.resolve() for path in (run, *RunFolder(run).entries())]:
-        raise UserError(f"{out} is a part of what is being exported. Name another file.")
-    prepare_output(out, force=force)
+    prepare_output(out, force=force, inputs=[run])
+    if name == "detectron2":
+        if config_path(out) == out:
+            raise UserError(f"{out} is where the configuration would go. End the name in .pkl.")
+        prepare_output(config_path(out), force=force, inputs=[run])
     if out.suffix != form.suffix:
         log.warning("Loaders go by a file's name, and will expect it to end in %s.", form.suffix)
     record = {"format": name, **encoder_record(spec, encoder.step, encoder.total_steps)}

@@ -3,15 +3,19 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
 from safetensors import safe_open
 
-from dcfast.artifacts.encoder_file import load_encoder
+from dcfast.artifacts.encoder_file import encoder_record, load_encoder
+from dcfast.export.onnx_file import save_onnx
 from support.evaluating import refusal, run_eval, scored, write_encoder
 from support.runs import REPOSITORY, dcfast
 
@@ -130,6 +134,28 @@ def test_detectron2s_keys_and_shapes_give_our_features(exported, depth):
     )
 
 
+@pytest.mark.parametrize(("depth", "first_width"), [(18, 64), (50, 256)])
+def test_detectron2s_configuration_lies_beside_its_weights(exported, depth, first_width):
+    assert yaml.safe_load((exported / f"resnet{depth}.yaml").read_text()) == {
+        "VERSION": 2,
+        "INPUT": {"FORMAT": "RGB"},
+        "MODEL": {
+            "WEIGHTS": str(exported / f"resnet{depth}.pkl"),
+            "PIXEL_MEAN": [127.5, 102, 76.5],
+            "PIXEL_STD": [51, 63.75, 76.5],
+            "RESNETS": {"DEPTH": depth, "RES2_OUT_CHANNELS": first_width, "STRIDE_IN_1X1": False},
+        },
+    }
+
+
+def test_detectron2s_configuration_replaces_nothing_unasked(exported, tmp_path):
+    source, mine = exported / "resnet18", tmp_path / "out.yaml"
+    mine.write_text("mine")
+    assert "out.yaml exists" in refusal(export(source, "detectron2", tmp_path / "out.pkl"))
+    assert ".pkl" in refusal(export(source, "detectron2", mine, "--force"))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
 @pytest.mark.parametrize("name", ["resnet18.torchvision.safetensors", "small.onnx"])
 def test_an_exported_file_scores_as_its_source_does(name, exported, images, tmp_path):
     settings = {"data.root": images, "eval.steps": 10}
@@ -140,10 +166,47 @@ def test_an_exported_file_scores_as_its_source_does(name, exported, images, tmp_
     assert copy["held_out"][0] == pytest.approx(source["held_out"][0], rel=1e-3)
 
 
-def test_an_onnx_file_cannot_be_trained_resized_or_cut_short(exported, images, tmp_path):
+@pytest.mark.parametrize("name", ["small", "resnet18"])
+@pytest.mark.parametrize("shape", [(2, 3, 48, 64), (1, 3, 17, 16), (1, 3, 225, 97)])
+@torch.no_grad()
+def test_a_convolutional_graph_takes_any_size(exported, name, shape):
+    images = torch.randn(shape, generator=torch.Generator().manual_seed(1))
+    session = onnxruntime.InferenceSession(exported / f"{name}.onnx")
+    (features,) = session.run(None, {"images": images.numpy()})
+    expected = load_encoder(exported / name).network(images).numpy()
+    np.testing.assert_allclose(features, expected, atol=1e-4, rtol=0)
+
+
+class ScaledByWidth(torch.nn.Module):
+    """The exporter traces one branch of this, and does not record the condition."""
+
+    def forward(self, images):
+        return images.mean((2, 3)) * (2 if images.shape[3] > 100 else 1)
+
+
+def test_a_graph_that_is_wrong_at_other_sizes_takes_only_its_own(exported, images, tmp_path):
+    stored = load_encoder(exported / "small")
+    odd = SimpleNamespace(network=ScaledByWidth().eval(), spec=stored.spec)
+    save_onnx(tmp_path / "odd.onnx", odd, encoder_record(stored.spec, 1, 1))
+    session = onnxruntime.InferenceSession(tmp_path / "odd.onnx")
+    assert session.get_inputs()[0].shape[1:] == [3, 32, 32]
+    (features,) = session.run(None, {"images": IMAGES.numpy()})
+    np.testing.assert_allclose(features, IMAGES.mean((2, 3)), atol=1e-6)
+    settings = {"data.root": images, "data.image_size": 48}
+    assert "32 pixels" in refusal(run_eval("knn", tmp_path / "odd.onnx", tmp_path, settings))
+
+
+def test_a_graph_scores_as_its_source_at_another_size(exported, images, tmp_path):
+    settings = {"data.root": images, "data.image_size": 48}
+    source, copy = (
+        scored("knn", exported / n, tmp_path, settings) for n in ("small", "small.onnx")
+    )
+    assert copy["top1"] == source["top1"]
+
+
+def test_an_onnx_file_cannot_be_trained_or_cut_short(exported, images, tmp_path):
     graph, data = exported / "small.onnx", {"data.root": images}
     assert "cannot be trained" in refusal(run_eval("finetune", graph, tmp_path, data))
-    assert "32 pixels" in refusal(run_eval("knn", graph, tmp_path, {**data, "data.image_size": 48}))
     (tmp_path / "cut.onnx").write_bytes(graph.read_bytes()[:5000])
     assert "damaged" in refusal(run_eval("knn", tmp_path / "cut.onnx", tmp_path, data))
 
@@ -162,7 +225,7 @@ def test_nothing_is_overwritten_unasked_and_the_source_never(exported, tmp_path)
     assert "--force" in refusal(export(source, "timm", out))
     assert out.read_text() == "mine"
     assert export(source, "timm", out, "--force").code == 0
-    assert "being exported" in refusal(export(out, "detectron2", out, "--force"))
+    assert "what this command reads" in refusal(export(out, "detectron2", out, "--force"))
 
 
 def test_onnx_without_its_extra_says_how_to_get_it(finished_run, tmp_path, monkeypatch):
