@@ -1,7 +1,7 @@
 """An encoder's features for unaugmented images. Each rank holds its own share, and only once."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +34,7 @@ Positions = NDArray[np.int64]
 @dataclass(frozen=True)
 class Features:
     values: Tensor
-    """One fp32 row for each readable image."""
+    """One row for each readable image."""
     indices: Tensor
     """Each row's position in its split, ascending and on the CPU."""
 
@@ -113,9 +113,11 @@ def feature_batches(
 class FeatureBuffer:
     """Room for a share's rows, taken at the start. Joining batches would hold each row twice."""
 
-    def __init__(self, positions: Positions, width: int) -> None:
+    def __init__(
+        self, positions: Positions, width: int, dtype: torch.dtype = torch.float32
+    ) -> None:
         self._positions = torch.from_numpy(positions)
-        self._values = torch.empty(len(positions), width)
+        self._values = torch.empty(len(positions), width, dtype=dtype)
         self._filled = torch.zeros(len(positions), dtype=torch.bool)
 
     def add(self, rows: Features) -> None:
@@ -123,7 +125,7 @@ class FeatureBuffer:
         slots = torch.searchsorted(self._positions, rows.indices)
         own = slots < len(self._positions)
         own[own.clone()] = self._positions[slots[own]] == rows.indices[own]
-        self._values[slots[own]] = rows.values[own].float()
+        self._values[slots[own]] = rows.values[own].to(self._values.dtype)
         self._filled[slots[own]] = True
 
     def missing(self) -> Positions:
@@ -176,6 +178,23 @@ def frozen_features(
         if warning := collapse_warning(signs, learnt.values.shape):
             log.warning(warning)
     return learnt, scored
+
+
+def reload_in_half_precision(
+    evaluation: Evaluation, indices: Tensor, width: int, standardise: Callable[[Tensor], Tensor]
+) -> Features:
+    """These training rows again from their files, standardised and in float16.
+
+    Converting them in memory would hold both forms at once. Standardised values suit float16:
+    they keep three digits, and none can pass the square root of the number of rows.
+    """
+    buffer = FeatureBuffer(indices.numpy(), width, torch.float16)
+    for part in _stored_parts(evaluation.work, "training"):
+        values = standardise(part.values.to(evaluation.world.device))
+        buffer.add(Features(values.cpu(), part.indices))
+    if len(buffer.missing()):
+        raise UserError(f"Features have gone from {evaluation.work}. Run the same command again.")
+    return buffer.finish()
 
 
 def _resumed(evaluation: Evaluation, split: Split, share: Positions, role: str) -> Features:

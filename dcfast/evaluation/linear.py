@@ -14,7 +14,12 @@ from dcfast.engine.schedule import BASE_BATCH_SIZE
 from dcfast.engine.task import Task, Tensors
 from dcfast.evaluation.accuracy import Predictions, classification_scores
 from dcfast.evaluation.context import Evaluation
-from dcfast.evaluation.features import BLOCK_ROWS, Features, frozen_features
+from dcfast.evaluation.features import (
+    BLOCK_ROWS,
+    Features,
+    frozen_features,
+    reload_in_half_precision,
+)
 from dcfast.evaluation.labelled import Labelled, share_of_each_class
 from dcfast.runtime.world import World
 from dcfast_loaders import Split
@@ -68,19 +73,19 @@ class Standardise(nn.Module):
 class Probes(Task):
     """A classifier for each learning rate, and in a sweep a twin that skips the held-out rows.
 
-    The twins choose the learning rate, and the classifier that is scored has learnt from every row.
+    They take standardised features. The twins choose the learning rate, and the classifier that
+    is scored has still learnt from every row.
     """
 
     gains: Tensor
 
     def __init__(
-        self, rows: Tensor, classes: int, learning_rates: tuple[float, ...], world: World
+        self, width: int, classes: int, learning_rates: tuple[float, ...], world: World
     ) -> None:
         super().__init__()
         self._world = world
         self._shape = (2 if len(learning_rates) > 1 else 1, len(learning_rates), classes)
-        self.standardise = Standardise(rows, world)
-        self.weight = nn.Parameter(torch.zeros(*self._shape, rows.shape[1]))
+        self.weight = nn.Parameter(torch.zeros(*self._shape, width))
         self.bias = nn.Parameter(torch.zeros(self._shape))
         # Adam ignores a gradient's size, so a gain on the output multiplies the learning rate.
         self.register_buffer("gains", torch.tensor(learning_rates)[:, None] / learning_rates[0])
@@ -90,7 +95,7 @@ class Probes(Task):
 
     def forward(self, features: Tensor, labels: Tensor, weights: Tensor) -> Tensors:
         """`weights` holds each row's weight in the classifiers' loss, and then in the twins'."""
-        flat = F.linear(self.standardise(features), self.weight.flatten(0, 2), self.bias.flatten())
+        flat = F.linear(features.float(), self.weight.flatten(0, 2), self.bias.flatten())
         scores = flat.unflatten(1, self._shape) * self.gains
         wanted = labels.view(-1, 1, 1, 1).expand(-1, *self._shape[:2], 1)
         errors = (scores.logsumexp(3) - scores.gather(3, wanted)[..., 0]).mean(2)
@@ -101,7 +106,7 @@ class Probes(Task):
 
     @torch.no_grad()
     def scores(self, features: Tensor, classifier: int, *, twin: bool = False) -> Tensor:
-        rows = self.standardise(features.to(self._world.device))
+        rows = features.to(self._world.device).float()
         chosen = int(twin), classifier
         scores = F.linear(rows, self.weight[chosen], self.bias[chosen])
         return (scores * self.gains[classifier]).cpu()
@@ -127,7 +132,9 @@ class FeatureBatches:
         self.steps_per_epoch = -(-len(split) // batch_size)
         self._batch_size, self._seed, self._world = batch_size, seed, world
         cells = self.steps_per_epoch * batch_size
-        self._values = share.values if len(share) else torch.zeros(1, share.values.shape[1])
+        self._values = (
+            share.values if len(share) else share.values.new_zeros(1, share.values.shape[1])
+        )
         self._rows = torch.zeros(cells, dtype=torch.int64)
         self._rows[share.indices] = torch.arange(len(share))
         self._labels = torch.zeros(cells, dtype=torch.int64)
@@ -153,6 +160,14 @@ def evaluate_linear(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
     config, world = evaluation.config, evaluation.world
     batch_size, paper = config.train.batch_size, config.eval.protocol == "paper"
     train, test = frozen_features(evaluation, data.train, data.test, period=batch_size)
+    standardise, indices, width = (
+        Standardise(train.values, world),
+        train.indices,
+        train.values.shape[1],
+    )
+    # Half the size leaves room for sixteen classifiers and their optimiser.
+    del train
+    train = reload_in_half_precision(evaluation, indices, width, standardise)
     if fits_on_device(train.values, world.device):
         train = Features(train.values.to(world.device), train.indices)
 
@@ -178,7 +193,7 @@ def evaluate_linear(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
         loss_scale=1.0,
     )
     weights = evaluation.train(
-        Probes(train.values, len(data.classes), learning_rates, world),
+        Probes(width, len(data.classes), learning_rates, world),
         batches,
         total_steps=steps,
         optimizer=adam,
@@ -187,14 +202,17 @@ def evaluate_linear(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
         static_shapes=True,
     )
     # The loop may shard or wrap what it trains, so a plain copy is scored.
-    probes = Probes(train.values[:1], len(data.classes), learning_rates, world)
+    probes = Probes(width, len(data.classes), learning_rates, world)
     probes.load_state_dict(weights, assign=True)
     probes.to(world.device)
 
     best, trials = 0, {}
     if len(learning_rates) > 1:
         best, trials = _choose(probes, train, data.train, held_out, world)
-    scores = ((probes.scores(rows.values, best), rows.labels(data.test)) for rows in test.blocks())
+    scores = (
+        (probes.scores(standardise(rows.values.to(world.device)), best), rows.labels(data.test))
+        for rows in test.blocks()
+    )
     name = "the paper's" if paper else "fast"
     length = f"{steps} steps ({steps / batches.steps_per_epoch:.4g} epochs)"
     return {

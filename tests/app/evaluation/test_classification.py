@@ -1,6 +1,7 @@
 import json
 import shutil
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,16 +89,21 @@ def probe(monkeypatch, tmp_path):
     """Runs the linear evaluation on given rows, which stand for a CIFAR-like list of images."""
     encoder = write_encoder(tmp_path / "encoder.safetensors")
     picture = next(write_images(tmp_path / "one", classes=1, train=1, val=0).rglob("*.png"))
+    picture = picture.read_bytes()
 
     def run(train, test):
         for name, (_, labels) in {"train": train, "val": test}.items():
             for number, label in enumerate(labels.tolist()):
                 path = tmp_path / "data" / name / str(label) / f"{number:05}.png"
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.unlink(missing_ok=True)
-                path.hardlink_to(picture)
-        shares = [Features(rows, torch.arange(len(rows))) for rows, _ in (train, test)]
-        monkeypatch.setattr(linear, "frozen_features", lambda *_, **__: shares)
+                path.write_bytes(picture + f"{name}{number}".encode())
+
+        def given_rows(network, spec, split, positions, *_, **__):
+            rows = (train if "train" in Path(split.names[0]).parts else test)[0]
+            return [Features(rows[positions], torch.from_numpy(positions))]
+
+        monkeypatch.setattr(features, "feature_batches", given_rows)
+        monkeypatch.setattr(features, "feature_width", lambda *_: train[0].shape[1])
         return scored("linear", encoder, tmp_path / "eval", {"data.root": tmp_path / "data"})
 
     return run
@@ -146,12 +152,13 @@ def test_each_swept_classifier_is_adam_at_its_own_learning_rate():
     rows, labels = clusters(64, 1)
     # Uneven classes: in even ones a bias has a zero gradient, whose rounding Adam would follow.
     held_out, rates = torch.arange(64) % 4 == 0, (1e-3, 1e-1)
-    probes = linear.Probes(rows, 8, rates, World())
+    standardised = linear.Standardise(rows, World())(rows)
+    probes = linear.Probes(24, 8, rates, World())
     weights = torch.stack([torch.ones(64), (~held_out).float()], 1)
     adam = torch.optim.Adam(probes.parameters(), rates[0], eps=1e-12)
     for _ in range(10):
         adam.zero_grad()
-        probes.losses(probes(rows[3:], labels[3:], weights[3:]))["loss"].backward()
+        probes.losses(probes(standardised[3:], labels[3:], weights[3:]))["loss"].backward()
         adam.step()
 
     standard = torch.tensor(StandardScaler().fit_transform(rows), dtype=torch.float32)
@@ -163,7 +170,7 @@ def test_each_swept_classifier_is_adam_at_its_own_learning_rate():
             adam.zero_grad()
             torch.nn.functional.cross_entropy(alone(standard[used]), labels[used]).backward()
             adam.step()
-        gap = probes.scores(rows, 1, twin=twin).softmax(1) - alone(standard).softmax(1)
+        gap = probes.scores(standardised, 1, twin=twin).softmax(1) - alone(standard).softmax(1)
         assert gap.abs().max() < 1e-3
 
 

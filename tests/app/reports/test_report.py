@@ -1,20 +1,23 @@
 import base64
 import io
+import json
 import shutil
 from html.parser import HTMLParser
 
 import pytest
+import torch
 from PIL import Image
 
 from dcfast.artifacts.encoder_file import open_encoder
 from dcfast.artifacts.run_folder import RunFolder, read_json
+from dcfast.evaluation.accuracy import Predictions, classification_scores
 from dcfast.reports.correlations import run_correlations
 from dcfast.reports.samples import nearest_neighbours
 from dcfast.runtime.world import World
 from dcfast.targets.stage import load_target
 from dcfast_loaders import Dataset, open_dataset
 from support.evaluating import refusal, scored
-from support.runs import dcfast, train_tiny, write_images
+from support.runs import REPOSITORY, dcfast, train_tiny, write_images
 
 CLASS = '<b onclick="x">&amp;$\\oops$'
 RUN = "<i>run $\\oops$"
@@ -154,3 +157,46 @@ def test_another_folder_and_an_existing_file_are_refused(finished_run, tmp_path)
     (tmp_path / "mine.html").write_text("mine")
     assert "not a run" in refusal(dcfast("report", tmp_path, "--out", tmp_path / "new.html"))
     assert "--force" in refusal(dcfast("report", finished_run, "--out", tmp_path / "mine.html"))
+
+
+def test_the_confusion_matrix_shows_the_stored_counts(compared):
+    page, folder = compared
+    scores = read_json(folder / RUN / "summary.json")["knn"]
+    expected = []
+    for label, row in scores["confusion"].items():
+        expected += [label, *map(str, row.values()), f"{scores['recall'][label]:.1f}"]
+    assert "\n".join([*scores["confusion"], "recall", *expected]) in "\n".join(page.texts)
+
+
+def test_a_thousand_classes_make_a_small_page_that_names_the_worst(finished_run, tmp_path):
+    labels = torch.arange(50_000) % 1000
+    guesses = torch.randint(1000, labels.shape, generator=torch.Generator().manual_seed(0))
+    predicted = labels.where(torch.arange(50_000) < 35_000, guesses).where(labels != 417, 902)
+    classes = [f"<u>{number}" for number in range(1000)]
+    scores = classification_scores(Predictions(labels, predicted, labels == predicted), classes)
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    scored("knn", run, run / "eval")
+    (run / "eval/knn.json").write_text(json.dumps(read_json(run / "eval/knn.json") | scores))
+    page = report(tmp_path / "report.html", run)
+    assert page.between("lowest recall", "most often taken for")[1:3] == ["<u>417", "0.0"]
+    assert page.texts[page.texts.index("most often taken for") + 2 :][:3] == [
+        "<u>417",
+        "<u>902",
+        "50",
+    ]
+    assert (tmp_path / "report.html").stat().st_size < 2_000_000
+
+
+def test_scores_of_release_0_1_are_shown_for_what_they_are(finished_run, tmp_path):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    old = {"finished": True, "step": 8, "knn_top1": 66.0, "knn_top1_untrained": 41.0}
+    (run / "summary.json").write_text(json.dumps(old))
+    shutil.copytree(REPOSITORY / "tests/fixtures/format_1_eval", run / "eval")
+    cells = report(tmp_path / "report.html", run).between("Scores", "Curves")
+    assert cells[cells.index("top-1 41.00") - 1] == "before training, not comparable"
+    assert "top-1 66.00" in cells
+    for task in ("knn", "linear"):
+        top1 = read_json(run / "eval" / f"{task}.json")["top1"]
+        shown = cells[cells.index(f"eval {task}") + 1]
+        assert shown.startswith(f"top-1 on pre-training images {top1:.2f} (95% interval")
+        assert "top-5" not in shown
