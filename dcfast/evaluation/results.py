@@ -42,12 +42,12 @@ def pretraining_note(share: float | None) -> str:
 
 def scores_in_words(result: Mapping[str, Any]) -> str:
     where = pretraining_note((result.get("seen_in_pretraining") or 0) / result.get("images", 1))
-    words = []
+    words: list[str] = []
     for key, name in SCORES.items():
         if key in result:
             bounds = result.get(f"{key}_interval")
             interval = " (95% interval {:.1f}–{:.1f})".format(*bounds) if bounds else ""
-            words.append(f"{name}{where} {result[key]:.2f}{interval}")
+            words.append(f"{name}{'' if words else where} {result[key]:.2f}{interval}")
     return ", ".join(words)
 
 

@@ -139,7 +139,7 @@ def pretrain(config: Config, world: World, flagged: Collection[str] = ()) -> dic
         statistics = report(target) if target and world.is_main else None
         task = run.task(target)
         scores = RunScores(config, run.spec, run.data, run.folder, world)
-        before = scores.before_training(task.encoder)
+        before = scores.before_training(task.encoder, run.loader)
 
         plan = run.plan()
         monitor = Monitor(config, run.data, plan, world)

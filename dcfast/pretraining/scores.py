@@ -6,14 +6,13 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from torch.optim.swa_utils import update_bn
 
 from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
-from dcfast.data import open_data, view_specs
-from dcfast.engine.batchnorm import batch_norms
+from dcfast.data import list_data
+from dcfast.engine.batchnorm import batch_norms, synchronise_batchnorm
+from dcfast.engine.gradients import micro_batch_slices
 from dcfast.errors import UserError
 from dcfast.evaluation.accuracy import classification_scores
 from dcfast.evaluation.features import extract_features
@@ -23,11 +22,12 @@ from dcfast.evaluation.results import scores_in_words
 from dcfast.models.backbone import Backbone
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.world import World
-from dcfast_loaders import DataError, Dataset, Split, make_loader
+from dcfast_loaders import DataError, Dataset, Loader
 
 log = logging.getLogger(__name__)
 
-CALIBRATION_IMAGES, CALIBRATION_BATCH = 1024, 128
+# At BatchNorm's usual momentum, the steps before these weigh 3e-5 in its statistics.
+REPLAYED_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,14 @@ class RunScores:
     folder: RunFolder
     world: World
 
-    def before_training(self, encoder: Backbone) -> dict[str, Any]:
+    def before_training(self, encoder: Backbone, loader: Loader) -> dict[str, Any]:
         """Kept in the run's record, since on ImageNet it takes minutes that a resume can spare."""
         record = self.folder.read_record()
         self.world.barrier()
         labelled, stored = self._labelled("before training"), record.get("knn_untrained")
         # The validation images and the labels may have changed while the run was stopped.
         if labelled and (stored is None or record.get("knn_untrained_data") != labelled.digest):
-            encoder = calibrated(encoder, self.config, self.data.train, self.world.device)
+            encoder = without_learning(encoder, self.config, loader, self.world)
             stored = self._knn(encoder, labelled, "before training")
             if self.world.is_main:
                 kept = {"knn_untrained": stored, "knn_untrained_data": labelled.digest}
@@ -97,36 +97,40 @@ def share_seen_in_pretraining(summary: Mapping[str, Any], config: Config) -> flo
     if summary.get("knn_top1") is None or config.data.hold_out:
         return 0.0
     try:  # A summary of release 0.1 does not say, but it cut a fifth only for want of labels.
-        data = open_data(config)
+        data = list_data(config)
     except (UserError, DataError):
         return None
     return float(data.val is None or data.val.labels is None)
 
 
-def calibrated(encoder: Backbone, config: Config, split: Split, device: torch.device) -> Backbone:
-    """A copy of a new encoder whose BatchNorm has the statistics of the run's own views.
+@torch.no_grad()
+def without_learning(encoder: Backbone, config: Config, loader: Loader, world: World) -> Backbone:
+    """A copy of a new encoder, as this run would leave it at a learning rate of zero.
 
-    Training gathers these even at a learning rate of zero, and they alone can add 25 points of
-    kNN. Every rank reads the same sample, so the baseline does not depend on their number.
+    BatchNorm gathers its statistics all the same, and they alone can add 25 points of kNN. Even
+    which batches came last can move it by as much, so the run's own last batches are replayed.
     Starting weights bring statistics of their own, and are scored as they came.
     """
     if config.model.weights or not batch_norms(encoder):
         return encoder
-    sample = np.random.RandomState(0).permutation(len(split))[:CALIBRATION_IMAGES]
-    batch_size = min(config.train.micro_batch_size or config.train.batch_size, CALIBRATION_BATCH)
-    loader = make_loader(
-        "folder",
-        split.subset(np.sort(sample)),
-        view_specs(config, config.view_count),
-        batch_size=batch_size,
-        seed=config.run.seed,
-        mean=config.data.mean,
-        std=config.data.std,
-        device=device,
-        workers=config.data.workers,
+    copy, train = deepcopy(encoder).to(world.device).train(), config.train
+    synchronise_batchnorm(copy, world)
+    momenta = {norm: norm.momentum for norm in batch_norms(copy) if norm.momentum}
+    first_step = max(0, train.epochs * loader.steps_per_epoch - REPLAYED_STEPS)
+    first_epoch, place = divmod(first_step, loader.steps_per_epoch)
+    twinned = not config.method.shared and config.view_count == 2
+    views = (
+        view[rows]
+        for epoch in range(first_epoch, train.epochs)
+        for batch in loader.epoch(epoch, place if epoch == first_epoch else 0)
+        for rows in micro_batch_slices(train.batch_size, train.micro_batch_size, world)
+        for view in batch.views[: 1 if twinned else None]
     )
-    with loader, torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
         torch.manual_seed(config.run.seed)
-        copy = deepcopy(encoder).to(device)
-        update_bn((view for batch in loader.epoch(0) for view in batch.views), copy)
+        for passes, view in enumerate(views, 1):
+            # A longer run has forgotten the initial statistics, so a plain mean replaces them.
+            for norm, momentum in momenta.items() if first_step else ():
+                norm.momentum = max(momentum, 1 / passes)
+            copy(view)
     return copy

@@ -20,7 +20,7 @@ def test_features_are_held_once(task):
 def test_a_detector_too_large_for_memory_is_refused_before_any_work(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=8e9))
     encoder = write_encoder(tmp_path / "r18.safetensors", "resnet18")
-    voc = write_voc(tmp_path / "voc", 20)
+    voc = write_voc(tmp_path / "voc", sets={"train": 20, "val": 2})
     message = refusal(run_eval("detect", encoder, tmp_path / "eval", {"data.root": voc}))
     assert "16 images at once, with a short side of 800" in message
     assert "--train.micro_batch_size 4" in message

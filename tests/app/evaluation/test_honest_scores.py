@@ -43,11 +43,15 @@ def write_faint_stripes(root):
     return root
 
 
-def test_a_run_that_learns_nothing_gains_nothing(tmp_path):
+@pytest.mark.parametrize(
+    "settings",
+    [{"train.epochs": 1, "train.micro_batch_size": 8}, {"train.epochs": 8}],
+    ids=["replayed whole", "replayed in part"],
+)
+def test_a_run_that_learns_nothing_gains_nothing(settings, tmp_path):
     images = write_faint_stripes(tmp_path / "images")
-    _, summary = trained(images, tmp_path / "run", {**NO_LEARNING, "train.epochs": 4})
-    low, high = summary["knn"]["top1_interval"]
-    assert low < summary["knn_top1_untrained"] < high
+    _, summary = trained(images, tmp_path / "run", NO_LEARNING | settings)
+    assert summary["knn_top1"] == pytest.approx(summary["knn_top1_untrained"], abs=1)
 
 
 @pytest.mark.long
@@ -59,8 +63,7 @@ def test_a_run_that_learns_nothing_gains_nothing_on_steel(tmp_path):
         file.extractall(tmp_path, filter="data")
     settings = {**NO_LEARNING, "train.batch_size": 64}
     _, summary = trained(tmp_path / "steel", tmp_path / "run", settings)
-    low, high = summary["knn"]["top1_interval"]
-    assert low < summary["knn_top1_untrained"] < high
+    assert summary["knn_top1"] == pytest.approx(summary["knn_top1_untrained"], abs=1)
 
 
 def test_a_resumed_run_does_not_trust_a_baseline_of_release_0_1(images, tmp_path):
