@@ -46,7 +46,7 @@ class Learner:
         if world.device.type == "cuda" and not sharded:
             for module in task.modules():
                 if isinstance(module, nn.Conv2d):
-                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                    module.to(memory_format=torch.channels_last)
 
         self.speed = choose_speed(plan, world)
         if self.speed.compiled:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,9 +37,8 @@ def join_world(*, rendezvous: Path | None = None, zero_stage: int = 0) -> Iterat
 
     _start_group(world, rendezvous)
     if world.device.type == "cuda":
-        world = replace(
-            world, host_group=dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
-        )
+        hosts: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        world = replace(world, host_group=hosts)
     lifeline = Lifeline(rank, size) if size > 1 else None
     try:
         yield world
