@@ -8,11 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dcfast_kernels.checks import check_alike
 from dcfast_kernels.losses import vicreg_loss, whitening_loss
 from dcfast_kernels.ranks import Group
 
 __all__ = ["BarlowTwinsLoss", "VICRegLoss", "barlow_loss_func", "vicreg_loss_func"]
+
+
+class BatchShapeError(ValueError, AssertionError):
+    """lightly asserts what the other losses here raise ValueError for, so callers catch either."""
 
 
 class BarlowTwinsLoss(nn.Module):
@@ -20,6 +23,7 @@ class BarlowTwinsLoss(nn.Module):
 
     def __init__(self, lambda_param: float = 5e-3, gather_distributed: bool = False) -> None:
         super().__init__()
+        _check_distributed(gather_distributed)
         self.lambda_param = lambda_param
         self.gather_distributed = gather_distributed
 
@@ -40,6 +44,7 @@ class VICRegLoss(nn.Module):
         eps: float = 1e-4,
     ) -> None:
         super().__init__()
+        _check_distributed(gather_distributed)
         self.lambda_param = lambda_param
         self.mu_param = mu_param
         self.nu_param = nu_param
@@ -48,8 +53,13 @@ class VICRegLoss(nn.Module):
 
     def forward(self, z_a: Tensor, z_b: Tensor) -> Tensor:
         """Inputs of shape (rows, ..., width) give the mean of the loss at each inner position."""
+        group = _all_ranks() if self.gather_distributed else None
+        if z_a.shape != z_b.shape or (group is None and len(z_a) < 2):
+            raise BatchShapeError(
+                "z_a and z_b must have one shape and at least 2 rows, "
+                f"but their shapes are {tuple(z_a.shape)} and {tuple(z_b.shape)}"
+            )
         if z_a.dim() > 2:
-            check_alike("z_a", z_a, "z_b", z_b)
             positions = (z.flatten(1, -2).unbind(1) for z in (z_a, z_b))
             return torch.stack([self.forward(a, b) for a, b in zip(*positions, strict=True)]).mean()
         return vicreg_loss(
@@ -59,7 +69,7 @@ class VICRegLoss(nn.Module):
             variance_weight=self.mu_param,
             covariance_weight=self.nu_param,
             eps=self.eps,
-            group=_all_ranks() if self.gather_distributed else None,
+            group=group,
         )
 
 
@@ -86,6 +96,11 @@ def vicreg_loss_func(
         covariance_weight=cov_loss_weight,
         group=_all_ranks(),
     )
+
+
+def _check_distributed(wanted: bool) -> None:
+    if wanted and not dist.is_available():
+        raise ValueError("gather_distributed needs torch.distributed, which this torch lacks")
 
 
 def _all_ranks() -> Group:

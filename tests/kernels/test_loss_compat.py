@@ -39,6 +39,18 @@ def test_vicreg_with_inner_dimensions_equals_lightly(device):
     assert_same(compat.VICRegLoss(), lightly.loss.VICRegLoss(), z1, z2)
 
 
+@pytest.mark.parametrize("library", [compat, lightly.loss], ids=["ours", "lightly"])
+def test_bad_arguments_raise_what_lightly_raises(library, monkeypatch):
+    for first, second in [((1, 6), (1, 6)), ((3, 6), (3, 5)), ((3, 2, 6), (4, 2, 6))]:
+        with pytest.raises(AssertionError):
+            library.VICRegLoss()(torch.ones(first), torch.ones(second))
+    monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
+    for loss in (library.BarlowTwinsLoss, library.VICRegLoss):
+        loss(gather_distributed=False)
+        with pytest.raises(ValueError, match="gather_distributed"):
+            loss(gather_distributed=True)
+
+
 def defaults(function):
     return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
