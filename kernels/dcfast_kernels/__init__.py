@@ -3,8 +3,13 @@
 from dcfast_kernels import reference
 from dcfast_kernels.accumulator import CorrelationAccumulator
 from dcfast_kernels.backends import Backend
-from dcfast_kernels.losses import coloring_loss, vicreg_loss, whitening_loss
-from dcfast_kernels.modules import ColoringLoss, WhiteningLoss
+from dcfast_kernels.losses import (
+    ColoringLoss,
+    WhiteningLoss,
+    coloring_loss,
+    vicreg_loss,
+    whitening_loss,
+)
 from dcfast_kernels.target import ColoringTarget
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The public loss functions.
+"""The public loss functions, and their `nn.Module` forms.
 
 Each takes (rows, width) embeddings and returns an fp32 scalar, or a float64 one for float64 inputs.
 With `group`, every rank returns the loss of all the ranks' rows, and parameter gradients averaged
@@ -7,10 +7,10 @@ from asking for them, which makes the host wait for a GPU.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dcfast_kernels import checks, operators, reference
 from dcfast_kernels.backends import Backend, check_backend
@@ -156,3 +156,58 @@ def _as_written(
     with without_autocast(z1):
         views = z1.to(dtype), None if z2 is None else z2.to(dtype)
         return formula(*join_for_autograd(*views, group, row_counts), **settings)
+
+
+class WhiteningLoss(nn.Module):
+    """`whitening_loss` with its settings held."""
+
+    def __init__(
+        self,
+        *,
+        alpha: float = 0.005,
+        eps: float = 1e-5,
+        group: Group = None,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__()
+        self.alpha = alpha
+        self.eps = eps
+        self.group = group
+        self.backend = backend
+
+    def forward(self, z1: Tensor, z2: Tensor | None = None) -> Tensor:
+        return whitening_loss(
+            z1, z2, alpha=self.alpha, eps=self.eps, group=self.group, backend=self.backend
+        )
+
+
+class ColoringLoss(nn.Module):
+    """`coloring_loss` with its target and settings held.
+
+    The target follows the module from device to device. It is not a buffer: `.half()` must not
+    round it, and DDP must not broadcast d×d values at every step.
+    """
+
+    def __init__(
+        self,
+        target: Tensor | ColoringTarget,
+        *,
+        eps: float = 1e-5,
+        group: Group = None,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__()
+        self.target = target if isinstance(target, ColoringTarget) else ColoringTarget(target)
+        self.eps = eps
+        self.group = group
+        self.backend = backend
+
+    def forward(self, z1: Tensor, z2: Tensor | None = None) -> Tensor:
+        return coloring_loss(
+            z1, z2, target=self.target, eps=self.eps, group=self.group, backend=self.backend
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        probe = self.target.operands[0].new_empty(0)
+        self.target = self.target.to(fn(probe).device)
+        return super()._apply(fn, recurse)

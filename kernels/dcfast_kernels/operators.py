@@ -11,10 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dcfast_kernels.algorithms.coloring import coloring as coloring_algorithm
-from dcfast_kernels.algorithms.sides import Result
-from dcfast_kernels.algorithms.vicreg import vicreg as vicreg_algorithm
-from dcfast_kernels.algorithms.whitening import whitening as whitening_algorithm
+from dcfast_kernels import algorithms
+from dcfast_kernels.algorithms import Result
 from dcfast_kernels.backends import steps_for
 from dcfast_kernels.precision import sum_dtype, without_autocast
 from dcfast_kernels.ranks import Group, RowCounts, join
@@ -106,12 +104,12 @@ def _backward(ctx: Any, upstream: Tensor | None, _: Tensor | None) -> tuple[Tens
     return *views, *(None,) * (ctx.arguments - len(views))
 
 
-whitening = _register("whitening", whitening_algorithm, "float alpha, float eps")
+whitening = _register("whitening", algorithms.whitening, "float alpha, float eps")
 coloring = _register(
-    "coloring", coloring_algorithm, "Tensor u, Tensor? v, Tensor? target_norm, float eps"
+    "coloring", algorithms.coloring, "Tensor u, Tensor? v, Tensor? target_norm, float eps"
 )
 vicreg = _register(
     "vicreg",
-    vicreg_algorithm,
+    algorithms.vicreg,
     "float invariance_weight, float variance_weight, float covariance_weight, float eps",
 )

@@ -17,7 +17,7 @@ Group: TypeAlias = "dist.ProcessGroup | None"
 RowCounts: TypeAlias = Sequence[int] | None
 
 
-class Batch(NamedTuple):
+class JoinedBatch(NamedTuple):
     """The rows of every rank in `group`, of which this rank supplied those in `own`."""
 
     z1: Tensor
@@ -51,9 +51,9 @@ class Batch(NamedTuple):
 
 def join(
     z1: Tensor, z2: Tensor | None, group: Group, with_gradient: bool, counts: RowCounts = None
-) -> Batch:
+) -> JoinedBatch:
     if group is None:
-        return Batch(z1, z2, slice(0, z1.shape[0]), None)
+        return JoinedBatch(z1, z2, slice(0, z1.shape[0]), None)
     views = [z1] if z2 is None else [z1, z2]
     counts = counts or _row_counts(views, group, with_gradient)
     check_enough_rows(sum(counts), "z1, joined over the group,")
@@ -65,7 +65,7 @@ def join(
     joined = torch.cat([share[:, :n] for share, n in zip(shares, counts, strict=True)], dim=1)
     start = sum(counts[: group.rank()])
     own = slice(start, start + len(z1))
-    return Batch(joined[0], None if z2 is None else joined[1], own, group)
+    return JoinedBatch(joined[0], None if z2 is None else joined[1], own, group)
 
 
 def join_for_autograd(

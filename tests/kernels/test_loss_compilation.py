@@ -14,9 +14,7 @@ from loss_cases import CROSS
 from triton.runtime.jit import KernelInterface
 
 from dcfast_kernels import triton_steps
-from dcfast_kernels.algorithms.coloring import coloring
-from dcfast_kernels.algorithms.vicreg import vicreg
-from dcfast_kernels.algorithms.whitening import whitening
+from dcfast_kernels.algorithms import coloring, vicreg, whitening
 from dcfast_kernels.ranks import join
 from dcfast_kernels.triton_steps import launching
 from support.triton_compile import TARGETS, compile_launches, recorded_launches

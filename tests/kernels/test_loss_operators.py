@@ -28,7 +28,7 @@ from dcfast_kernels import (
     vicreg_loss,
     whitening_loss,
 )
-from dcfast_kernels.algorithms.sides import batch_side_is_cheaper
+from dcfast_kernels.algorithms import batch_side_is_cheaper
 from dcfast_kernels.backends import steps_for, uses_triton
 from dcfast_kernels.ranks import join
 from support.triton_compile import recorded_launches

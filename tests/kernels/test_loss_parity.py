@@ -22,19 +22,19 @@ from loss_cases import (
 
 from dcfast_kernels import (
     ColoringTarget,
+    algorithms,
     coloring_loss,
     compat,
     reference,
     vicreg_loss,
     whitening_loss,
 )
-from dcfast_kernels.algorithms import sides
 
 
 @pytest.fixture
 def force_side(monkeypatch):
     def force(side):
-        monkeypatch.setattr(sides, "batch_side_is_cheaper", lambda *_: side == "batch-side")
+        monkeypatch.setattr(algorithms, "batch_side_is_cheaper", lambda *_: side == "batch-side")
 
     return force
 

@@ -1,0 +1,205 @@
+"""Each loss with its hand-derived gradient, written once for both back ends.
+
+X and Y are the standardised views over √M, so the correlation is R = XᵀY. The feature side builds
+R. The batch side never does: it uses ‖R‖² = ⟨XXᵀ, YYᵀ⟩, from two M×M Gram matrices.
+
+Every function returns the loss of the joined batch and, if asked, its (views, rows, width) gradient
+in this rank's rows.
+"""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from dcfast_kernels.precision import squares_by_row, sum_dtype
+from dcfast_kernels.ranks import JoinedBatch
+from dcfast_kernels.steps import Projection, Steps, VicregWeights
+
+Result = tuple[Tensor, Tensor | None]
+
+
+def batch_side_is_cheaper(batch: JoinedBatch, target: Sequence[Tensor] = ()) -> bool:
+    """Compare one rank's FLOPs, over 2·m·d, from sizes that all ranks agree on."""
+    rows, width = batch.z1.shape
+    target_cost = 2 * sum(part.shape[1] for part in target)
+    return 4 * rows + target_cost < (batch.ranks + 2) * width
+
+
+def add_squared_norm(
+    steps: Steps, values: Tensor, own: Tensor, weight: float, gradient: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """This rank's share of ‖R‖², and the column dots of `gradient` once weight · ∇‖R‖² is added.
+
+    That gradient is 2(YYᵀ)X in X and 2(XXᵀ)Y in Y.
+    """
+    views, _, width = values.shape
+    # A Gram matrix's entries reach d, which can be past the range of fp16.
+    shrink = 1 / math.sqrt(width)
+    grams, term = steps.grams(own, values, True, shrink)
+    if gradient is None:
+        return term, None
+    weight *= 4 / views / shrink
+    return term, steps.add_product_with_dots(gradient, grams, values, weight, False, own)
+
+
+def feature_side(
+    steps: Steps,
+    batch: JoinedBatch,
+    eps: float,
+    target: Sequence[Tensor],
+    weights: tuple[float, float],
+    with_gradient: bool,
+) -> Result:
+    """Σ w · (R − T)², whose gradient is 2YDᵀ in X and 2XD in Y for D = w · (R − T).
+
+    Every rank builds all of R: on a GPU that costs less than sending it would.
+    """
+    values, scale = steps.standardize(batch.z1, batch.z2, eps)
+    views = values.unbind()
+    miss, term, dots = steps.residual(views[0], views[-1], target, weights)
+    if not with_gradient:
+        return steps.finish([(1.0, term)]), None
+
+    mixers: tuple[Tensor, ...] = (miss.T, miss)
+    if batch.z2 is None:
+        # One view plays both parts, so its two gradients add up.
+        mixers = (miss + miss.T if target else miss.mul_(2),)
+        dots = dots.view(1, -1, dots.shape[2])
+    if batch.group is not None:
+        # The gradient may take these rows' place, and must not keep the other ranks' alive.
+        values = batch.own_rows(values).clone()
+    return steps.finish_with_products(term, mixers, Projection(values, scale, dots))
+
+
+def whitening(
+    steps: Steps, batch: JoinedBatch, with_gradient: bool, alpha: float, eps: float
+) -> Result:
+    """Whitening: α‖R‖² + Σ (1 − c)² − αc², where c is the diagonal of R."""
+    if not batch_side_is_cheaper(batch):
+        return feature_side(steps, batch, eps, (), (1.0, alpha), with_gradient)
+
+    values, scale, diagonal_term, diagonal_gradient = steps.standardize_with_diagonal(
+        batch.z1, batch.z2, eps, alpha, batch.own
+    )
+    own = batch.own_rows(values)
+    gradient = diagonal_gradient if with_gradient else None
+    norm, dots = add_squared_norm(steps, values, own, alpha, gradient)
+    (norm,), dots = batch.add_up([norm], dots)
+    projection = None if dots is None else Projection(own, scale, dots)
+    return steps.finish([(1.0, diagonal_term), (alpha, norm)], gradient, projection), gradient
+
+
+def coloring(
+    steps: Steps,
+    batch: JoinedBatch,
+    with_gradient: bool,
+    u: Tensor,
+    v: Tensor | None,
+    target_norm: Tensor | None,
+    eps: float,
+) -> Result:
+    """Coloring: ‖R − E‖² = ‖R‖² − 2⟨XE, Y⟩ + ‖E‖², with E dense or as factors UVᵀ."""
+    """E is u @ v.T, or `u` itself without `v`. `target_norm` is ‖E‖², which factors must bring."""
+    target = (u,) if v is None else (u, v)
+    if not batch_side_is_cheaper(batch, target):
+        return feature_side(steps, batch, eps, target, (1.0, 1.0), with_gradient)
+
+    values, scale = steps.standardize(batch.z1, batch.z2, eps)
+    own = batch.own_rows(values)
+    x, y = own[0], own[-1]
+    pull = own.new_empty(own.shape, dtype=sum_dtype(own))
+    operands = (x, u) if v is None else (steps.matmul(x, u), v.T)
+    overlap = steps.add_product_with_dots(pull[-1], *operands, -2.0, True, y)
+    if with_gradient:
+        operands = (y, u.T) if v is None else (steps.matmul(y, v), u.T)
+        steps.add_product(pull[0], *operands, -2.0, overwrite=batch.z2 is not None)
+
+    gradient = pull if with_gradient else None
+    norm, dots = add_squared_norm(steps, values, own, 1.0, gradient)
+    (norm, overlap), dots = batch.add_up([norm, overlap], dots)
+    if target_norm is None:
+        target_norm = squares_by_row(u)
+    projection = None if dots is None else Projection(own, scale, dots)
+    terms = [(1.0, norm), (1.0, overlap), (1.0, target_norm)]
+    return steps.finish(terms, gradient, projection), gradient
+
+
+# The batch side takes the squared diagonal off ‖SSᵀ‖². VICReg's columns are not standardised, so
+# one of 1000 times the others' spread would leave only rounding error. With this many of the
+# largest columns set aside and done directly, what is taken off is at most about M / 32 times
+# what remains.
+HEAVY_COLUMNS = 16
+
+Terms = list[tuple[float, Tensor]]
+
+
+def vicreg(
+    steps: Steps,
+    batch: JoinedBatch,
+    with_gradient: bool,
+    invariance_weight: float,
+    variance_weight: float,
+    covariance_weight: float,
+    eps: float,
+) -> Result:
+    """VICReg. For a centred view S, its covariance term is the off-diagonal part of ‖SᵀS‖²."""
+    assert batch.z2 is not None
+    rows, width = batch.z1.shape
+    weights = VicregWeights(invariance_weight, variance_weight, covariance_weight)
+    values, squares, column_term, column_gradient = steps.center_with_hinge(
+        batch.z1, batch.z2, eps, weights, batch.own
+    )
+    gradient = column_gradient if with_gradient else None
+    weight = covariance_weight / (width * math.pow(rows - 1, 2))
+    if width > HEAVY_COLUMNS and batch_side_is_cheaper(batch):
+        terms = _vicreg_batch_side(steps, batch, values, squares, weight, gradient)
+    else:
+        terms = _vicreg_feature_side(steps, batch, values, weight, gradient)
+    return steps.finish([*terms, (1.0, column_term)]), gradient
+
+
+def _vicreg_feature_side(
+    steps: Steps, batch: JoinedBatch, values: Tensor, weight: float, gradient: Tensor | None
+) -> Terms:
+    terms = []
+    for index, view in enumerate(values.unbind()):
+        off_diagonal, term, _ = steps.residual(view, view, (), (0.0, 1.0))
+        terms.append((weight, term))
+        if gradient is not None:
+            steps.add_product(gradient[index], view[batch.own], off_diagonal, 4 * weight)
+    return terms
+
+
+def _vicreg_batch_side(
+    steps: Steps,
+    batch: JoinedBatch,
+    values: Tensor,
+    squares: Tensor,
+    weight: float,
+    gradient: Tensor | None,
+) -> Terms:
+    own = batch.own_rows(values)
+    heavy = squares.topk(HEAVY_COLUMNS).indices
+
+    def heavy_in(views: Tensor) -> Tensor:
+        return heavy.expand(-1, views.shape[1], -1)
+
+    heavy_values = values.gather(2, heavy_in(values))
+    heavy_rows = steps.matmul(heavy_values.mT, values).scatter_(2, heavy.mT, 0)
+    direct = squares_by_row(heavy_rows).sum()
+    if gradient is not None:
+        pull = steps.matmul(own, heavy_rows.mT).to(gradient.dtype)
+        gradient.scatter_add_(2, heavy_in(own), pull.mul_(4 * weight))
+
+    # From here on, only the light columns are left.
+    for views in (values, heavy_rows, squares):
+        views.scatter_(2, heavy_in(views), 0)
+    direct += squares_by_row(heavy_rows).sum() - squares.square().sum()
+    grams, norm = steps.grams(own, values, False, 1.0)
+    if gradient is not None:
+        gradient.addcmul_(own, squares, value=-4 * weight)
+        steps.add_product(gradient, grams, values, 4 * weight)
+        steps.add_product(gradient, batch.own_rows(heavy_values), heavy_rows, 4 * weight)
+    (norm,), _ = batch.add_up([norm], None)
+    return [(weight, norm), (weight, direct)]
