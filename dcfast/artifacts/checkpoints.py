@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dcfast.artifacts.stamp import DamagedFile
-from dcfast.artifacts.tensor_file import load_tensors, save_tensors
-from dcfast.errors import UserError
+from dcfast.artifacts.files import load_tensors, save_tensors
+from dcfast.errors import DamagedFile, UserError
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dcfast.artifacts.atomic import write_bytes
-from dcfast.artifacts.stamp import DamagedFile
+from dcfast.artifacts.files import write_bytes
+from dcfast.errors import DamagedFile
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:

@@ -1,17 +1,17 @@
 """The layout of a run folder, and its record of what the run was made from."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from dcfast.artifacts.atomic import write_json
 from dcfast.artifacts.checkpoints import Checkpoint, Checkpoints
-from dcfast.artifacts.digest import digest
-from dcfast.artifacts.stamp import check_stamp
+from dcfast.artifacts.files import check_stamp, digest, write_json
 from dcfast.config import Config, build_config
 from dcfast.config.keys import FIELDS
 from dcfast.config.loading import read_json, read_recipe
@@ -19,6 +19,13 @@ from dcfast.errors import DamagedFile, UserError
 
 # The entries of `run.json` that say what a run is. Each is there from format 2 on.
 BINDING = ("settings", "data_fingerprint", "scoring_fingerprint", "weights_digest")
+# What dcfast keeps in a run folder. `*` also matches across folders.
+RUN_FILES = (
+    *("run.json", "config.toml", "summary.json", "trace.json", ".lock"),
+    *("encoder.safetensors", "initial_encoder.safetensors", "target.safetensors"),
+    *("metrics.jsonl", "target_metrics.jsonl", "checkpoints", "checkpoints/*"),
+    *("tensorboard", "tensorboard/*", "eval", "eval/*.json", "eval/*.safetensors", "eval/*/*"),
+)
 
 
 class RunFolder:
@@ -121,6 +128,28 @@ class RunCheckpoints(Checkpoints):
 
     def _record(self) -> dict[str, Any]:
         return self.run.read_record() if self.run.record.exists() else {}
+
+
+def prepare_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
+    """Find out before the work, and not after it, whether its result can go to `path`.
+
+    Not even `force` replaces a run's file, or one of the `inputs` that the result is made from.
+    """
+    # A link in a run folder is that run's file, and so is one that a link leads to.
+    for real in (path.parent.resolve() / path.name, path.resolve()):
+        for folder in real.parents:
+            name = real.relative_to(folder).as_posix()
+            if any(fnmatch(name, own) for own in RUN_FILES) and (folder / "run.json").is_file():
+                raise UserError(f"{path} is a part of the run {folder}. Name another file.")
+    if any(path.resolve() == source.resolve() for source in inputs):
+        raise UserError(f"{path} is what this command reads. Name another file to write.")
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file to write.")
+    if path.exists() and not force:
+        raise UserError(f"{path} exists. Name another file, or replace it with --force.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise UserError(f"{path} cannot be written, because its folder is read-only.")
 
 
 @contextmanager

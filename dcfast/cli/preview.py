@@ -25,7 +25,8 @@ def preview(
     if out.suffix.lower() != ".png":
         raise UserError(f"The sheet is a PNG file, so {out} should end in .png.")
 
-    from dcfast.artifacts.atomic import prepare_output, write_bytes
+    from dcfast.artifacts.files import write_bytes
+    from dcfast.artifacts.run_folder import prepare_output
     from dcfast.data import list_data, view_specs
     from dcfast_loaders import draw_sheet
 

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from dcfast.artifacts.atomic import write_bytes
+from dcfast.artifacts.files import write_bytes
 from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import build_config, read_toml
 from dcfast.config.recipes import bundled_recipes

@@ -9,7 +9,8 @@ from zipfile import ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
-from dcfast.artifacts.atomic import partial_path, prepare_output
+from dcfast.artifacts.files import partial_path
+from dcfast.artifacts.run_folder import prepare_output
 from dcfast.errors import UserError
 from dcfast.evaluation.encoders import open_eval_encoder
 from dcfast.evaluation.features import Features, extract_features

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from dcfast.artifacts.digest import digest
 from dcfast.artifacts.encoder_file import open_encoder
+from dcfast.artifacts.files import digest
 from dcfast.artifacts.run_folder import RunFolder
 from dcfast.errors import UserError
 from dcfast.export.onnx_file import load_onnx

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from dcfast.artifacts.digest import digest
+from dcfast.artifacts.files import digest
 from dcfast.artifacts.run_folder import lock_folder
 from dcfast.config import Config
 from dcfast.config.loading import changed

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from dcfast.artifacts.tensor_file import load_tensors, save_tensors
+from dcfast.artifacts.files import load_tensors, save_tensors
 from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.context import Evaluation
 from dcfast.models.collapse import collapse_signs, collapse_warning

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast.artifacts.digest import digest
+from dcfast.artifacts.files import digest
 from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
 from dcfast.config.loading import changed

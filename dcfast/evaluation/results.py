@@ -8,9 +8,7 @@ from typing import Any
 
 import filelock
 
-from dcfast.artifacts.atomic import write_bytes, write_json
-from dcfast.artifacts.digest import digest
-from dcfast.artifacts.stamp import check_stamp, stamp
+from dcfast.artifacts.files import check_stamp, digest, stamp, write_bytes, write_json
 from dcfast.config.loading import read_json
 from dcfast.errors import DamagedFile
 from dcfast.evaluation.accuracy import interval

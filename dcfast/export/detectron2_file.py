@@ -9,9 +9,8 @@ from typing import Any
 
 import yaml
 
-from dcfast.artifacts.atomic import write_bytes
 from dcfast.artifacts.encoder_file import StoredEncoder
-from dcfast.artifacts.stamp import stamp
+from dcfast.artifacts.files import stamp, write_bytes
 from dcfast.models.spec import EncoderSpec
 
 log = logging.getLogger(__name__)

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dcfast.artifacts.atomic import write_bytes
 from dcfast.artifacts.encoder_file import StoredEncoder
-from dcfast.artifacts.stamp import DamagedFile, check_stamp, stamp
-from dcfast.errors import UserError
+from dcfast.artifacts.files import check_stamp, stamp, write_bytes
+from dcfast.errors import DamagedFile, UserError
 from dcfast.models.spec import EncoderSpec
 
 log = logging.getLogger(__name__)

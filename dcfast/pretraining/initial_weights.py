@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dcfast.artifacts.digest import digest
 from dcfast.artifacts.encoder_file import StoredEncoder, open_encoder, save_encoder
+from dcfast.artifacts.files import digest
 from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
 from dcfast.config.keys import SET_BY_WEIGHTS, flatten

@@ -8,10 +8,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dcfast.artifacts.atomic import write_bytes, write_json
-from dcfast.artifacts.digest import digest
+from dcfast.artifacts.files import digest, stamp, write_bytes, write_json
 from dcfast.artifacts.run_folder import RunFolder
-from dcfast.artifacts.stamp import stamp
 from dcfast.config import Config, build_config, to_toml
 from dcfast.config.format_1 import IMPLIED_SETTINGS
 from dcfast.config.keys import bound_settings, flatten, holds_paths, shapes_target

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from dcfast.artifacts.atomic import write_json
 from dcfast.artifacts.encoder_file import save_encoder
+from dcfast.artifacts.files import write_json
 from dcfast.artifacts.metrics import seconds_spent
 from dcfast.artifacts.run_folder import RunFolder, lock_folder
 from dcfast.config import Config

@@ -11,7 +11,8 @@ from typing import Any
 import jinja2
 import torch
 
-from dcfast.artifacts.atomic import prepare_output, write_bytes
+from dcfast.artifacts.files import write_bytes
+from dcfast.artifacts.run_folder import prepare_output
 from dcfast.config.keys import FIELDS, flatten
 from dcfast.reports.plots import COLOURS, draw_curves
 from dcfast.reports.run_report import RunReport, add_pictures, read_run

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
-from dcfast.artifacts.atomic import write_bytes
-from dcfast.artifacts.digest import digest
+from dcfast.artifacts.files import digest, write_bytes
 from dcfast.artifacts.run_folder import RunFolder, lock_folder
 from dcfast.config import Config, to_toml
 from dcfast.config.keys import flatten, shapes_target

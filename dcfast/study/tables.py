@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dcfast.artifacts.atomic import write_bytes
+from dcfast.artifacts.files import write_bytes
 from dcfast.evaluation.results import pretraining_note
 from dcfast.study.design import Cell, Study
 from dcfast.study.outcomes import Estimate, Outcome, estimate, paired_gaps, values_of

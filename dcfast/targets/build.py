@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dcfast.artifacts.files import stamp
 from dcfast.artifacts.metrics import add_seconds
 from dcfast.artifacts.run_folder import RunFolder
-from dcfast.artifacts.stamp import stamp
 from dcfast.config import Config
 from dcfast.config.keys import flatten, shapes_target
 from dcfast.config.schema import OptimizerSettings

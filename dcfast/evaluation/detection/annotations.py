@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast.artifacts.digest import digest
+from dcfast.artifacts.files import digest
 from dcfast.errors import UserError
 from dcfast_loaders import Split
 from dcfast_loaders.errors import BadImageError

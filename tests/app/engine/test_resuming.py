@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from dcfast.artifacts.atomic import partial_path
+from dcfast.artifacts.files import partial_path
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.artifacts.run_folder import RunFolder
 from support.jobs import logged_steps, start, wait_for
@@ -91,7 +91,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(images, stopped, uninterrupt
         return partial
 
     with monkeypatch.context() as patch:
-        patch.setattr("dcfast.artifacts.atomic.partial_path", on_a_full_disk)
+        patch.setattr("dcfast.artifacts.files.partial_path", on_a_full_disk)
         outcome = train_tiny(images, stopped.path, TWENTY_STEPS | {"checkpoint.every_steps": 3})
     assert outcome.code == 1
     assert "The disk is full" in outcome.err

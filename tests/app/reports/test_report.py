@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 
 from dcfast.artifacts.encoder_file import open_encoder
-from dcfast.artifacts.run_folder import RunFolder, read_json
+from dcfast.artifacts.run_folder import RunFolder
+from dcfast.config.loading import read_json
 from dcfast.evaluation.accuracy import Predictions, classification_scores
 from dcfast.reports.correlations import run_correlations
 from dcfast.reports.samples import nearest_neighbours

@@ -9,9 +9,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from dcfast.artifacts.atomic import prepare_output
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.artifacts.run_folder import RunFolder
+from dcfast.artifacts.run_folder import RunFolder, prepare_output
 from dcfast.errors import UserError
 from dcfast_kernels import ColoringTarget
 from support.runs import (
