@@ -25,6 +25,7 @@ from dcfast.evaluation.linear import evaluate_linear
 from dcfast.evaluation.results import save_result, scores_in_words
 from dcfast.evaluation.settings import check_flags, deciding_settings, evaluation_config
 from dcfast.export.onnx_file import OnnxEncoder
+from dcfast.runtime.kernels import require_kernels
 from dcfast.runtime.world import World
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,8 @@ def evaluate(
     if task != "knn":
         config = _fit_batch(config, len(data.train), world)
         check_speed(config.train, config.engine, world)
+    if task == "finetune" and config.engine.kernels == "triton":
+        require_kernels("triton", world.device)
     if isinstance(data, Benchmark):
         check_detector_memory(task, encoder, data, config, world)
 

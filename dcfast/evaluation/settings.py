@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _ANY = ("data.root", "data.workers", "data.image_size", "run.seed", "engine.rendezvous")
 _LABELS = ("data.classes", "data.hold_out", "data.eval_crop", "eval.label_fraction")
 _STEPS = ("eval.steps", "train.batch_size", "run.log_every", "run.stop_after_steps", "checkpoint.")
-_SPEED = ("engine.compile", "engine.cuda_graph")
+_SPEED = ("engine.compile", "engine.cuda_graph", "engine.kernels")
 _UNFROZEN = (
     *("optimizer.", "engine.zero_stage", "train.precision"),
     *("train.micro_batch_size", "train.activation_checkpointing"),
@@ -32,7 +32,6 @@ KEYS = {
         "train.epochs",
         "views.",
         "data.loader",
-        "engine.kernels",
     ),
     "detect": (*_ANY, *_STEPS, *_UNFROZEN),
     "segment": (*_ANY, *_STEPS, *_UNFROZEN),

@@ -40,7 +40,7 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Found:
+class Detections:
     """What a detector saw in one picture."""
 
     boxes: NDArray[np.floating]
@@ -49,7 +49,7 @@ class Found:
     masks: list[Any] | None = None
 
 
-Scorer = Callable[[Sequence[Picture], Sequence[Found]], dict[str, float]]
+Scorer = Callable[[Sequence[Picture], Sequence[Detections]], dict[str, float]]
 
 
 class Pictures:

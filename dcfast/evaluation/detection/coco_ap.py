@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcfast.errors import UserError
-from dcfast.evaluation.detection.annotations import Found, Picture
+from dcfast.evaluation.detection.annotations import Detections, Picture
 
 
 def require_pycocotools() -> None:
@@ -44,7 +44,7 @@ def encode_masks(bitmaps: NDArray[Any]) -> list[Any]:
     return [masks.encode(np.asfortranarray(bitmap, np.uint8)) for bitmap in bitmaps]
 
 
-def coco_scores(pictures: Sequence[Picture], found: Sequence[Found]) -> dict[str, float]:
+def coco_scores(pictures: Sequence[Picture], found: Sequence[Detections]) -> dict[str, float]:
     """Box and mask AP, in percent."""
     from pycocotools.cocoeval import COCOeval
 
@@ -64,7 +64,9 @@ def coco_scores(pictures: Sequence[Picture], found: Sequence[Found]) -> dict[str
     return scores
 
 
-def _rows(image: int, objects: Picture | Found, key: str, values: NDArray) -> list[dict[str, Any]]:
+def _rows(
+    image: int, objects: Picture | Detections, key: str, values: NDArray
+) -> list[dict[str, Any]]:
     columns = objects.boxes.tolist(), objects.labels.tolist(), objects.masks or (), values.tolist()
     return [
         {

@@ -39,14 +39,14 @@ TRIAL_SIDE = 128
 PEAK_TO_KEPT = 1.5
 
 
-class Level(NamedTuple):
+class PyramidLevel(NamedTuple):
     module: str
     stride: int
     channels: int
 
 
 class Pyramid(nn.Module):
-    def __init__(self, encoder: nn.Module, levels: list[Level]) -> None:
+    def __init__(self, encoder: nn.Module, levels: list[PyramidLevel]) -> None:
         super().__init__()
         self.encoder, self._modules_read = encoder, [level.module for level in levels]
         self.out_channels = min(WIDEST_PYRAMID, levels[-1].channels // 2)
@@ -155,7 +155,7 @@ def training_bytes_per_image(
 
 
 @torch.no_grad()
-def find_levels(encoder: EvalEncoder) -> list[Level]:
+def find_levels(encoder: EvalEncoder) -> list[PyramidLevel]:
     """The encoder's last feature map at each stride, up to four of them."""
     network = encoder.network.eval()
     names = []
@@ -168,7 +168,7 @@ def find_levels(encoder: EvalEncoder) -> list[Level]:
     for name, output in (_outputs_of(network, names, blank) if names else {}).items():
         if output.ndim == 4 and output.shape[2] == output.shape[3]:
             stride = round(TRIAL_SIDE / output.shape[2])
-            levels[stride] = Level(name, stride, output.shape[1])
+            levels[stride] = PyramidLevel(name, stride, output.shape[1])
     found = [level for stride, level in sorted(levels.items()) if stride >= FINEST_STRIDE][-4:]
     if not found:
         raise UserError(

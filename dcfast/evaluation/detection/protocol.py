@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from dcfast.engine.task import Task, Tensors
 from dcfast.errors import UserError
 from dcfast.evaluation.context import Evaluation
-from dcfast.evaluation.detection.annotations import Benchmark, Found, Pictures
+from dcfast.evaluation.detection.annotations import Benchmark, Detections, Pictures
 from dcfast.evaluation.detection.batches import Sample, TrainingBatches, readable_images
 from dcfast.evaluation.detection.coco import open_coco
 from dcfast.evaluation.detection.coco_ap import encode_masks, require_pycocotools
@@ -91,7 +91,7 @@ def evaluate_detector(evaluation: Evaluation, data: Benchmark) -> dict[str, Any]
 @torch.no_grad()
 def _detect(
     detector: nn.Module, test: Pictures, evaluation: Evaluation
-) -> Iterator[tuple[int, Found]]:
+) -> Iterator[tuple[int, Detections]]:
     """One image at a time: padding to its neighbours' size would change what is found in it."""
     world = evaluation.world
     detector.to(world.device).eval()
@@ -102,10 +102,12 @@ def _detect(
         (seen,) = detector([_as_input(image, world.device)])
         masks = encode_masks((seen["masks"][:, 0] > 0.5).cpu().numpy()) if "masks" in seen else None
         boxes, labels, scores = (seen[name].cpu().numpy() for name in ("boxes", "labels", "scores"))
-        yield index, Found(boxes, labels - 1, scores, masks)
+        yield index, Detections(boxes, labels - 1, scores, masks)
 
 
-def _from_all_ranks(found: list[tuple[int, Found]], world: World) -> list[tuple[int, Found]]:
+def _from_all_ranks(
+    found: list[tuple[int, Detections]], world: World
+) -> list[tuple[int, Detections]]:
     shares: list[Any] = [found] * world.size
     if world.size > 1:
         dist.all_gather_object(shares, found)

@@ -7,16 +7,16 @@ import torch
 from numpy.typing import NDArray
 from torchvision.ops import box_iou
 
-from dcfast.evaluation.detection.annotations import Found, Picture
+from dcfast.evaluation.detection.annotations import Detections, Picture
 
-THRESHOLDS = np.arange(50, 100, 5) / 100
+IOU_THRESHOLDS = np.arange(50, 100, 5) / 100
 HIT, MISS, IGNORED = 1, 0, -1
 
 
 def voc_scores(
-    pictures: Sequence[Picture], found: Sequence[Found], *, eleven_points: bool
+    pictures: Sequence[Picture], found: Sequence[Detections], *, eleven_points: bool
 ) -> dict[str, float]:
-    """In percent. AP is the mean over overlaps of 0.5 to 0.95, as detectron2 reports it."""
+    """In percent. AP is the mean over IoU thresholds of 0.5 to 0.95, as detectron2 reports it."""
     verdicts = np.concatenate([_judge(*pair) for pair in zip(pictures, found, strict=True)])
     order = np.argsort(-np.concatenate([each.scores for each in found]), kind="stable")
     verdicts, labels = verdicts[order], np.concatenate([each.labels for each in found])[order]
@@ -26,7 +26,7 @@ def voc_scores(
         [_average_precision(column, count, eleven_points) for column in verdicts[labels == label].T]
         for label, count in zip(*np.unique(wanted, return_counts=True), strict=True)
     ]
-    by_threshold = dict(zip(THRESHOLDS, 100 * np.mean(by_class, 0), strict=True))
+    by_threshold = dict(zip(IOU_THRESHOLDS, 100 * np.mean(by_class, 0), strict=True))
     return {
         "ap": float(np.mean(list(by_threshold.values()))),
         "ap50": float(by_threshold[0.5]),
@@ -34,18 +34,18 @@ def voc_scores(
     }
 
 
-def _judge(picture: Picture, found: Found) -> NDArray[np.int64]:
+def _judge(picture: Picture, found: Detections) -> NDArray[np.int64]:
     """A verdict on each detection at each threshold."""
-    verdicts = np.full((len(found.boxes), len(THRESHOLDS)), MISS)
+    verdicts = np.full((len(found.boxes), len(IOU_THRESHOLDS)), MISS)
     if not len(picture.boxes):
         return verdicts
-    overlaps = box_iou(torch.tensor(found.boxes).double(), torch.tensor(picture.boxes)).numpy()
-    overlaps = np.where(found.labels[:, None] == picture.labels, overlaps, 0)
-    taken = np.zeros((len(picture.boxes), len(THRESHOLDS)), bool)
+    ious = box_iou(torch.tensor(found.boxes).double(), torch.tensor(picture.boxes)).numpy()
+    ious = np.where(found.labels[:, None] == picture.labels, ious, 0)
+    taken = np.zeros((len(picture.boxes), len(IOU_THRESHOLDS)), bool)
     for row in np.argsort(-found.scores, kind="stable"):
         # Only the nearest object counts, even where it is taken and another is near enough.
-        nearest = overlaps[row].argmax()
-        near = overlaps[row, nearest] >= THRESHOLDS
+        nearest = ious[row].argmax()
+        near = ious[row, nearest] >= IOU_THRESHOLDS
         if picture.ignored[nearest]:
             verdicts[row, near] = IGNORED
         else:

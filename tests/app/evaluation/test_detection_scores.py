@@ -7,14 +7,14 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from dcfast.evaluation.detection.annotations import Found, Picture
+from dcfast.evaluation.detection.annotations import Detections, Picture
 from dcfast.evaluation.detection.coco import open_coco
 from dcfast.evaluation.detection.coco_ap import decode_masks, encode_masks
 from dcfast.evaluation.detection.voc import open_voc
 from dcfast.evaluation.detection.voc_ap import voc_scores
 from support.objects import write_coco
 
-NOTHING = Found(np.zeros((0, 4)), np.zeros(0, np.int64), np.zeros(0), [])
+NOTHING = Detections(np.zeros((0, 4)), np.zeros(0, np.int64), np.zeros(0), [])
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def truth(picture, shift=0.0):
     wanted = picture.only(~picture.ignored)
     boxes = wanted.boxes + shift * np.outer(wanted.boxes[:, 2] - wanted.boxes[:, 0], [1, 0, 1, 0])
     masks = encode_masks(decode_masks(wanted)) if wanted.masks else []
-    return Found(boxes, wanted.labels, np.linspace(1, 0.5, len(boxes)), masks)
+    return Detections(boxes, wanted.labels, np.linspace(1, 0.5, len(boxes)), masks)
 
 
 def test_ground_truth_scores_100_on_voc(voc):
@@ -91,8 +91,8 @@ def test_vocs_rules_on_a_case_worked_by_hand():
     pictures = [picture_of([0, 20, 40, 60], [False, False, True, False]), picture_of([], [])]
     # By score: a hit, the difficult object, a repeat, a box in the empty image, and a hit.
     found = [
-        Found(squares(20, 0, 40, 0), np.zeros(4, int), np.array([0.5, 0.9, 0.8, 0.7])),
-        Found(squares(0), np.zeros(1, int), np.array([0.6])),
+        Detections(squares(20, 0, 40, 0), np.zeros(4, int), np.array([0.5, 0.9, 0.8, 0.7])),
+        Detections(squares(0), np.zeros(1, int), np.array([0.6])),
     ]
     # Precision is 1 up to a recall of 1/3, 2/4 up to 2/3, and 0 beyond.
     assert voc_scores(pictures, found, eleven_points=False)["ap50"] == pytest.approx(100 * 1.5 / 3)
@@ -124,7 +124,7 @@ def test_coco_scores_equal_pycocotools_on_the_original_file(coco, real_data):
             continue
         boxes = picture.boxes + random.uniform(0, 3, picture.boxes.shape) * [-1, -1, 1, 1]
         masks = encode_masks(np.roll(decode_masks(picture), 2, axis=2))
-        found.append(Found(boxes, picture.labels, random.rand(len(boxes)), masks))
+        found.append(Detections(boxes, picture.labels, random.rand(len(boxes)), masks))
         for box, label, score, mask in zip(
             boxes, picture.labels, found[-1].scores, masks, strict=True
         ):
