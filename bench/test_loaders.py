@@ -1,9 +1,11 @@
-"""JPEGs on disk to two 224×224 views on the device, on every core; and listing a large folder."""
+"""JPEGs on disk to two 224×224 views on the device, on every core; and opening a large set."""
 
 import ctypes
 import os
+import shutil
 import threading
 import time
+import tracemalloc
 from contextlib import closing, suppress
 from functools import partial
 from itertools import count
@@ -134,24 +136,68 @@ def test_loader(measure_once_warm, device, photos, batch_size, tmp_path, name):
         )
 
 
+@pytest.fixture(scope="module", params=[130_000, 1_300_000])
+def large_set(request, tmp_path_factory):
+    """Empty files in ImageNet's layout, a list of them, and their number."""
+    root, rows = tmp_path_factory.mktemp("large"), ["path,label\n"]
+    for number in range(request.param // 1300):
+        (root / (folder := f"data/train/n{number:08}")).mkdir(parents=True)
+        names = [f"{folder}/n{number:08}_{image}.JPEG" for image in range(1300)]
+        (first := root / names[0]).touch()
+        for name in names[1:]:
+            os.link(first, f"{root}/{name}")
+        rows += [f"{name},n{number:08}\n" for name in names]
+    (root / "list.csv").write_text("".join(rows))
+    time.sleep(2)  # What has only just changed is not cached.
+    yield root, request.param
+    shutil.rmtree(root)
+
+
+def peak_python_bytes(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("files", [130_000, 1_300_000])
-def test_listing(measure_once_warm, tmp_path, monkeypatch, files):
-    monkeypatch.setenv("DCFAST_CACHE", str(tmp_path / "cache"))
-    for number in range(files // 1300):
-        (folder := tmp_path / f"data/train/n{number:08}").mkdir(parents=True)
-        (first := folder / "first.JPEG").touch()
-        for image in range(1299):
-            os.link(first, f"{folder}/n{number:08}_{image}.JPEG")
-    time.sleep(2)  # A folder that has only just changed is not cached.
-    open_dataset(tmp_path / "data")
-    ctypes.CDLL(None).malloc_trim(0)
-    before = tree_bytes()
+@pytest.mark.parametrize("source", ["folder", "cached folder", "file list"])
+def test_listing(measure_once_warm, large_set, tmp_path, monkeypatch, source):
+    root, files = large_set
+    monkeypatch.setenv("DCFAST_CACHE", str(tmp_path))
+
+    def run():
+        if source == "folder":
+            shutil.rmtree(tmp_path / "listings", ignore_errors=True)
+        open_dataset(root / ("list.csv" if source == "file list" else "data"))
+
+    run()
     measure_once_warm(
-        lambda: open_dataset(tmp_path / "data"),
+        run,
         subject=f"list {files:,} files",
+        implementation=source,
+        items=files,
+        unit="files",
+        peak=peak_python_bytes(run),
+    )
+
+
+@pytest.mark.full
+def test_fingerprint(measure_once_warm, large_set, tmp_path, monkeypatch):
+    root, files = large_set
+    monkeypatch.setenv("DCFAST_CACHE", str(tmp_path))
+
+    def run():
+        return open_dataset(root / "data").train.fingerprint
+
+    run()
+    measure_once_warm(
+        run,
+        subject=f"list and fingerprint {files:,} files",
         implementation="cached",
         items=files,
         unit="files",
-        peak=peak_tree_bytes(lambda: open_dataset(tmp_path / "data")) - before,
+        peak=peak_python_bytes(run),
     )

@@ -110,6 +110,7 @@ def imagenet(tmp_path_factory):
         b'\xef\xbb\xbfwnid;count\n"hot dog";1\nn01000003;1\n;\n',
         b"n01000003 tench, Tinca tinca\nhot dog\nhot dog\n",
         b"n01000003, hot dog",
+        b"My classes\n\nnumber,class\n0,n01000003\n1,hot dog\n",
     ],
 )
 def test_a_class_list_narrows_both_splits(imagenet, listed, content):
@@ -121,11 +122,24 @@ def test_a_class_list_narrows_both_splits(imagenet, listed, content):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("dog\nbig dog", "lack: 'big dog'"), ("\n", "lists no classes")]
+    ("content", "message"),
+    [
+        ("dog\nbig dog", "lack: 'big dog'"),
+        ("dog, hot dgo", "lack: 'hot dgo'"),
+        ("dog,hot dog\nn01000001,n0", "lack: 'n0'"),
+        ("\n", "lists no classes"),
+    ],
 )
 def test_a_class_list_that_does_not_fit_is_an_error(imagenet, listed, content, message):
     with pytest.raises(DataError, match=message):
         open_dataset(imagenet, classes=listed(content))
+
+
+def test_a_count_is_not_taken_for_a_class_that_is_a_number(tmp_path, listed):
+    root = write_pictures(tmp_path / "digits", [f"{c}/{n}.png" for c in range(4) for n in (0, 1)])
+    assert open_dataset(root, classes=listed("class,count\n0,2\n1,3\n")).classes == ("0", "1")
+    with pytest.raises(DataError, match="several columns"):
+        open_dataset(root, classes=listed("0,2\n1,3\n"))
 
 
 def test_the_bundled_list_picks_imagenet_100(tmp_path):

@@ -250,7 +250,9 @@ def test_an_ambiguous_list_is_refused(listed, text, message):
         open_dataset(listed(text))
 
 
-@pytest.mark.parametrize("mark", ["", "-1", "-1.0", "NaN", "None", "N/A", "?", "unlabeled"])
+@pytest.mark.parametrize(
+    "mark", ["", "-1", "-1.0", "−1", "-1E+00", "(1)", "NaN", "None", "N/A", "?", "unlabeled"]
+)
 def test_a_mark_for_no_label_is_no_class(listed, mark):
     text = "path,label,split\n" + rows("{n}.png,{pet},{side}", [0, 1, 2, 3, 6])
     text += f"4.png,{mark},train\n5.png,{mark},\n7.png,{mark},test\n"

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -78,12 +79,13 @@ def keep_classes(dataset: Dataset, path: Path) -> Dataset:
 def _listed_classes(path: Path, index: ClassIndex) -> list[str]:
     """A list is nothing but classes, or a table with one column of them."""
     rows = [row for line in read_lines(path) if (row := _cells(line, index))]
-    titles = rows[0] if rows and any(TITLE.fullmatch(c) and c not in index for c in rows[0]) else []
-    rows = [row for row in rows if row != titles]
+    top = list(takewhile(lambda row: not any(cell in index for cell in row), rows))
+    titles = next((row for row in reversed(top) if any(map(TITLE.fullmatch, row))), [])
+    rows = rows[rows.index(titles) + 1 :] if titles else rows
     cells = [cell for row in rows for cell in row]
     # Beside classes that are numbers, a count or a position would pass for one more.
-    plain = all(cell in index for cell in cells) and not any(map(str.isdigit, cells))
-    if len(cells) == len(rows) or (not titles and (plain or len(rows) == 1)):
+    several = any(len({c for c in row if c in index and not c.isdigit()}) > 1 for row in rows)
+    if len(cells) == len(rows) or (not titles and (several or len(rows) == 1)):
         return cells
     columns = [[row[min(c, len(row) - 1)] for row in rows] for c in range(max(map(len, rows)))]
     columns = [c for c, t in zip(columns, titles, strict=False) if TITLE.fullmatch(t)] or columns
@@ -96,7 +98,7 @@ def _cells(line: str, index: ClassIndex) -> list[str]:
     line = line.strip().strip(",;").strip()
     if line and line.strip('"') in index:
         return [line.strip('"')]
-    if line.startswith(("#", "sep=")):
+    if line.startswith(("#", "sep=", "```")):
         return []
     if all(word in index for word in line.split()):
         return line.split()

@@ -148,10 +148,11 @@ class _ListingFinder:
 
 def _one_row_a_file(path: Path, table: Table) -> Table:
     keys: Sequence[str] = table.names
-    prefix = _common_folder(table.names)
-    text = "\n/".join(["", *table.names]).replace(f"\n/{prefix}", "\n/")
+    below = table.names
+    if below[0].startswith((".", "/")):
+        below = list(map(str.removeprefix, below, repeat(_common_folder(below))))
     # Only paths such as ./a.jpg, a/../b.jpg and /data/a.jpg can be another's second spelling.
-    if "//" in text or "./" in text:
+    if re.search(r"/(?<=[/.]/)", "/" + "/".join(below)):
         folder = path.parent.resolve()
         keys = [os.path.normpath(n if n[0] == "/" else f"{folder}/{n}") for n in table.names]
     if len(set(keys)) == len(keys):

@@ -302,15 +302,22 @@ def _is_split(title: str, cells: Iterable[str]) -> bool:
 
 
 def _class_names(path: Path, cells: Iterable[str]) -> dict[str, str]:
-    names = {cell: " ".join(unicodedata.normalize("NFKC", cell).split()) for cell in cells}
-    # A column of whole numbers often comes back from a spreadsheet or pandas as 3.0.
-    names = {cell: re.sub(r"^(-?\d+)[.,]0+$", r"\1", name) for cell, name in names.items()}
+    names = {cell: _class_name(cell) for cell in cells}
     marks = set(filter(NO_LABEL.fullmatch, names.values()))
     if set(names.values()) - (marks - {"-1"}) - {""} in ({"-1", "1"}, {"-1", "+1"}):
         marks.remove("-1")  # Two classes, in the usual way of writing them.
     if marks:
         logger.info("In %s, %s means no label.", path, " or ".join(map(repr, sorted(marks))))
     return {cell: "" if name in marks else name for cell, name in names.items()}
+
+
+def _class_name(cell: str) -> str:
+    """A whole number comes back from a spreadsheet as 3.0 or 3E+00, and -1 as (1) or 1-."""
+    name = " ".join(unicodedata.normalize("NFKC", cell).replace("−", "-").split())
+    if re.fullmatch(r"-?\d\.?\d*[eE]\+\d\d", name):
+        name = str(float(name))
+    name = re.sub(r"^\(1([.,]0+)?\)$|^1([.,]0+)?-$", "-1", name)
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", name)
 
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
