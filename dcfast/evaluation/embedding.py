@@ -19,6 +19,9 @@ from dcfast_loaders import Split, open_images
 
 log = logging.getLogger(__name__)
 
+# At 1,024, what malloc kept of the gathered blocks came to a quarter of a gigabyte on two ranks.
+GATHERED_ROWS = 128
+
 
 def embed_images(run: Path, images: Path, out: Path, world: World, *, force: bool) -> None:
     encoder, split = open_eval_encoder(str(run)), open_images(images)
@@ -27,7 +30,7 @@ def embed_images(run: Path, images: Path, out: Path, world: World, *, force: boo
     shape = share.total(world), share.values.shape[1]
     if not shape[0]:
         raise UserError(f"None of the images in {images} can be read.")
-    blocks = share.gathered_blocks(world)
+    blocks = share.gathered_blocks(world, GATHERED_ROWS)
     if world.is_main:
         partial = partial_path(out)
         try:

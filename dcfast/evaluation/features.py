@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 # 64 images of 224×224, which any card that can train has room for.
 PIXELS_PER_BATCH = 64 * 224 * 224
 MAX_BATCH = 256
-# Whatever copies features copies this many rows at a time: 8 MB for a ResNet-50.
-BLOCK_ROWS = 1024
+# Whatever copies features copies this many rows at a time: 4 MB for a ResNet-50.
+BLOCK_ROWS = 512
 PROGRESS_LINES = 20
 
 Positions = NDArray[np.int64]
@@ -54,7 +54,7 @@ class Features:
     def blocks(self) -> Iterator["Features"]:
         return (self[start : start + BLOCK_ROWS] for start in range(0, len(self), BLOCK_ROWS))
 
-    def gathered_blocks(self, world: World, rows: int = BLOCK_ROWS) -> Iterator["Features"]:
+    def gathered_blocks(self, world: World, rows: int) -> Iterator["Features"]:
         """Every rank's rows on the device, in the split's order. Every rank must read them all."""
         (end,) = world.largest(int(self.indices[-1]) + 1 if len(self) else 0)
         for start in range(0, end, rows):

@@ -17,7 +17,7 @@ NEIGHBOURS = 20
 TEMPERATURE = 0.07
 PROTOCOL = f"kNN on frozen features: cosine, k = {NEIGHBOURS}, temperature {TEMPERATURE}"
 # The bank crosses to a GPU once for each block of queries, so those are larger there.
-GPU_QUERY_ROWS = 8 * BLOCK_ROWS
+GPU_QUERY_ROWS = 8192
 
 
 def knn_votes(

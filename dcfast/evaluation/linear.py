@@ -54,7 +54,7 @@ class Standardise(nn.Module):
         super().__init__()
         # In float64, the sum of squares keeps the variance however large the mean is.
         sums = torch.zeros(3, rows.shape[1], dtype=torch.float64, device=world.device)
-        for block in rows.split(BLOCK_ROWS // 4):
+        for block in rows.split(BLOCK_ROWS // 2):
             block = block.to(world.device, torch.float64)
             sums[0] += len(block)
             sums[1] += block.sum(0)
