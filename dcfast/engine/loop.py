@@ -4,7 +4,7 @@ import errno
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from dcfast.engine.task import Batches, Task
 from dcfast.errors import UserError
 from dcfast.runtime.signals import Interrupted, StopRequest
 from dcfast.runtime.world import World
+from dcfast_loaders.workers import StuckWorkerError
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +62,18 @@ def _run(
     reporter = Reporter(plan, world, learner.step, batches.steps_per_epoch)
     profiler = Profiler(plan.trace if world.is_main else None, plan.last_step - learner.step)
     with StopRequest() as stop, reporter, profiler:
-        for batch in _remaining(batches, learner.step, plan.last_step):
+        upcoming = _remaining(batches, learner.step, plan.last_step)
+        batch = next(upcoming, None)
+        while batch is not None:
             result = learner.train_step(batch)
             step = result.step
             unread.append(result)
-            measures = [watch(learner, result) for watch in watchers]
+            measures = _watch(watchers, learner, result, world)
             reporter.advance(step)
+            # Before the ranks confer, so that none is in the next step if a worker here is stuck.
+            # That error comes only after a stop signal, which ends the loop below.
+            with suppress(StuckWorkerError):
+                batch = next(upcoming, None)
 
             # Clocks and signals differ between ranks, which must all act on the same step.
             overdue = time.monotonic() - saved_at >= plan.saving.every_minutes * 60
@@ -95,6 +102,17 @@ def _run(
     # A signal during the last save came too late for the loop, but must not be swallowed.
     if signal_number := world.largest(stop.signal_number)[0]:
         raise Interrupted(signal_number)
+
+
+def _watch(
+    watchers: Sequence[Watcher], learner: Learner, result: StepResult, world: World
+) -> list[Measures]:
+    try:
+        return [watch(learner, result) for watch in watchers]
+    except StuckWorkerError:
+        if world.size > 1:  # The others wait in the watcher's collectives, and cannot save.
+            raise
+        return []
 
 
 def _starting_point(plan: Plan, world: World) -> Checkpoint | None:

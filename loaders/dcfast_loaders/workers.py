@@ -1,9 +1,12 @@
 """Forked worker processes that never outlive the trainer and never die before it."""
 
+import ctypes
 import gc
+import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -15,13 +18,48 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
 from dcfast_loaders.errors import DataError
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 PARENT_POLL_SECONDS = 0.1
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# How long a trainer that must stop waits for a worker. Launchers allow it 30 s in all.
+PATIENCE_SECONDS = 5.0
+PR_SET_PDEATHSIG = 1
+
+# By process id: every live worker, with the time since which it has been waited for, if it is.
+_awaited_since: dict[int, float | None] = {}
+_given_up: set[int] = set()
+
+
+class StuckWorkerError(DataError):
+    """`release_stuck_workers` ended the worker that was being waited for."""
+
+
+def release_stuck_workers() -> None:
+    """Keep workers from holding up a trainer that has been told to stop. Call it from a thread.
+
+    A suspended worker is woken, so that its step can end on every rank. One that hangs is killed.
+    """
+    for pid, since in _awaited_since.copy().items():
+        with suppress(psutil.NoSuchProcess):
+            worker = psutil.Process(pid)
+            if worker.status() == psutil.STATUS_STOPPED:
+                logger.warning("Loader worker %d is stuck: it was suspended. Waking it.", pid)
+                if since is not None and _awaited_since.get(pid) == since:
+                    _awaited_since[pid] = time.monotonic()
+                worker.resume()
+            elif since and time.monotonic() - since > PATIENCE_SECONDS and pid not in _given_up:
+                seconds = time.monotonic() - since
+                logger.warning("Loader worker %d is stuck: no answer in %.0f s.", pid, seconds)
+                _given_up.add(pid)
+                worker.kill()
 
 
 def default_workers() -> int:
@@ -47,16 +85,20 @@ class Workers:
         # This runs on collection too, and at exit before multiprocessing waits for its children.
         self.close = Finalize(self, _kill, (self._processes, self._pipes), exitpriority=10)
         context = multiprocessing.get_context("fork")
+        from_main = threading.current_thread() is threading.main_thread()
         # The children inherit this mask and keep it, so these signals never reach them.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             for _ in range(count):
                 ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(work, theirs, os.getpid()))
+                process = context.Process(
+                    target=_serve, args=(work, theirs, os.getpid(), from_main)
+                )
                 process.start()
                 theirs.close()
                 self._pipes.append(ours)
                 self._processes.append(process)
+                _awaited_since[_pid(process)] = None
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -83,14 +125,20 @@ class Workers:
         return results
 
     def _receive(self, worker: int) -> Any:
+        pid = _pid(self._processes[worker])
+        _awaited_since[pid] = time.monotonic()
         try:
             return self._pipes[worker].recv()
-        except (EOFError, ConnectionError):
+        except (EOFError, OSError):  # A plain OSError is an end in the middle of a result.
+            if pid in _given_up:
+                raise StuckWorkerError(f"Loader worker {pid} was stuck, and was ended.") from None
             self._processes[worker].join()
             raise DataError(
                 f"A loader's worker ended with status {self._processes[worker].exitcode}. "
                 "If memory ran out (status -9), use fewer workers or a smaller batch."
             ) from None
+        finally:
+            _awaited_since[pid] = None
 
 
 def parallel_map(
@@ -110,15 +158,25 @@ def parallel_map(
         pool.close()
 
 
+def _pid(process: BaseProcess) -> int:
+    assert process.pid is not None
+    return process.pid
+
+
 def _kill(processes: list[BaseProcess], pipes: list[Connection]) -> None:
     for process in processes:
+        _awaited_since.pop(_pid(process), None)
+        _given_up.discard(_pid(process))
         process.kill()
     for process, pipe in zip(processes, pipes, strict=True):
         process.join()
         pipe.close()
 
 
-def _serve(work: Callable[..., Any], pipe: Connection, parent: int) -> None:
+def _serve(work: Callable[..., Any], pipe: Connection, parent: int, from_main: bool) -> None:
+    # A suspended worker cannot watch its parent. Linux can, but it watches the forking thread.
+    if from_main and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     gc.freeze()  # The parent's garbage may hold GPU memory, which a child must not free.
     torch.set_num_threads(1)
     _drop_inherited_files()
