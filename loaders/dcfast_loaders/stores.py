@@ -197,7 +197,7 @@ class JoinedStore(Store):
         return hashes
 
     def _find(self, row: int) -> tuple[Store, int]:
-        owner = self.starts.searchsorted(row, "right") - 1
+        owner = int(self.starts.searchsorted(row, "right")) - 1
         return self._stores[owner], int(row - self.starts[owner])
 
 

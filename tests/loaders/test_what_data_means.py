@@ -198,6 +198,15 @@ def test_a_table_that_only_repeats_some_class_folders_changes_nothing(tmp_path):
     assert understood(open_dataset(tmp_path)) == SPLIT
 
 
+def test_caffes_lists_beside_class_folders_keep_the_folders_names(tmp_path):
+    write_pictures(tmp_path, laid_out("train/*", "val"))
+    (tmp_path / "train.txt").write_text(
+        "".join(f"{PETS[n]}/{n}.png {1 - n % 2}\n" for n in range(6))
+    )
+    (tmp_path / "val.txt").write_text("6.png 1\n7.png 0\n")
+    assert understood(open_dataset(tmp_path)) == SPLIT
+
+
 @pytest.fixture(scope="module")
 def listed(tmp_path_factory):
     names = [f"{n}{ending}.png" for n in NUMBERS for ending in ("", "_mask")]

@@ -17,7 +17,7 @@ from dcfast_loaders.sources.splits import (
     HELD_OUT,
     TRAIN,
     UNLABELLED,
-    Part,
+    SourceSplit,
     build_dataset,
     join_unlabelled,
 )
@@ -61,7 +61,7 @@ def open_images(path: Path) -> Split:
         return Split(path, FileStore(Names(list_images(path), f"{path}/")))
 
 
-def _read(root: Path, *, labels: bool) -> Dataset | dict[str, Part]:
+def _read(root: Path, *, labels: bool) -> Dataset | dict[str, SourceSplit]:
     if _is_list(root):
         return read_list(root, labels=labels)
     root = _unwrap(root)
@@ -81,7 +81,7 @@ def _open_unlabelled(root: Path) -> list[Split]:
     return used
 
 
-def _splits(parts: dict[str, Part], sides: Sequence[str]) -> list[Split]:
+def _splits(parts: dict[str, SourceSplit], sides: Sequence[str]) -> list[Split]:
     return [Split(parts[side].path, parts[side].store) for side in sides if side in parts]
 
 

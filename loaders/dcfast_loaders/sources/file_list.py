@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import repeat
 from operator import itemgetter
 from pathlib import Path
@@ -15,7 +16,7 @@ from dcfast_loaders.sources.splits import (
     HELD_OUT,
     TRAIN,
     UNLABELLED,
-    Part,
+    SourceSplit,
     into_parts,
     qualifiers,
     side_of,
@@ -27,7 +28,7 @@ from dcfast_loaders.stores import FileStore, Names
 logger = logging.getLogger(__name__)
 
 
-def read_list(path: Path, *, labels: bool) -> dict[str, Part]:
+def read_list(path: Path, *, labels: bool) -> dict[str, SourceSplit]:
     table = _one_row_a_file(path, read_table(path, ImageFinder(path.parent), labels=labels))
     sides = [side or TRAIN for side in table.sides] if "" in table.sides else table.sides
     if TRAIN not in sides:
@@ -79,8 +80,9 @@ def apply_tables(root: Path, tables: Iterable[str], found: Table, *, labels: boo
         if side in HELD_OUT and side_of_name.get(name) == TRAIN:
             raise DataError(f"{source} puts {name} on both sides of the split. Choose one.")
         sides.append(side_of_name.get(name) or side)
-    if not label_of or _repeats_the_folders(label_of, found):
+    if not label_of:
         return Table(found.names, found.labels, sides)
+    label_of = _in_the_folders_words(label_of, found)
     # An image with a label is no longer one of those that only pre-train.
     sides = [
         TRAIN if s == UNLABELLED and n in label_of else s
@@ -103,12 +105,15 @@ def _named_side(stem: str) -> str:
     return side_of(stem) or "" if len(sides) == 1 and "trainval" not in words(stem) else ""
 
 
-def _repeats_the_folders(label_of: dict[str, str], found: Table) -> bool:
-    """Whether the tables cover only some images, and put those in their folders' classes."""
+def _in_the_folders_words(label_of: dict[str, str], found: Table) -> dict[str, str]:
+    """Keep the class folders where the tables only number them, or repeat a part of them."""
     folders = {name: label for name, label in zip(found.names, found.labels, strict=True) if label}
-    pairs = {(label, folders.get(name)) for name, label in label_of.items()}
-    one_to_one = all(len(set(names) - {None}) == len(pairs) for names in zip(*pairs, strict=True))
-    return one_to_one and len(label_of) < len(folders)
+    pairs = {(label, folders[name]) for name, label in label_of.items() if name in folders}
+    folder_of = dict(pairs)
+    agree = 0 < len(pairs) == len(folder_of) == len(set(folder_of.values()))
+    if agree and (all(map(str.isdigit, folder_of)) or not folders.keys() <= label_of.keys()):
+        return {name: folder_of.get(label, label) for name, label in label_of.items()} | folders
+    return label_of
 
 
 class _ListingFinder:
@@ -118,16 +123,22 @@ class _ListingFinder:
         self.side = _named_side(Path(table).stem)
         self._table, self._folder = root / table, table[: table.rfind("/") + 1]
         self._on_disk, self._names = ImageFinder(self._table.parent), set(found.names)
-        self._by_stem: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        for name, side in zip(found.names, found.sides, strict=True):
+        self._found = found
+        self._starts = (self._folder, "", f"{self._folder}{self._table.stem}/")
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[tuple[str, str]]]:
+        by_stem = defaultdict(list)
+        for name, side in zip(self._found.names, self._found.sides, strict=True):
             if name.startswith(self._folder):
-                self._by_stem[name.rpartition("/")[2].partition(".")[0]].append((name, side))
+                by_stem[name.rpartition("/")[2].partition(".")[0]].append((name, side))
+        return by_stem
 
     def __call__(self, written: str) -> str | None:
         written = written.replace("\\", "/")
-        for name in (self._folder + written, written):
-            if name in self._names:
-                return name
+        for start in self._starts:
+            if start + written in self._names:
+                return start + written
         on_disk = self._on_disk(written)
         if on_disk and (name := os.path.normpath(self._folder + on_disk)) in self._names:
             return name

@@ -18,7 +18,7 @@ from dcfast_loaders.sources.splits import (
     MASK_WORDS,
     TRAIN,
     UNLABELLED,
-    Part,
+    SourceSplit,
     into_parts,
     qualifiers,
     side_of,
@@ -48,13 +48,13 @@ NEVER_CLASSES = {*IMAGE_WORDS, "jpegimages", "fold", "split"}
 MASK_FILE = re.compile(r"(.+)[ _.-](mask|seg|segmentation|gt|label)([_-]?\d+)?\.\w+", re.I)
 
 
-def read_folder(root: Path, *, labels: bool) -> dict[str, Part]:
+def read_folder(root: Path, *, labels: bool) -> dict[str, SourceSplit]:
     base = root / KAGGLE_IMAGENET if (root / KAGGLE_IMAGENET).is_dir() else root
     listing = list_folder(base)
     images = {tuple(prefix.split("/")[:-1]): names for prefix, names in listing.images.items()}
-    for folder in subfolders(base):
-        if side_of(folder.name):
-            folder.stat()  # A split may be a link to a disk that is not mounted.
+    for link in subfolders(base):
+        if side_of(link.name):
+            link.stat()  # A split may be a link to a disk that is not mounted.
     images = _without_masks(base, images)
     splits = _split_folders(base, images)
     sides = _sides(base, images, splits)
@@ -181,8 +181,10 @@ def _sides(
         )
     depth = len(next(iter(splits)))
     sides = {f: splits.get(f[:depth]) or (UNLABELLED if _is_unlabelled(f) else "") for f in images}
-    for split in (split for split in splits if splits[split] == TRAIN):
-        within = [folder[depth:] for folder in images if folder[:depth] == split]
+    training = defaultdict(list)
+    for folder in (folder for folder in images if sides[folder] == TRAIN):
+        training[folder[:depth]].append(folder[depth:])
+    for split, within in training.items():
         for inner, side in _split_folders(root.joinpath(*split), within).items():
             if side != TRAIN:
                 raise DataError(
@@ -256,7 +258,7 @@ def _check_class_names(root: Path, names: Collection[str]) -> None:
             )
 
 
-def _with_imagenet_labels(val: Part, root: Path) -> Part:
+def _with_imagenet_labels(val: SourceSplit, root: Path) -> SourceSplit:
     """Tiny ImageNet and Kaggle's ImageNet start each line of a table with a name and its class."""
     tables = [val.path / "val_annotations.txt", root / "LOC_val_solution.csv"]
     if not (table := next(filter(Path.is_file, tables), None)):
@@ -266,7 +268,7 @@ def _with_imagenet_labels(val: Part, root: Path) -> Part:
     names = val.store.names.relative()
     if missing := next((name for name in names if _stem(name) not in classes), None):
         raise DataError(f"{table} gives no class for {missing}.")
-    return Part(val.path, val.store, [classes[_stem(name)] for name in names])
+    return SourceSplit(val.path, val.store, [classes[_stem(name)] for name in names])
 
 
 def _children(folders: Iterable[Folder]) -> dict[Folder, dict[str, None]]:

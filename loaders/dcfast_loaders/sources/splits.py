@@ -64,7 +64,7 @@ def qualifiers(name: str) -> frozenset[str]:
 
 
 @dataclass(frozen=True)
-class Part:
+class SourceSplit:
     """One split as a source found it."""
 
     path: Path
@@ -78,17 +78,17 @@ def into_parts(
     classes: list[str],
     sides: list[str],
     place: Callable[[str, list[str]], tuple[Path, Store]],
-) -> dict[str, Part]:
+) -> dict[str, SourceSplit]:
     """Sort images by their sides. `place` makes a side's names into a store."""
     parts = {}
     for side in dict.fromkeys(sides):
         chosen = list(map(side.__eq__, sides))
         path, store = place(side, list(compress(names, chosen)))
-        parts[side] = Part(path, store, list(compress(classes, chosen)))
+        parts[side] = SourceSplit(path, store, list(compress(classes, chosen)))
     return parts
 
 
-def build_dataset(parts: Mapping[str, Part]) -> Dataset:
+def build_dataset(parts: Mapping[str, SourceSplit]) -> Dataset:
     """Number the classes, and validate on the first held-out split that has labels."""
     train, names = parts[TRAIN], set(parts[TRAIN].classes) - {""}
     held_out = [parts[side] for side in HELD_OUT if side in parts]
@@ -104,7 +104,8 @@ def build_dataset(parts: Mapping[str, Part]) -> Dataset:
         train = replace(train, classes=[])
         names = set(val.classes if val else ()) - {""}
         if len(names) < 2:
-            return Dataset(Split(train.path, train.store), val and Split(val.path, val.store), ())
+            bare = Split(val.path, val.store) if val else None
+            return Dataset(Split(train.path, train.store), bare, ())
         logger.warning(
             "The validation images have labels, but %s has no two classes to learn them from, "
             "so nothing can be scored.",
@@ -112,11 +113,11 @@ def build_dataset(parts: Mapping[str, Part]) -> Dataset:
         )
     index = ClassIndex(class_order(names, train.path))
 
-    def numbered(part: Part) -> Split:
+    def numbered(part: SourceSplit) -> Split:
         labels = index.numbers(part.classes, part.path) if part.classes else None
         return Split(part.path, part.store, labels)
 
-    return Dataset(numbered(train), val and _with_labels(numbered(val)), index.classes)
+    return Dataset(numbered(train), _with_labels(numbered(val)) if val else None, index.classes)
 
 
 def join_unlabelled(data: Dataset, others: Sequence[Split]) -> Dataset:

@@ -194,9 +194,9 @@ def _read_columns(path: Path, lines: list[str], layout: Layout, paths: int) -> l
         columns += [[""] * count for _ in range(len(columns), max(map(len, chunk)))]
         count += len(chunk)
         cells = zip_longest(*chunk, fillvalue="")
-        for number, (column, new) in enumerate(zip_longest(columns, cells, fillvalue=None)):
-            new = new or [""] * len(chunk)
-            column += new if number == paths else map(sys.intern, new)
+        for number, column in enumerate(columns):
+            new = next(cells, ("",) * len(chunk))
+            column.extend(new if number == paths else map(sys.intern, new))
     if layout.start + count < len(lines):  # Some cell runs over several lines.
         for line, row in _numbered(lines, layout.separator):
             for cell in row:
@@ -216,7 +216,7 @@ def _image_names(
     text = "".join(names)
     if "\\" in text:
         names = [name.replace("\\", "/") for name in names]
-    usual = map(str.endswith, map(str.lower, names), repeat(SUFFIXES))
+    usual: Iterable[bool] = map(str.endswith, map(str.lower, names), repeat(SUFFIXES))
     if not text.isascii() or "# " in "".join(columns[0]):
         pairs = zip(usual, names, columns[0], strict=True)
         usual = (ok and name.isascii() and first[:2] != "# " for ok, name, first in pairs)

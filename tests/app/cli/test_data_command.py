@@ -9,7 +9,7 @@ from PIL import Image
 from dcfast.data import open_data
 from dcfast_loaders import open_dataset
 from support.pictures import write_picture, write_pictures
-from support.runs import dcfast, tiny_config
+from support.runs import dcfast, tiny_config, train_tiny
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +55,19 @@ def test_odd_names_work_and_print_as_text(tmp_path):
     assert "caf\\xe9\n" in outcome.out
     assert "2 classes: \\x1b[31mred, \\xe9pi" in outcome.out
     assert "caf\\xe9/\\x1b]0;x\\x07 does not exist" in dcfast("data", root / "\x1b]0;x\x07").err
+
+
+def test_a_run_on_a_root_that_is_not_utf_8_resumes_and_is_reported(images, tmp_path):
+    root = shutil.copytree(images, tmp_path / os.fsdecode(b"caf\xe9"))
+    for split in ("train", "val"):
+        folder = (root / split / "class0").rename(root / split / os.fsdecode(b"\xe9pi"))
+        (folder / "0.png").rename(folder / os.fsdecode(b"\xe9.png"))
+    for stop in (1, 2):
+        outcome = train_tiny(
+            root, tmp_path / "run", {"coloring.weight": 0, "run.stop_after_steps": stop}
+        )
+        assert f"after step {stop}" in outcome.out, outcome.err
+    assert dcfast("report", tmp_path / "run", "--out", tmp_path / "report.html").code == 0
 
 
 def test_only_labelled_images_are_held_out_and_none_of_them_pre_trains(images, heap, tmp_path):
