@@ -206,7 +206,8 @@ def evaluate_linear(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
     probes.load_state_dict(weights, assign=True)
     probes.to(world.device)
 
-    best, trials = 0, {}
+    best = 0
+    trials: dict[str, Any] = {}
     if len(learning_rates) > 1:
         best, trials = _choose(probes, train, data.train, held_out, world)
     scores = (

@@ -8,6 +8,7 @@ from sklearn.preprocessing import StandardScaler
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dcfast.artifacts.metrics import read_metrics
+from dcfast.config.loading import read_json
 from dcfast.models.collapse import collapse_signs, collapse_warning
 from dcfast.pretraining.online import RIDGE, fit_ridge
 from dcfast.pretraining.run import pretrain
@@ -139,6 +140,8 @@ def train_under_zero(images, folder):
 def test_probes_do_not_change_training_under_zero(probed, images, tmp_path):
     run_ranks(train_under_zero, 2, images, tmp_path)
     assert largest_gap(*(last_checkpoint(tmp_path / name) for name in ("probed", "plain"))) == 0
+    summaries = [read_json(run / "summary.json") for run in (tmp_path / "probed", probed)]
+    assert summaries[0]["knn_untrained"] == summaries[1]["knn_untrained"]
     together, alone = logged(tmp_path / "probed")[1], logged(probed)[1]
     for name in (*PROBES, "effective_rank", "dead_columns", "spread"):
         assert together[name] == pytest.approx(alone[name], rel=1e-3)
