@@ -45,9 +45,9 @@ def run_demo(data: Path | None, out: Path | None, steps: int, seed: int, world: 
     if not images.exists():
         write_pictures(pictures, images)
 
-    count = len(open_dataset(images).train)
-    batch_size = min(BATCH_SIZE, count)
-    epochs = max(1, round(steps / (count // batch_size)))
+    split = open_dataset(images).train
+    batch_size = min(BATCH_SIZE, len(split))
+    epochs = max(1, round(steps / (len(split) // batch_size)))
     overrides: dict[str, Any] = {
         "run.dir": str(folder.path),
         "run.seed": seed,
@@ -62,8 +62,8 @@ def run_demo(data: Path | None, out: Path | None, steps: int, seed: int, world: 
     recipe["target"]["epochs"] = max(1, round(TARGET_SHARE * epochs))
     summary = pretrain(build_config(recipe, overrides), world)
 
-    matrices = {"untrained C": run_correlations(folder, untrained=True)["C"]}
-    matrices |= run_correlations(folder)
+    matrices = {"untrained C": run_correlations(folder, split, untrained=True)["C"]}
+    matrices |= run_correlations(folder, split)
     drawing = folder.path / "matrices.png"
     write_bytes(drawing, draw_matrices(matrices))
     if summary["knn_top1"] is not None:
