@@ -38,6 +38,8 @@ def open_data(config: Config) -> Dataset:
 def list_data(config: Config) -> Dataset:
     """The run's images, for a command that looks at only a few of them."""
     settings = config.data
+    if settings.root is None:
+        raise UserError("data.root is not set. Give it in the recipe, or as --data.root FOLDER.")
     if not settings.root.exists():
         raise UserError(
             f"There are no images at {settings.root}. Set data.root to your own, "
@@ -88,7 +90,7 @@ def view_specs(config: Config, count: int, size: int | None = None) -> list[View
     shared = views.model_dump(exclude={"blur", "solarize", "crop_scale", "local_crop_scale"})
     specs = []
     for view in range(count):
-        local = view >= config.method.views
+        local = bool(config.method.small_views) and view >= config.method.full_views
         specs.append(
             ViewSpec(
                 size=config.local_size(size) if local else size,

@@ -26,8 +26,8 @@ def preview(
         raise UserError(f"The sheet is a PNG file, so {out} should end in .png.")
 
     from dcfast.artifacts.files import write_bytes
-    from dcfast.artifacts.run_folder import prepare_output
     from dcfast.data import list_data, view_specs
+    from dcfast.runs.folder import prepare_output
     from dcfast_loaders import draw_sheet
 
     split = list_data(config).train

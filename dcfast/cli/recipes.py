@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from dcfast.config import load_config, to_toml
+from dcfast.config.loading import load_config, to_recipe
 from dcfast.config.recipes import bundled_recipes, bundled_studies
 from dcfast.runtime.console import console
 
@@ -17,7 +17,7 @@ def recipes(
     if name and (study := bundled_studies().get(name.removesuffix(".toml"))):
         typer.echo(study.read_text(encoding="utf-8"), nl=False)
     elif name:
-        typer.echo(to_toml(load_config(name)), nl=False)
+        typer.echo(to_recipe(load_config(name)), nl=False)
     else:
         for kind, bundled in [("recipe", bundled_recipes()), ("study", bundled_studies())]:
             table = Table(kind, "what it is", box=None)

@@ -1,5 +1,6 @@
-"""Settings addressed by dotted key, such as `train.epochs`."""
+"""Settings addressed by dotted key, such as `train.epochs`, and what each one affects."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -8,26 +9,23 @@ from pydantic.fields import FieldInfo
 
 from dcfast.config.schema import Config
 from dcfast.errors import UserError, nearest
+from dcfast.methods import METHOD_SETTINGS
+from dcfast.settings import Effects
 
-SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Config.model_fields.items()}
+SECTIONS: dict[str, list[Any]] = {
+    name: list(METHOD_SETTINGS.values()) if name == "method" else [field.annotation]
+    for name, field in Config.model_fields.items()
+}
+"""The classes that each section can be."""
 FIELDS: dict[str, FieldInfo] = {
     f"{section}.{name}": field
-    for section, model in SECTIONS.items()
+    for section, models in SECTIONS.items()
+    for model in models
     for name, field in model.model_fields.items()
 }
 
 SET_BY_WEIGHTS = ("model.backbone", "model.stem", "data.mean", "data.std")
 """What `model.weights` implies."""
-
-_TARGET_SECTIONS = ("data.", "views.", "model.", "target.")
-_TARGET_KEYS = {
-    "run.seed",
-    "train.batch_size",
-    "train.micro_batch_size",
-    "coloring.tap",
-    "coloring.width",
-    "coloring.correlation",
-}
 
 
 def require_known(key: str) -> None:
@@ -39,9 +37,24 @@ def require_known(key: str) -> None:
         raise UserError(f"There is no setting '{key}'. Did you mean {guesses}?")
 
 
-def is_free(key: str) -> bool:
-    """Whether the setting may change when a run resumes."""
-    return FIELDS[key].json_schema_extra == {"free": True}
+@cache
+def effects(key: str) -> Effects:
+    section = key.partition(".")[0]
+    own = next((note for note in FIELDS[key].metadata if isinstance(note, Effects)), Effects())
+    # Each method has defaults of its own.
+    derived = own.derived or (section == "method" and key != "method.name")
+    return replace(own, read_by=own.read_by or SECTIONS[section][0].read_by, derived=derived)
+
+
+def decides(key: str, stage: str) -> bool:
+    """Whether a change to the setting changes what `stage` gives."""
+    return stage in effects(key).read_by and not effects(key).free
+
+
+def derived_settings(config: Config) -> dict[str, Any]:
+    """The values that were not given, and follow from other settings."""
+    given = flatten(config, only_given=True)
+    return {k: v for k, v in flatten(config).items() if effects(k).derived and k not in given}
 
 
 def holds_paths(key: str) -> bool:
@@ -58,21 +71,15 @@ def _json_schema(key: str) -> dict[str, Any]:
     return TypeAdapter(FIELDS[key].rebuild_annotation()).json_schema()
 
 
-def shapes_target(key: str) -> bool:
-    """Whether the setting has a part in the target that a run builds."""
-    read = key in _TARGET_KEYS or key.startswith(_TARGET_SECTIONS)
-    return read and not is_free(key) and key != "views.local_crop_scale"
-
-
 def bound_settings(config: Config) -> dict[str, Any]:
     """The settings that may not change when a run resumes."""
-    return {key: value for key, value in flatten(config).items() if not is_free(key)}
+    return {key: value for key, value in flatten(config).items() if not effects(key).free}
 
 
-def flatten(config: Config) -> dict[str, Any]:
+def flatten(config: Config, *, only_given: bool = False) -> dict[str, Any]:
     """Every setting by its dotted key, as JSON would hold it."""
     return {
-        f"{section}.{name}": value
-        for section, values in config.model_dump(mode="json").items()
-        for name, value in values.items()
+        f"{section}.{name}": values[name]
+        for section, values in config.model_dump(mode="json", exclude_unset=only_given).items()
+        for name in sorted(values, key=lambda name: name != "name")
     }

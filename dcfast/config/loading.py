@@ -12,16 +12,30 @@ import tomli_w
 from pydantic import TypeAdapter, ValidationError
 
 from dcfast.config.format_1 import IMPLIED_SETTINGS
-from dcfast.config.keys import FIELDS, SECTIONS, SET_BY_WEIGHTS, holds_paths, is_list, require_known
-from dcfast.config.methods import COLORING_WEIGHTS, METHOD_DEFAULTS
+from dcfast.config.keys import (
+    FIELDS,
+    SECTIONS,
+    SET_BY_WEIGHTS,
+    derived_settings,
+    flatten,
+    holds_paths,
+    is_list,
+    require_known,
+)
 from dcfast.config.recipes import find_class_list, find_recipe
 from dcfast.config.schema import Config
-from dcfast.config.section import path_as_text
 from dcfast.errors import DamagedFile, UserError, nearest
+from dcfast.methods import DEFAULT_METHOD, METHOD_SETTINGS
+from dcfast.settings import path_as_text
 
 MAX_RECIPE_BYTES = 1 << 20
 REPEATABLE_FLAGS = ("data.unlabelled", "unlabelled")
 SEVERAL_ROOTS = " To pre-train on more images as well, name them with --data.unlabelled."
+DERIVED_NOTE = "# These values above were not given. Unless edited, they follow the other settings."
+RECIPE_NOTE = (
+    "# A setting that is commented out follows from the others. Give it to fix its value.\n"
+)
+METHOD_NOTE = "# These apply only while method.name selects this method.\n"
 
 Tables = dict[str, dict[str, Any]]
 
@@ -72,18 +86,34 @@ def parse_toml(path: Path) -> dict[str, Any]:
 def read_toml(path: Path) -> Tables:
     """A recipe's tables, whose keys are all known."""
     tables = parse_toml(path)
-    for section, values in tables.items():
-        if section in SECTIONS and not isinstance(values, dict):
+    derived = tables.pop("derived", {})
+    for section, values in [*tables.items(), ("derived", derived)]:
+        if section in (*SECTIONS, "derived") and not isinstance(values, dict):
             raise UserError(f"{path}: '{section}' must be a [{section}] section, not a value.")
-        keys = [f"{section}.{name}" for name in values] if isinstance(values, dict) else [section]
-        for key in keys:
-            require_known(key)
+    for section, values in tables.items():
+        for key in dotted({section: values}):
+            require_known(_split_method_key(key)[1])
         if section not in SECTIONS:
             raise UserError(
                 f"{path}: there is no section '{section}'. "
                 f"Did you mean '{nearest(section, SECTIONS)}'?"
             )
+    for key, value in derived.items():  # Unless it was edited, it is worked out again.
+        section, _, name = key.partition(".")
+        if tables.get(section, {}).get(name) == value:
+            del tables[section][name]
     return tables
+
+
+def dotted(table: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML nests `a.b = 1`, and leaves `"a.b" = 1` as it is. Both mean the same here."""
+    settings: dict[str, Any] = {}
+    for name, value in table.items():
+        for inner, item in (dotted(value) if isinstance(value, dict) else {"": value}).items():
+            if (key := f"{name}.{inner}".rstrip(".")) in settings:
+                raise UserError(f"{key} is set twice in one table. Set it once.")
+            settings[key] = item
+    return settings
 
 
 def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
@@ -118,32 +148,57 @@ def refuse_repeated_flags(words: Sequence[str]) -> None:
 
 
 def build_config(tables: Tables, overrides: Mapping[str, Any]) -> Config:
-    merged = {section: dict(tables.get(section, {})) for section in SECTIONS}
-    _forget_what_is_switched(merged, overrides)
-    for key, value in overrides.items():
+    given = _for_chosen_method(dotted(tables), overrides)
+    if overrides.get("model.weights"):
+        given = {key: value for key, value in given.items() if key not in SET_BY_WEIGHTS}
+    if "target.epochs" in overrides:  # A length that is asked for is not then made longer.
+        given["target.min_steps"] = 0
+    optimizer = given.get("optimizer.name", FIELDS["optimizer.name"].default)
+    if overrides.get("optimizer.name", optimizer) != optimizer:
+        # One optimiser's learning rate would be a trap for another.
+        given = {key: value for key, value in given.items() if not key.startswith("optimizer.")}
+    given |= overrides
+    if isinstance(given.get("data.classes"), str):
+        given["data.classes"] = find_class_list(given["data.classes"])
+    merged: Tables = {section: {} for section in SECTIONS}
+    for key, value in given.items():
+        require_known(key)
         section, name = key.split(".")
         merged[section][name] = value
-    _bring_method_defaults(merged)
-    if isinstance(merged["data"].get("classes"), str):
-        merged["data"]["classes"] = find_class_list(merged["data"]["classes"])
     try:
         # Strict JSON takes a list for a pair and text for a path, but not "10" for a number.
-        config = Config.model_validate_json(json.dumps(_as_text(merged), default=str), strict=True)
+        return Config.model_validate_json(json.dumps(_as_text(merged), default=str), strict=True)
     except ValidationError as error:
         raise _explain(error) from None
-    if "loss_scale" in merged["optimizer"] or config.optimizer.name == "adamw":
-        return config
-    # Copied and not built again, so that each section still knows which keys were given.
-    optimizer = config.optimizer.model_copy(update={"loss_scale": config.method.loss_scale})
-    return config.model_copy(update={"optimizer": optimizer})
 
 
 def changed(config: Config, values: Mapping[str, Any]) -> Config:
-    return build_config(config.model_dump(mode="json"), values)
+    return build_config(config.model_dump(mode="json", exclude_unset=True), values)
 
 
 def to_toml(config: Config, *, exclude: Mapping[str, set[str]] | None = None) -> str:
-    return tomli_w.dumps(config.model_dump(mode="json", exclude_none=True, exclude=exclude))
+    """The record of a run: every setting, and which of them were derived."""
+    text = tomli_w.dumps(config.model_dump(mode="json", exclude_none=True, exclude=exclude))
+    derived = {key: value for key, value in derived_settings(config).items() if value is not None}
+    return f"{text}\n{DERIVED_NOTE}\n{tomli_w.dumps({'derived': derived})}"
+
+
+def to_recipe(config: Config) -> str:
+    """A recipe to edit. Derived values are comments, and the method's own have their own table."""
+    # The run folder follows from the name of the recipe's file.
+    derived, own = {*derived_settings(config), "run.dir"}, f"method.{config.method.name}"
+    lines: dict[str, list[str]] = {}
+    for key, value in flatten(config).items():
+        if value is None:
+            continue
+        table, name = key.split(".")
+        if _belongs_to_method(key, value):
+            table, name = own, key.removeprefix("method.")
+        # These values are written alike in JSON, which keeps a pair on one line.
+        line = f"{name} = {json.dumps(value, ensure_ascii=False)}\n"
+        lines.setdefault(table, []).append(f"# {line}" if key in derived else line)
+    lines[own].insert(0, METHOD_NOTE)
+    return RECIPE_NOTE + "".join(f"\n[{table}]\n{''.join(rows)}" for table, rows in lines.items())
 
 
 def _group_flags(words: Sequence[str]) -> list[tuple[str, list[str]]]:
@@ -185,42 +240,37 @@ def _as_text(value: Any) -> Any:
     return path_as_text(value) if isinstance(value, str | Path) else value
 
 
-def _forget_what_is_switched(merged: Tables, overrides: Mapping[str, Any]) -> None:
-    """One optimiser's rate, one method's head or one encoder's stem would be a trap for another."""
-
-    def is_switched(section: str) -> bool:
-        current = merged[section].get("name", FIELDS[f"{section}.name"].default)
-        return bool(overrides.get(f"{section}.name", current) != current)
-
-    if overrides.get("model.weights"):
-        for key in SET_BY_WEIGHTS:
-            section, name = key.split(".")
-            merged[section].pop(name, None)
-    if "target.epochs" in overrides:  # A length that is asked for is not then made longer.
-        merged["target"]["min_steps"] = 0
-    if is_switched("optimizer"):
-        merged["optimizer"] = {}
-    if is_switched("method"):
-        merged["method"] = {}
-        merged["optimizer"].pop("loss_scale", None)
-        if merged["coloring"].get("weight"):
-            del merged["coloring"]["weight"]
+def _for_chosen_method(given: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's settings, less those for other methods. One's head or λ is a trap for another."""
+    written = given.get("method.name", DEFAULT_METHOD.name)
+    chosen = overrides.get("method.name", written)
+    own, shared = {}, {}
+    for full_key, value in given.items():
+        method, key = _split_method_key(full_key)
+        if method == chosen:
+            own[key] = value
+        elif method is None and (chosen == written or not _belongs_to_method(key, value)):
+            shared[key] = value
+    return own | shared | {"method.name": chosen}
 
 
-def _bring_method_defaults(merged: Tables) -> None:
-    """Those that depend on two sections, which neither section can fill in by itself."""
-    name, batch = str(merged["method"].get("name")), merged["train"].get("batch_size")
-    if name in COLORING_WEIGHTS:
-        merged["coloring"].setdefault("weight", COLORING_WEIGHTS[name])
-    if name == "wmse" and isinstance(batch, int):
-        # A small batch cannot be whitened at the published width.
-        widest = METHOD_DEFAULTS[name]["width"]
-        merged["method"].setdefault("width", max(2, min(widest, batch // 2)))
+def _split_method_key(key: str) -> tuple[str | None, str]:
+    """The method whose `[method.NAME]` table holds `key`, if any, and the setting that it means."""
+    section, *rest = key.split(".")
+    if section != "method" or len(rest) < 2 or rest[0] not in METHOD_SETTINGS:
+        return None, key
+    return rest[0], ".".join(rest[1:] if len(rest) > 2 else [section, rest[1]])
+
+
+def _belongs_to_method(key: str, value: Any) -> bool:
+    if key == "coloring.weight":  # Coloring that is off stays off.
+        return bool(value)
+    return key == "optimizer.loss_scale" or (key.startswith("method.") and key != "method.name")
 
 
 def _typed(key: str, text: str) -> Any:
     # A path stays as it was typed, since a list of classes may be a bundled one.
-    if not text or holds_paths(key):
+    if not text or holds_paths(key) or key == "method.name":
         return text
     annotation: Any = FIELDS[key].annotation
     adapter = TypeAdapter(annotation)
@@ -233,9 +283,20 @@ def _typed(key: str, text: str) -> Any:
 
 def _explain(error: ValidationError) -> UserError:
     fault = error.errors()[0]
-    key = ".".join(str(part) for part in fault["loc"][:2])
+    place = [str(part) for part in fault["loc"]]
+    if fault["type"] == "union_tag_invalid":
+        name, choices = fault["input"]["name"], ", ".join(METHOD_SETTINGS)
+        return UserError(f"method.name cannot be {name!r}. Choose among {choices}.")
+    method = place.pop(1) if place[:1] == ["method"] else None
+    key = ".".join(place[:2])
+    if fault["type"] == "extra_forbidden":
+        readers = [name for name, own in METHOD_SETTINGS.items() if place[1] in own.model_fields]
+        return UserError(
+            f"In [method], {place[1]} is a setting of {' and '.join(readers)}, "
+            f"but the method is {method}."
+        )
     reason = fault["msg"].removeprefix("Value error, ")
-    if fault["type"] == "missing" and len(fault["loc"]) == 2:
+    if fault["type"] == "missing" and len(place) == 2:
         return UserError(f"{key} is not set. Give it in the recipe, or as --{key} VALUE.")
     if key not in FIELDS:
         return UserError(f"In [{key}], {reason}." if key else f"{reason}.")

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from dcfast.config.keys import SECTIONS, is_free
-from dcfast.config.methods import COLORING_WEIGHTS
-from dcfast.config.section import NamedSection
+from dcfast.config.keys import SECTIONS, effects
+from dcfast.methods import METHOD_SETTINGS
+from dcfast.settings import EVALUATIONS
 
 INTRODUCTION = """\
 # Settings
@@ -23,34 +23,56 @@ dcfast train --cfg r18_cifar10 --data.root cifar --train.epochs 200 --views.crop
 
 - Any key can be given as a flag, which wins over the recipe. An empty value takes back a path, as
   in `--data.classes ""`. A switch with no value, such as `--run.profile`, is turned on.
-- A method reads `width`, `hidden_width`, `layers` and the keys that its name brings. Another
-  method's key is an error.
 - An unknown key, a wrong type or a value out of range is an error. Paths are relative to the
   working folder.
 - A key marked *free* may change when a run resumes. A change to any other is refused by name.
+- The column "read by" names the evaluations that read a key as well.
+"""
+METHODS_INTRODUCTION = """\
+`name` selects one of the methods below, and is `barlow` unless you set it. Another method's key is
+an error. A recipe can give each method a table of its own, which applies only while that method is
+selected. Switching `name` in the file is then the same as passing `--method.name`.
+
+```toml
+[method]
+name = "barlow"
+
+[method.barlow]
+width = 4096
+optimizer.loss_scale = 0.012
+```
+
+Keys written straight under `[method]` belong to the method that the file names, and so do a
+`coloring.weight` above 0 and `optimizer.loss_scale`. Passing another `--method.name` drops them.
 """
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 
 def settings_page() -> str:
     lines = [INTRODUCTION]
-    for section, model in SECTIONS.items():
-        schema = model.model_json_schema()["properties"]
-        lines += [f"## [{section}]\n", "| key | default | values | | meaning |", "|---" * 5 + "|"]
-        for name, field in model.model_fields.items():
-            free = "free" if is_free(f"{section}.{name}") else ""
-            cells = [f"`{name}`", _default(field), _values(schema[name]), free, field.description]
-            lines.append(f"| {' | '.join(cells)} |")
-        lines.append("")
-        if issubclass(model, NamedSection):
-            lines += ["| `name` | brings |", "|---|---|"]
-            for name, defaults in model.defaults_by_name.items():
-                listed = [f"`{key}` {json.dumps(value)}" for key, value in defaults.items()]
-                if name in COLORING_WEIGHTS:
-                    listed.append(f"`coloring.weight` {COLORING_WEIGHTS[name]:g}")
-                lines.append(f"| `{name}` | {', '.join(listed)} |")
-            lines.append("")
+    for section, models in SECTIONS.items():
+        lines.append(f"## [{section}]\n")
+        if section != "method":
+            lines += _table(section, models[0])
+            continue
+        lines.append(METHODS_INTRODUCTION)
+        for name, model in METHOD_SETTINGS.items():
+            lines.append(f"### {name}\n\nIts `coloring.weight` is {model.coloring_weight:g}.\n")
+            lines += _table(section, model)
     return "\n".join(lines)
+
+
+def _table(section: str, model: Any) -> list[str]:
+    schema = model.model_json_schema()["properties"]
+    lines = ["| key | default | values | | read by | meaning |", "|---" * 6 + "|"]
+    for name, field in model.model_fields.items():
+        if field.description:
+            own = effects(f"{section}.{name}")
+            default = "" if name == "weight" else _default(field)
+            cells = [f"`{name}`", default, _values(schema[name]), "free" * own.free]
+            cells += [", ".join(sorted(own.read_by & EVALUATIONS)), field.description]
+            lines.append(f"| {' | '.join(cells)} |")
+    return [*lines, ""]
 
 
 def _default(field: FieldInfo) -> str:
@@ -64,6 +86,8 @@ def _values(schema: dict[str, Any]) -> str:
         return ", ".join(f"`{choice}`" for choice in schema.get("enum") or [schema["const"]])
     if "prefixItems" in schema:
         return f"{len(schema['prefixItems'])} × {_values(schema['prefixItems'][0])}"
+    if schema["type"] == "array":
+        return f"a list of {_values(schema['items'])}"
     bounds = [f"{sign} {schema[bound]}" for bound, sign in BOUNDS.items() if bound in schema]
     return f"{schema.get('format', schema['type'])} {', '.join(bounds)}".strip()
 

@@ -1,14 +1,27 @@
-"""Every setting, with its default, its range and its meaning."""
+"""A run's settings as a whole, and the sections that no one component owns."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from dcfast.config.evaluation import EvalSettings
-from dcfast.config.methods import ColoringSettings, MethodSettings, TargetSettings
-from dcfast.config.section import (
+from dcfast.engine.settings import (
+    OPTIMIZER_DEFAULTS,
+    SMALLEST_VIEW,
+    CheckpointSettings,
+    EngineSettings,
+    OptimizerSettings,
+    TrainSettings,
+)
+from dcfast.methods import DEFAULT_METHOD, AnyMethodSettings
+from dcfast.methods.coloring import ColoringSettings
+from dcfast.models.spec import LARGEST_SMALL_IMAGE, EncoderSpec
+from dcfast.settings import (
+    CLASSIFIERS,
+    EVALUATIONS,
+    PRETRAIN,
+    RUN,
+    TRAINED_EVALUATIONS,
     Location,
-    NamedSection,
     OptionalLocation,
     Positive,
     Probability,
@@ -16,9 +29,11 @@ from dcfast.config.section import (
     setting,
 )
 
+# VAEs that have had fewer steps are close to random networks. One epoch of 16,000 images, the
+# shortest stage of the published studies, is just longer.
+MIN_TARGET_STEPS = 60
 # Local views are 96 pixels beside full ones of 224, as in SwAV and DINO.
 LOCAL_SIDE_SHARE = 3 / 7
-SMALLEST_VIEW = 16
 # Each size is compiled and tuned afresh, so there are few of them.
 SIZE_STAGES = 4
 SIZE_MULTIPLE = 8
@@ -41,11 +56,21 @@ Sigma = Annotated[float, Field(gt=0, le=8)]
 
 
 class RunSettings(Section):
+    read_by = RUN
+
     dir: Location = setting(..., "The run folder. Unset, `runs/` and the recipe's name.", free=True)
-    seed: int = setting(0, "Fixes the weights, the sample order and every view.", ge=0, lt=2**32)
-    log_every: int = setting(50, "Steps between lines of the log.", ge=1, free=True)
+    seed: int = setting(
+        0, "Fixes the weights, the sample order and every view.", RUN | EVALUATIONS, ge=0, lt=2**32
+    )
+    log_every: int = setting(
+        50, "Steps between lines of the log.", RUN | TRAINED_EVALUATIONS, ge=1, free=True
+    )
     stop_after_steps: int = setting(
-        0, "Checkpoint and stop at this step, schedule unchanged. 0: run on.", ge=0, free=True
+        0,
+        "Checkpoint and stop at this step, schedule unchanged. 0 runs on.",
+        RUN | TRAINED_EVALUATIONS,
+        ge=0,
+        free=True,
     )
     profile: bool = setting(
         False, "Trace 20 steps into `trace.json`, and log where their time goes.", free=True
@@ -53,25 +78,44 @@ class RunSettings(Section):
 
 
 class DataSettings(Section):
-    root: Location = setting(..., "The images: a folder, a list or packed data.", free=True)
+    read_by = RUN
+
+    root: OptionalLocation = setting(
+        None, "The images: a folder, a list or packed data.", RUN | EVALUATIONS, free=True
+    )
     unlabelled: tuple[Location, ...] = setting(
         (), "Further folders or lists of images, which join pre-training alone.", free=True
     )
     classes: OptionalLocation = setting(
-        None, "A file that lists the classes to keep, or the name of a bundled list.", free=True
+        None,
+        "A file that lists the classes to keep, or the name of a bundled list.",
+        RUN | CLASSIFIERS,
+        free=True,
     )
     hold_out: bool = setting(
         False,
         "Train on four fifths of the training images and score the rest, for choosing settings.",
+        RUN | CLASSIFIERS,
     )
     loader: Literal["auto", "resident", "folder", "dali", "ffcv"] = setting(
-        "auto", "How images are read. All loaders give the same views.", free=True
+        "auto",
+        "How images are read. All loaders give the same views.",
+        RUN | {"finetune"},
+        free=True,
     )
     workers: int | None = setting(
-        None, "Decoding workers for each rank. Unset, its share of the cores.", ge=0, free=True
+        None,
+        "Decoding workers for each rank. Unset, its share of the cores.",
+        RUN | EVALUATIONS,
+        ge=0,
+        free=True,
     )
-    image_size: int = setting(224, "The side of a view, in pixels.", ge=SMALLEST_VIEW, le=2048)
-    eval_crop: Fraction = setting(0.875, "The share of the short side that evaluation keeps.")
+    image_size: int = setting(
+        224, "The side of a view, in pixels.", RUN | EVALUATIONS, ge=SMALLEST_VIEW, le=2048
+    )
+    eval_crop: Fraction = setting(
+        0.875, "The share of the short side that evaluation keeps.", RUN | CLASSIFIERS
+    )
     mean: Annotated[tuple[float, float, float], AfterValidator(_on_unit_scale)] = setting(
         (0.485, 0.456, 0.406), "Subtracted from RGB in 0–1."
     )
@@ -81,11 +125,15 @@ class DataSettings(Section):
 
 
 class ViewSettings(Section):
+    read_by = RUN | {"finetune"}
+
     crop_scale: Annotated[tuple[Fraction, Fraction], AfterValidator(_ascending)] = setting(
         (0.08, 1.0), "The least and greatest share of the area that a crop keeps."
     )
     local_crop_scale: Annotated[tuple[Fraction, Fraction], AfterValidator(_ascending)] = setting(
-        (0.05, 0.4), "The same for `method.local_views`, whose side is 3/7 of a full view's."
+        (0.05, 0.4),
+        "The same for `method.local_views`, whose side is 3/7 of a full view's.",
+        PRETRAIN | {"finetune"},
     )
     interpolation: Literal["bicubic", "bilinear"] = setting("bicubic", "How crops are resized.")
     flip: Probability = setting(0.5, "The chance of a left-right flip.")
@@ -105,6 +153,8 @@ class ViewSettings(Section):
 
 
 class ModelSettings(Section):
+    read_by = RUN
+
     backbone: str = setting(
         "resnet18", "The encoder: `resnet18`, `resnet50`, `small`, or the name of a timm model."
     )
@@ -118,83 +168,75 @@ class ModelSettings(Section):
     )
 
 
-class TrainSettings(Section):
-    epochs: int = setting(100, "Passes over the training images.", ge=1)
-    warmup_epochs: float = setting(10.0, "The rate's linear rise: half the run at most.", ge=0)
-    batch_size: int = setting(256, "Images in a step, over all ranks.", ge=2)
-    micro_batch_size: int = setting(
-        0, "Images held in memory at once, over all ranks. 0: the whole batch.", ge=0
+class TargetSettings(Section):
+    read_by = RUN
+
+    kind: Literal["vae", "autoencoder", "identity"] = setting(
+        "vae", "What E is taken from. `identity` is a control, and trains nothing."
     )
-    start_size: int | None = setting(
+    epochs: int = setting(5, "Epochs of training for the VAEs.", ge=1)
+    min_steps: int = setting(
+        MIN_TARGET_STEPS,
+        "Small data gets more epochs, to reach this many steps, and at least `lr` at any batch "
+        "size. Giving `target.epochs` as a flag makes it 0.",
+        ge=0,
+    )
+    lr: Positive = setting(1e-3, "Their AdamW learning rate, for each 256 samples of a batch.")
+    kl_weight: float = setting(0.02, "The KL term's weight against the squared error.", ge=0)
+    inputs: Literal["auto", "plain", "standardized"] = setting(
+        "auto",
+        "What the VAEs see. `standardized` (ours) takes away each view's mean colour and contrast. "
+        "`auto` picks it where two views have clearly more in common that way.",
+    )
+    require_signal: Literal["auto", "always", "never"] = setting(
+        "auto",
+        "Train with λ = 0 if E is no more than chance. `auto` makes an exception of a file that "
+        f"you name, and of a stage that you cut below {MIN_TARGET_STEPS} steps.",
+    )
+    basis: Literal["learnt", "aligned", "random"] = setting(
+        "learnt",
+        "E's singular vectors. `aligned` (ours) turns the second VAE's latents to match the "
+        "first's. `random` is a control, which keeps only E's spectrum.",
+    )
+    spectrum_power: float = setting(
+        1.0, "Ours: raise E's singular values to this power, and keep their sum.", gt=0, le=1
+    )
+    rank: int = setting(0, "Store E as factors of this rank. 0 keeps it whole.", ge=0)
+
+
+class EvalSettings(Section):
+    """None of these changes what is trained."""
+
+    knn: bool = setting(
+        True, "Score kNN before and after pre-training, and probe during it.", free=True
+    )
+    probe_every: int | None = setting(
         None,
-        "Progressive resizing: views start with this side, and grow each quarter of the run.",
-        ge=SMALLEST_VIEW,
+        "Steps between online probes. 0: never. Unset, a twentieth of the run and at least 200.",
+        ge=0,
+        free=True,
     )
-    activation_checkpointing: bool = setting(
-        False, "Recompute the encoder's blocks in the backward pass, to save memory.", free=True
+    steps: int | None = setting(
+        None,
+        "The steps of a trained evaluation. Unset, its protocol's.",
+        TRAINED_EVALUATIONS,
+        ge=1,
+        free=True,
     )
-    precision: Literal["auto", "fp32", "bf16"] = setting(
-        "auto", "`auto` is bf16 autocast on a GPU that has it, and fp32 elsewhere.", free=True
+    protocol: Literal["fast", "paper"] = setting(
+        "fast",
+        "The linear probe: a sweep over learning rates, or the paper's 500 epochs.",
+        frozenset({"linear"}),
+        free=True,
     )
-
-    @model_validator(mode="after")
-    def _micro_batches_fill_the_batch(self) -> Self:
-        size = self.micro_batch_size
-        if size and (size < 2 or self.batch_size % size):
-            raise ValueError(
-                f"micro_batch_size is {size}, but must be at least 2 "
-                f"and divide batch_size, which is {self.batch_size}"
-            )
-        return self
-
-
-class OptimizerSettings(NamedSection):
-    defaults_by_name: ClassVar[dict[str, dict[str, Any]]] = {
-        "adamw": {"lr": 1e-3, "weight_decay": 0.05},
-        "sgd": {"lr": 0.03},
-    }
-
-    name: Literal["lars", "adamw", "sgd"] = setting(
-        "lars", "Switching it by a flag brings that optimiser's defaults for this whole section."
-    )
-    lr: Positive = setting(0.3, "The peak rate for each 256 samples of a batch.")
-    batch_power: float = setting(
-        1.0, "The peak rate is `lr` × (batch size / 256) to this power.", ge=0, le=1
-    )
-    weight_decay: float = setting(1e-4, "Never applied to biases and norms.", ge=0)
-    decay_embeddings: bool = setting(
-        False, "Also decay what a timm model exempts, such as its position embeddings."
-    )
-    momentum: float = setting(0.9, "The momentum of LARS and SGD, and AdamW's β₁.", ge=0, lt=1)
-    eta: Positive = setting(0.02, "LARS's trust coefficient.")
-    clip: bool = setting(True, "Keep each tensor's LARS rate under the global rate.")
-    loss_scale: Positive = setting(
+    label_fraction: float = setting(
         1.0,
-        "Multiplies the gradient, and not the logged loss. Unset, LARS and SGD take 0.1 for "
-        "VICReg, and about 1 over the first loss for Barlow Twins.",
+        "The share of each class's labels that an evaluation may use.",
+        CLASSIFIERS,
+        gt=0,
+        le=1,
+        free=True,
     )
-
-
-class EngineSettings(Section):
-    zero_stage: int = setting(0, "DeepSpeed's ZeRO stage.", ge=0, le=3, free=True)
-    kernels: Literal["auto", "triton", "torch", "reference"] = setting(
-        "auto", "The back end of the losses and of E's accumulator.", free=True
-    )
-    compile: bool | None = setting(
-        None, "`torch.compile` the networks. Unset, for a long stage on one GPU.", free=True
-    )
-    cuda_graph: bool | None = setting(
-        None, "Hold the step in a CUDA graph. Unset, on one GPU without DeepSpeed.", free=True
-    )
-    rendezvous: OptionalLocation = setting(
-        None, "A shared folder where several nodes meet. Unset, `MASTER_ADDR`.", free=True
-    )
-
-
-class CheckpointSettings(Section):
-    every_minutes: Positive = setting(10.0, "The longest time between checkpoints.", free=True)
-    every_steps: int = setting(0, "Also save at multiples of this. 0: never.", ge=0, free=True)
-    keep: int = setting(2, "How many are kept. The older ones are spares.", ge=2, free=True)
 
 
 class Config(Section):
@@ -202,7 +244,7 @@ class Config(Section):
     data: DataSettings
     views: ViewSettings = ViewSettings()
     model: ModelSettings = ModelSettings()
-    method: MethodSettings = MethodSettings()
+    method: AnyMethodSettings = DEFAULT_METHOD
     coloring: ColoringSettings = ColoringSettings()
     target: TargetSettings = TargetSettings()
     train: TrainSettings = TrainSettings()
@@ -212,10 +254,23 @@ class Config(Section):
     eval: EvalSettings = EvalSettings()
 
     @property
+    def encoder_spec(self) -> EncoderSpec:
+        stem, small_image = self.model.stem, self.data.image_size <= LARGEST_SMALL_IMAGE
+        return EncoderSpec(
+            backbone=self.model.backbone,
+            small_stem=stem == "small" or (stem == "auto" and small_image),
+            **self.data.model_dump(include={"image_size", "eval_crop", "mean", "std"}),
+        )
+
+    @property
+    def has_twin_encoders(self) -> bool:
+        return not self.method.shares_networks and self.view_count == 2
+
+    @property
     def view_count(self) -> int:
         """How many views of each image pre-training draws."""
         coloring = self.coloring.view_count if self.coloring.weight else 0
-        return max(self.method.full_views + self.method.local_views, coloring)
+        return max(self.method.full_views + self.method.small_views, coloring)
 
     def size_in_epoch(self, epoch: int) -> int:
         """The side of a full view. Counted from the end, so the last epoch is always full size."""
@@ -229,8 +284,18 @@ class Config(Section):
         return max(SMALLEST_VIEW, round(LOCAL_SIDE_SHARE * full_size))
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
-        batch, start = self.train.batch_size, self.train.start_size
+    def _derive_and_check(self) -> Self:
+        """Every value that follows from others is worked out here, and nowhere else."""
+        method = self.method.for_batch(self.train.batch_size)
+        optimizer = self.optimizer.with_derived(
+            **OPTIMIZER_DEFAULTS[self.optimizer.name],
+            # AdamW ignores the gradient's size.
+            loss_scale=1.0 if self.optimizer.name == "adamw" else method.loss_scale,
+        )
+        coloring = self.coloring.with_derived(weight=method.coloring_weight)
+        vars(self).update(method=method, optimizer=optimizer, coloring=coloring)
+
+        start = self.train.start_size
         if self.target.rank > self.coloring.width:
             raise ValueError(
                 f"target.rank is {self.target.rank}, "
@@ -240,10 +305,5 @@ class Config(Section):
             raise ValueError(
                 f"train.start_size is {start}, "
                 f"which is more than data.image_size, {self.data.image_size}"
-            )
-        if self.method.name == "wmse" and batch < 2 * self.method.width:
-            raise ValueError(
-                f"W-MSE needs twice as many samples as method.width, {self.method.width}, "
-                f"to whiten them, but train.batch_size is {batch}"
             )
         return self

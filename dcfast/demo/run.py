@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from dcfast.artifacts.files import write_bytes
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import build_config, read_toml
 from dcfast.config.recipes import bundled_recipes
 from dcfast.demo.images import digit_pictures, thumbnails, write_pictures
@@ -13,6 +12,7 @@ from dcfast.errors import UserError
 from dcfast.pretraining.run import pretrain
 from dcfast.reports.correlations import entry_correlation, run_correlations
 from dcfast.reports.matrices import draw_matrices
+from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
 from dcfast_loaders import open_dataset
 

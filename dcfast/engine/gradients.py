@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dcfast.config.schema import OptimizerSettings
 from dcfast.engine.backend import Backend
 from dcfast.engine.batchnorm import StatisticsSnapshot
 from dcfast.engine.optimizers import Lars
 from dcfast.engine.plan import Plan
 from dcfast.engine.profile import region
+from dcfast.engine.settings import OptimizerSettings
 from dcfast.engine.shards import Shard
 from dcfast.engine.task import Task, Tensors
 from dcfast.runtime.seeds import derive_seed

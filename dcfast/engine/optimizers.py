@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dcfast.config.schema import OptimizerSettings
+from dcfast.engine.settings import OptimizerSettings
 
 SLOTS = {
     "lars": ("momentum_buffer",),

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dcfast.artifacts.checkpoints import Checkpoints
-from dcfast.config.schema import (
+from dcfast.engine.loggers import Logger
+from dcfast.engine.settings import (
     CheckpointSettings,
     EngineSettings,
     OptimizerSettings,
     TrainSettings,
 )
-from dcfast.engine.loggers import Logger
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import torch
 import torch._functorch.config
 from torch import nn
 
-from dcfast.config.schema import EngineSettings, TrainSettings
 from dcfast.engine.plan import Plan
 from dcfast.engine.precision import resolve_precision
+from dcfast.engine.settings import EngineSettings, TrainSettings
 from dcfast.errors import UserError
 from dcfast.runtime.launch import uses_deepspeed
 from dcfast.runtime.world import World

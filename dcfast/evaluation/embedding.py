@@ -10,10 +10,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from dcfast.artifacts.files import partial_path
-from dcfast.artifacts.run_folder import prepare_output
 from dcfast.errors import UserError
 from dcfast.evaluation.encoders import open_eval_encoder
 from dcfast.evaluation.features import Features, extract_features
+from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
 from dcfast_loaders import Split, open_images
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from dcfast.artifacts.encoder_file import open_encoder
 from dcfast.artifacts.files import digest
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.errors import UserError
 from dcfast.export.onnx_file import load_onnx
 from dcfast.models.spec import EncoderSpec
+from dcfast.runs.encoder_file import open_encoder
+from dcfast.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from dcfast.artifacts.files import digest
-from dcfast.artifacts.run_folder import lock_folder
 from dcfast.config import Config
 from dcfast.config.loading import changed
 from dcfast.engine.speed import check_speed
@@ -25,6 +24,7 @@ from dcfast.evaluation.linear import evaluate_linear
 from dcfast.evaluation.results import save_result, scores_in_words
 from dcfast.evaluation.settings import check_flags, deciding_settings, evaluation_config
 from dcfast.export.onnx_file import OnnxEncoder
+from dcfast.runs.folder import lock_folder
 from dcfast.runtime.kernels import require_kernels
 from dcfast.runtime.world import World
 

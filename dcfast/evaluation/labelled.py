@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcfast.artifacts.files import digest
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
 from dcfast.config.loading import changed
 from dcfast.data import hold_out, open_data
 from dcfast.errors import UserError
+from dcfast.runs.folder import RunFolder
 from dcfast_loaders import DataError, Dataset, Split
 from dcfast_loaders.hashing import UNREADABLE
 

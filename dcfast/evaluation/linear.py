@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dcfast.config.schema import OptimizerSettings
 from dcfast.engine.schedule import BASE_BATCH_SIZE
+from dcfast.engine.settings import OptimizerSettings
 from dcfast.engine.task import Task, Tensors
 from dcfast.evaluation.accuracy import Predictions, classification_scores
 from dcfast.evaluation.context import Evaluation

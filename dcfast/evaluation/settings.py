@@ -5,37 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dcfast.config import Config, build_config
-from dcfast.config.keys import flatten, is_free
+from dcfast.config.keys import decides, effects, flatten
 from dcfast.errors import UserError
 from dcfast.evaluation.encoders import EvalEncoder
+from dcfast.settings import EVALUATIONS
 
 log = logging.getLogger(__name__)
-
-# The starts of the keys that each evaluation reads.
-_ANY = ("data.root", "data.workers", "data.image_size", "run.seed", "engine.rendezvous")
-_LABELS = ("data.classes", "data.hold_out", "data.eval_crop", "eval.label_fraction")
-_STEPS = ("eval.steps", "train.batch_size", "run.log_every", "run.stop_after_steps", "checkpoint.")
-_SPEED = ("engine.compile", "engine.cuda_graph", "engine.kernels")
-_UNFROZEN = (
-    *("optimizer.", "engine.zero_stage", "train.precision"),
-    *("train.micro_batch_size", "train.activation_checkpointing"),
-)
-KEYS = {
-    "knn": (*_ANY, *_LABELS),
-    "linear": (*_ANY, *_LABELS, *_STEPS, *_SPEED, "train.epochs", "eval.protocol"),
-    "finetune": (
-        *_ANY,
-        *_LABELS,
-        *_STEPS,
-        *_SPEED,
-        *_UNFROZEN,
-        "train.epochs",
-        "views.",
-        "data.loader",
-    ),
-    "detect": (*_ANY, *_STEPS, *_UNFROZEN),
-    "segment": (*_ANY, *_STEPS, *_UNFROZEN),
-}
 
 _DETECTION = {
     # torchvision decodes boxes in the network's precision, and bf16 would round them to 4 pixels.
@@ -65,9 +40,9 @@ DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
 
 def check_flags(task: str, keys: Iterable[str]) -> None:
     for key in keys:
-        if not any(key.startswith(read) for read in KEYS.values()):
+        if not effects(key).read_by & EVALUATIONS:
             raise UserError(f"{key} is a setting of pre-training, which no evaluation reads.")
-        if not key.startswith(KEYS[task]):
+        if task not in effects(key).read_by:
             log.warning("%s has no effect on `dcfast eval %s`.", key, task)
 
 
@@ -104,5 +79,5 @@ def deciding_settings(task: str, config: Config) -> dict[str, Any]:
     return {
         key: value
         for key, value in flatten(config).items()
-        if key.startswith(KEYS[task]) and (key.startswith("eval.") or not is_free(key))
+        if decides(key, task) or (key.startswith("eval.") and task in effects(key).read_by)
     }

@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from dcfast.artifacts.encoder_file import StoredEncoder
 from dcfast.artifacts.files import stamp, write_bytes
 from dcfast.models.spec import EncoderSpec
+from dcfast.runs.encoder_file import StoredEncoder
 
 log = logging.getLogger(__name__)
 

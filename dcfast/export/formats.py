@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dcfast.artifacts.encoder_file import StoredEncoder, encoder_record, open_encoder
 from dcfast.artifacts.files import save_tensors
-from dcfast.artifacts.run_folder import prepare_output
 from dcfast.errors import UserError
 from dcfast.export.detectron2_file import config_path, save_detectron2
 from dcfast.export.onnx_file import save_onnx
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
+from dcfast.runs.encoder_file import StoredEncoder, encoder_record, open_encoder
+from dcfast.runs.folder import prepare_output
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dcfast.artifacts.encoder_file import StoredEncoder
 from dcfast.artifacts.files import check_stamp, stamp, write_bytes
 from dcfast.errors import DamagedFile, UserError
 from dcfast.models.spec import EncoderSpec
+from dcfast.runs.encoder_file import StoredEncoder
 
 log = logging.getLogger(__name__)
 

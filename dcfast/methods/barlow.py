@@ -1,21 +1,46 @@
 """Barlow Twins (Zbontar et al., 2021): pull the views' correlation matrix W to the identity."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from dcfast.config import Config
 from dcfast.engine.task import Tensors
-from dcfast.methods.method import Method
+from dcfast.methods.method import Method, MethodSettings
 from dcfast.models.backbone import Backbone
-from dcfast.runtime.world import World
+from dcfast.settings import setting
 from dcfast_kernels import whitening_loss
 
 
+class BarlowSettings(MethodSettings):
+    name: Literal["barlow"] = "barlow"
+    coloring_weight = 5e-4
+
+    alpha: float = setting(0.0051, "α, the weight of W's off-diagonal entries.", ge=0)
+    correlation: Literal["cross", "auto"] = setting(
+        "cross", "W correlates two views, or one view with itself."
+    )
+    shared: bool = setting(True, "`false` gives each view an encoder and a head of its own.")
+
+    @property
+    def full_views(self) -> int:
+        return 1 if self.correlation == "auto" else 2
+
+    @property
+    def shares_networks(self) -> bool:
+        return self.shared
+
+    @property
+    def loss_scale(self) -> float:
+        # The first loss is near (d + α d² / 25) / 2.
+        return float(f"{2 / (self.width + self.alpha * self.width**2 / 25):.2g}")
+
+
 class Barlow(Method):
-    def __init__(self, encoder: Backbone, config: Config, world: World) -> None:
-        super().__init__(encoder, config, world)
+    settings: BarlowSettings
+
+    def build(self, encoder: Backbone) -> None:
         twinned = not self.settings.shared and self.settings.full_views == 2
         self.second_head = self.build_head(encoder) if twinned else None
 
@@ -26,11 +51,5 @@ class Barlow(Method):
         return {"embeddings": torch.stack(embeddings, dim=1)}
 
     def losses(self, outputs: Tensors) -> Tensors:
-        loss = whitening_loss(
-            *outputs["embeddings"].unbind(1),
-            alpha=self.settings.alpha,
-            group=self.world.group,
-            row_counts=self.row_counts,
-            backend=self.config.engine.kernels,
-        )
-        return {"whitening": loss}
+        views, alpha = outputs["embeddings"].unbind(1), self.settings.alpha
+        return {"whitening": whitening_loss(*views, alpha=alpha, **self.run.loss_options)}

@@ -1,23 +1,34 @@
 """BYOL (Grill et al., 2020): predict a slowly moving teacher's embedding of the other view."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from torch import Tensor, nn
 
-from dcfast.config import Config
 from dcfast.engine.task import Tensors, Update
-from dcfast.methods.method import Method, by_view, crossed_cosine
-from dcfast.methods.teacher import Teacher
+from dcfast.methods.ema import EmaMomentum, EmaTeacher
+from dcfast.methods.method import Method, MethodSettings, by_view, crossed_cosine
 from dcfast.models.backbone import Backbone
-from dcfast.models.heads import prediction_head
-from dcfast.runtime.world import World
+from dcfast.models.heads import HiddenWidth, Layers, PredictorWidth, Width, prediction_head
+
+
+class ByolSettings(MethodSettings):
+    name: Literal["byol"] = "byol"
+    coloring_weight = 2e-6
+
+    width: Width = 256
+    hidden_width: HiddenWidth = 4096
+    layers: Layers = 2
+    predictor_width: PredictorWidth = 4096
+    momentum: EmaMomentum = 0.99
 
 
 class Byol(Method):
-    def __init__(self, encoder: Backbone, config: Config, world: World) -> None:
-        super().__init__(encoder, config, world)
+    settings: ByolSettings
+
+    def build(self, encoder: Backbone) -> None:
         self.predictor = prediction_head(self.settings.width, self.settings.predictor_width)
-        self.teacher = Teacher(nn.Sequential(encoder, self.head), self.settings.momentum)
+        self.teacher = EmaTeacher(nn.Sequential(encoder, self.head), self.settings.momentum)
 
     def forward(self, features: Sequence[Tensor], views: Sequence[Tensor]) -> Tensors:
         embeddings = by_view(self.head, features)
@@ -38,4 +49,4 @@ class Byol(Method):
         self.teacher.schedule(progress)
 
     def end_step(self, update: Update) -> None:
-        self.teacher.follow(update)
+        self.teacher.update_ema(update)

@@ -1,30 +1,41 @@
 """DINO (Caron et al., 2021): match a teacher's centred and sharpened scores for another view."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from dcfast.config import Config
 from dcfast.engine.task import Tensors, Update
+from dcfast.methods.ema import EmaMomentum, EmaTeacher
 from dcfast.methods.method import Method, by_view, crossed_entropy
-from dcfast.methods.prototypes import Prototypes
-from dcfast.methods.teacher import Teacher
+from dcfast.methods.prototypes import (
+    Prototypes,
+    PrototypeSettings,
+)
 from dcfast.models.backbone import Backbone
-from dcfast.models.heads import projection_head
-from dcfast.runtime.world import World
+from dcfast.models.heads import HiddenWidth, Width, projection_head
 
 CENTRE_MOMENTUM = 0.9
 
 
+class DinoSettings(PrototypeSettings):
+    name: Literal["dino"] = "dino"
+    coloring_weight = 6e-7
+
+    width: Width = 256
+    hidden_width: HiddenWidth = 2048
+    momentum: EmaMomentum = 0.996
+
+
 class Dino(Method):
+    settings: DinoSettings
     centre: Tensor
 
-    def __init__(self, encoder: Backbone, config: Config, world: World) -> None:
-        super().__init__(encoder, config, world)
-        self.prototypes = Prototypes(config)
+    def build(self, encoder: Backbone) -> None:
+        self.prototypes = Prototypes(self.settings, self.run.train.epochs)
         student = nn.Sequential(encoder, self.head, self.prototypes)
-        self.teacher = Teacher(student, self.settings.momentum)
+        self.teacher = EmaTeacher(student, self.settings.momentum)
         self.register_buffer("centre", torch.zeros(self.settings.prototypes))
 
     def build_head(self, encoder: Backbone) -> nn.Module:
@@ -54,7 +65,7 @@ class Dino(Method):
         self.teacher.schedule(progress)
 
     def end_step(self, update: Update) -> None:
-        self.teacher.follow(update)
+        self.teacher.update_ema(update)
         total = self.world.sum(update.outputs["targets"].mean(1).sum(0))
-        moved = self.centre.lerp(total / self.config.train.batch_size, 1 - CENTRE_MOMENTUM)
+        moved = self.centre.lerp(total / self.run.train.batch_size, 1 - CENTRE_MOMENTUM)
         self.centre.copy_(moved.where(update.taken, self.centre))

@@ -1,28 +1,85 @@
-"""What a method is: heads on the encoder's features, and a loss over the whole batch."""
+"""What a method is: its settings, heads on the encoder's features, and a loss over the batch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
-from dcfast.config import Config
 from dcfast.engine.batchnorm import each_view
+from dcfast.engine.settings import TrainSettings
 from dcfast.engine.task import Tensors, Update
 from dcfast.models.backbone import Backbone
-from dcfast.models.heads import projection_head
+from dcfast.models.heads import HeadSettings, projection_head
 from dcfast.runtime.world import World
+from dcfast_kernels import Backend
+
+Temperature = Annotated[
+    float, Field(gt=0, description="Divides the similarities before the softmax.")
+]
+
+
+class MethodSettings(HeadSettings):
+    name: str = ""
+    coloring_weight: ClassVar[float]
+    """λ. The methods' gradients differ in size by thousands of times, so each has its own, which
+    gives coloring about the same share of the first step's gradient at the tap."""
+
+    @property
+    def full_views(self) -> int:
+        return 2
+
+    @property
+    def small_views(self) -> int:
+        return 0
+
+    @property
+    def shares_networks(self) -> bool:
+        """Whether all views go through one encoder."""
+        return True
+
+    @property
+    def loss_scale(self) -> float:
+        """Brings the gradient to a size that SGD can follow, as LARS does for biases and norms."""
+        return 1.0
+
+    def for_batch(self, batch_size: int) -> Self:
+        """These settings fitted to a batch. Raises ValueError where they cannot be."""
+        return self
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a loss needs to know of the run that it is in."""
+
+    train: TrainSettings
+    kernels: Backend
+    world: World
+
+    @property
+    def loss_options(self) -> dict[str, Any]:
+        """For the fused losses, so that they span all ranks and never wait."""
+        counts = self.world.row_counts(self.train.batch_size)
+        return {"group": self.world.group, "row_counts": counts, "backend": self.kernels}
 
 
 class Method(nn.Module, ABC):
     """Its outputs are shaped (samples, views, width), and `embeddings` is always among them."""
 
-    def __init__(self, encoder: Backbone, config: Config, world: World) -> None:
+    settings: MethodSettings
+
+    def __init__(self, encoder: Backbone, settings: MethodSettings, run: Training) -> None:
         super().__init__()
-        self.config, self.settings, self.world = config, config.method, world
-        self.row_counts = world.row_counts(config.train.batch_size)
+        self.settings, self.run, self.world = settings, run, run.world
         self.head = self.build_head(encoder)
+        self.build(encoder)
+
+    def build(self, encoder: Backbone) -> None:
+        """Add whatever the method has besides its projection head."""
 
     def build_head(self, encoder: Backbone) -> nn.Module:
         return projection_head(encoder.feature_width, self.settings)

@@ -1,15 +1,30 @@
 """SimCLR (Chen et al., 2020): pick out an image's other view among all views in the batch."""
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 
 from dcfast.engine.task import Tensors
-from dcfast.methods.method import Method
+from dcfast.methods.method import Method, MethodSettings, Temperature
+from dcfast.models.heads import HiddenWidth, Layers, Width
+
+
+class SimclrSettings(MethodSettings):
+    name: Literal["simclr"] = "simclr"
+    coloring_weight = 5e-6
+
+    width: Width = 128
+    hidden_width: HiddenWidth = 2048
+    layers: Layers = 2
+    temperature: Temperature = 0.2
 
 
 class Simclr(Method):
+    settings: SimclrSettings
+
     def losses(self, outputs: Tensors) -> Tensors:
-        world, batch_size = self.world, self.config.train.batch_size
+        world, batch_size = self.world, self.run.train.batch_size
         own = F.normalize(outputs["embeddings"].float(), dim=2)
         candidates = world.whole_batch(own, batch_size).flatten(0, 1)
         logits = own.flatten(0, 1) @ candidates.T / self.settings.temperature

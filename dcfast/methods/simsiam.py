@@ -1,20 +1,29 @@
 """SimSiam (Chen and He, 2021): predict the other view's embedding, which is held still."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from torch import Tensor, nn
 
-from dcfast.config import Config
 from dcfast.engine.task import Tensors
-from dcfast.methods.method import Method, by_view, crossed_cosine
+from dcfast.methods.method import Method, MethodSettings, by_view, crossed_cosine
 from dcfast.models.backbone import Backbone
-from dcfast.models.heads import prediction_head
-from dcfast.runtime.world import World
+from dcfast.models.heads import PredictorWidth, prediction_head
+from dcfast.settings import setting
+
+
+class SimsiamSettings(MethodSettings):
+    name: Literal["simsiam"] = "simsiam"
+    coloring_weight = 2e-7
+
+    predictor_width: PredictorWidth = 512
+    stop_gradient: bool = setting(True, "`false` takes away SimSiam's guard against collapse.")
 
 
 class Simsiam(Method):
-    def __init__(self, encoder: Backbone, config: Config, world: World) -> None:
-        super().__init__(encoder, config, world)
+    settings: SimsiamSettings
+
+    def build(self, encoder: Backbone) -> None:
         self.head = nn.Sequential(self.head, nn.BatchNorm1d(self.settings.width, affine=False))
         self.predictor = prediction_head(self.settings.width, self.settings.predictor_width)
 

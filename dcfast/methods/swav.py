@@ -1,23 +1,40 @@
 """SwAV (Caron et al., 2020): predict each view's share of the prototypes from the other views."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from torch import Tensor
 
-from dcfast.config import Config
 from dcfast.engine.task import Tensors
 from dcfast.methods.method import Method, by_view, crossed_entropy
-from dcfast.methods.prototypes import Prototypes
+from dcfast.methods.prototypes import (
+    PrototypeCount,
+    Prototypes,
+    PrototypeSettings,
+    TargetTemperature,
+)
 from dcfast.models.backbone import Backbone
-from dcfast.runtime.world import World
+from dcfast.models.heads import HiddenWidth, Layers, Width
 
 SINKHORN_ROUNDS = 3
 
 
+class SwavSettings(PrototypeSettings):
+    name: Literal["swav"] = "swav"
+    coloring_weight = 8e-7
+
+    width: Width = 128
+    hidden_width: HiddenWidth = 2048
+    layers: Layers = 2
+    prototypes: PrototypeCount = 3000
+    target_temperature: TargetTemperature = 0.05
+
+
 class Swav(Method):
-    def __init__(self, encoder: Backbone, config: Config, world: World) -> None:
-        super().__init__(encoder, config, world)
-        self.prototypes = Prototypes(config)
+    settings: SwavSettings
+
+    def build(self, encoder: Backbone) -> None:
+        self.prototypes = Prototypes(self.settings, self.run.train.epochs)
 
     def forward(self, features: Sequence[Tensor], views: Sequence[Tensor]) -> Tensors:
         embeddings = by_view(self.head, features)

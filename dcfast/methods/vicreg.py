@@ -1,11 +1,29 @@
 """VICReg (Bardes et al., 2022): views that agree, in columns that vary and are uncorrelated."""
 
+from typing import Literal
+
 from dcfast.engine.task import Tensors
-from dcfast.methods.method import Method
+from dcfast.methods.method import Method, MethodSettings
+from dcfast.settings import setting
 from dcfast_kernels import vicreg_loss
 
 
+class VicregSettings(MethodSettings):
+    name: Literal["vicreg"] = "vicreg"
+    coloring_weight = 4e-5
+
+    invariance: float = setting(25.0, "The weight of the views' squared distance.", ge=0)
+    variance: float = setting(25.0, "The weight of the hinge on each column's spread.", ge=0)
+    covariance: float = setting(1.0, "The weight of the off-diagonal covariances.", ge=0)
+
+    @property
+    def loss_scale(self) -> float:
+        return 0.1
+
+
 class Vicreg(Method):
+    settings: VicregSettings
+
     def losses(self, outputs: Tensors) -> Tensors:
         first, second = outputs["embeddings"].unbind(1)
         loss = vicreg_loss(
@@ -14,8 +32,6 @@ class Vicreg(Method):
             invariance_weight=self.settings.invariance,
             variance_weight=self.settings.variance,
             covariance_weight=self.settings.covariance,
-            group=self.world.group,
-            row_counts=self.row_counts,
-            backend=self.config.engine.kernels,
+            **self.run.loss_options,
         )
         return {"vicreg": loss}

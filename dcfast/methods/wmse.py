@@ -1,16 +1,46 @@
 """W-MSE (Ermolov et al., 2021): whiten each view's embeddings, then pull the views together."""
 
+from typing import Literal, Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dcfast.engine.task import Tensors
-from dcfast.methods.method import Method
+from dcfast.methods.method import Method, MethodSettings
+from dcfast.models.heads import HiddenWidth, Layers, Width
+from dcfast.settings import setting
+
+
+class WmseSettings(MethodSettings):
+    name: Literal["wmse"] = "wmse"
+    coloring_weight = 2e-6
+
+    width: Width = 64
+    hidden_width: HiddenWidth = 1024
+    layers: Layers = 2
+    views: int = setting(4, "Full-size views of each image.", ge=2, le=16)
+
+    @property
+    def full_views(self) -> int:
+        return self.views
+
+    def for_batch(self, batch_size: int) -> Self:
+        # A small batch cannot be whitened at the published width.
+        fitted = self.with_derived(width=max(2, min(self.width, batch_size // 2)))
+        if batch_size < 2 * fitted.width:
+            raise ValueError(
+                f"W-MSE needs twice as many samples as method.width, {fitted.width}, "
+                f"to whiten them, but train.batch_size is {batch_size}"
+            )
+        return fitted
 
 
 class Wmse(Method):
+    settings: WmseSettings
+
     def losses(self, outputs: Tensors) -> Tensors:
-        batch_size = self.config.train.batch_size
+        batch_size = self.run.train.batch_size
         embeddings = self.world.whole_batch(outputs["embeddings"].float(), batch_size)
         views, width = embeddings.shape[1:]
         # The batch is already shuffled, so runs of rows are the random slices that W-MSE asks for.

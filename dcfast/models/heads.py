@@ -1,8 +1,30 @@
 """The heads that the methods and coloring put on an encoder."""
 
+from typing import Annotated
+
+from pydantic import Field
 from torch import nn
 
-from dcfast.config.methods import HeadSettings
+from dcfast.settings import Section
+
+MAX_WIDTH = 65_536
+Width = Annotated[int, Field(ge=2, le=MAX_WIDTH, description="The head's output width.")]
+HiddenWidth = Annotated[
+    int | None,
+    Field(ge=2, le=MAX_WIDTH, description="The width of its hidden layers. Unset, the output's."),
+]
+Layers = Annotated[
+    int, Field(ge=1, le=8, description="Its linear layers, with BatchNorm and ReLU between.")
+]
+PredictorWidth = Annotated[
+    int, Field(ge=2, le=MAX_WIDTH, description="The predictor's hidden width.")
+]
+
+
+class HeadSettings(Section):
+    width: Width = 2048
+    hidden_width: HiddenWidth = None
+    layers: Layers = 3
 
 
 def projection_head(

@@ -1,12 +1,10 @@
 """All that is needed to rebuild an encoder and to feed it."""
 
 from collections.abc import Mapping
-from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from dcfast.config import Config
 from dcfast.models.backbone import Backbone
 from dcfast.models.resnet import LAYOUTS, ResNet
 from dcfast.models.small import SmallNet
@@ -24,19 +22,6 @@ class EncoderSpec(BaseModel):
     eval_crop: float
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
-
-    @classmethod
-    def from_config(cls, config: Config) -> Self:
-        stem, data = config.model.stem, config.data
-        small_image = data.image_size <= LARGEST_SMALL_IMAGE
-        return cls(
-            backbone=config.model.backbone,
-            small_stem=stem == "small" or (stem == "auto" and small_image),
-            image_size=data.image_size,
-            eval_crop=data.eval_crop,
-            mean=data.mean,
-            std=data.std,
-        )
 
     def build(self, weights: Mapping[str, Tensor] | None = None) -> Backbone:
         """A new encoder that holds `weights`, or else is initialised from torch's generator."""

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dcfast.artifacts.encoder_file import StoredEncoder, open_encoder, save_encoder
 from dcfast.artifacts.files import digest
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
 from dcfast.config.keys import SET_BY_WEIGHTS, flatten
 from dcfast.config.loading import changed
 from dcfast.errors import UserError
 from dcfast.models.spec import EncoderSpec
+from dcfast.runs.encoder_file import StoredEncoder, open_encoder, save_encoder
+from dcfast.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def with_implied_settings(config: Config, weights: InitialWeights) -> Config:
             )
     config = changed(config, implied)
     if config.data.image_size != spec.image_size:
-        _require_same_shapes(EncoderSpec.from_config(config), weights)
+        _require_same_shapes(config.encoder_spec, weights)
     return config
 
 

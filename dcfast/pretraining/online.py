@@ -14,7 +14,6 @@ from dcfast.evaluation.features import BLOCK_ROWS, extract_features
 from dcfast.evaluation.knn import knn_predictions
 from dcfast.evaluation.labelled import Labelled, why_unscorable
 from dcfast.evaluation.linear import Standardise
-from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset
 
@@ -54,7 +53,7 @@ class OnlineProbes:
         """Every rank must call it."""
         world, workers, sample = self._world, self._config.data.workers, self._sample
         assert sample is not None
-        spec = EncoderSpec.from_config(self._config)
+        spec = self._config.encoder_spec
         encoder = spec.restore(learner.weights("encoder."))
         bank, queries = (
             extract_features(

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from dcfast.artifacts.files import digest, stamp, write_bytes, write_json
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config, build_config, to_toml
 from dcfast.config.format_1 import IMPLIED_SETTINGS
-from dcfast.config.keys import bound_settings, flatten, holds_paths, shapes_target
+from dcfast.config.keys import bound_settings, decides, flatten, holds_paths
 from dcfast.config.loading import changed
 from dcfast.errors import UserError
 from dcfast.pretraining.initial_weights import (
@@ -20,6 +19,7 @@ from dcfast.pretraining.initial_weights import (
     open_initial_weights,
     with_implied_settings,
 )
+from dcfast.runs.folder import RunFolder
 from dcfast.targets.stage import load_target
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import Dataset
@@ -130,7 +130,7 @@ def differences(inputs: RunInputs) -> dict[str, str]:
         key: f"{key} is {_shown(stored[key])} there and {_shown(value)} here"
         for key, value in wanted.items()
         # A key that only one of two methods reads is covered by their names.
-        if (has_pretrained or shapes_target(key)) and stored.get(key, value) != value
+        if (has_pretrained or decides(key, "target")) and stored.get(key, value) != value
     }
     changes |= _other_images(inputs, record, stored["data.root"], has_pretrained)
     if has_pretrained and record.get("weights_digest") != inputs.weights_digest:

@@ -6,10 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from dcfast.artifacts.encoder_file import save_encoder
 from dcfast.artifacts.files import write_json
 from dcfast.artifacts.metrics import seconds_spent
-from dcfast.artifacts.run_folder import RunFolder, lock_folder
 from dcfast.config import Config
 from dcfast.config.loading import read_json
 from dcfast.data import GrowingViews, open_data, training_loader
@@ -19,14 +17,16 @@ from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.engine.speed import check_speed
 from dcfast.errors import UserError
-from dcfast.models.fit import check_encoder
 from dcfast.models.spec import EncoderSpec
+from dcfast.pretraining.fit import check_encoder
 from dcfast.pretraining.initial_weights import InitialWeights
 from dcfast.pretraining.memory import check_memory
 from dcfast.pretraining.monitor import Monitor
 from dcfast.pretraining.resuming import RunInputs, bind_folder, bind_target, resolve_settings
 from dcfast.pretraining.scores import RunScores
 from dcfast.pretraining.task import PretrainTask
+from dcfast.runs.encoder_file import save_encoder
+from dcfast.runs.folder import RunFolder, lock_folder
 from dcfast.runtime.kernels import require_kernels
 from dcfast.runtime.world import World
 from dcfast.targets.stage import given_target, provide_target
@@ -93,7 +93,7 @@ def open_run(
 ) -> Iterator[Run]:
     """Make every check that can fail before anything is written, and then take the run folder."""
     config, weights = resolve_settings(config, flagged)
-    folder, spec = RunFolder(config.run.dir), EncoderSpec.from_config(config)
+    folder, spec = RunFolder(config.run.dir), config.encoder_spec
     check_speed(config.train, config.engine, world)
     require_kernels(config.engine.kernels, world.device)
     check_encoder(config)

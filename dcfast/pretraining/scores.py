@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
 from dcfast.data import list_data
 from dcfast.engine.batchnorm import batch_norms, synchronise_batchnorm
@@ -21,6 +20,7 @@ from dcfast.evaluation.labelled import Labelled, scoring_splits, why_unscorable
 from dcfast.evaluation.results import scores_in_words
 from dcfast.models.backbone import Backbone
 from dcfast.models.spec import EncoderSpec
+from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
 from dcfast_loaders import DataError, Dataset, Loader
 
@@ -118,7 +118,7 @@ def without_learning(encoder: Backbone, config: Config, loader: Loader, world: W
     momenta = {norm: norm.momentum for norm in batch_norms(copy) if norm.momentum}
     first_step = max(0, train.epochs * loader.steps_per_epoch - REPLAYED_STEPS)
     first_epoch, place = divmod(first_step, loader.steps_per_epoch)
-    twinned = not config.method.shared and config.view_count == 2
+    twinned = config.has_twin_encoders
     views = (
         view[rows]
         for epoch in range(first_epoch, train.epochs)

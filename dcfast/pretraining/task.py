@@ -10,8 +10,8 @@ from dcfast.engine.batchnorm import each_view
 from dcfast.engine.task import Task, Tensors, Update
 from dcfast.methods import METHODS
 from dcfast.methods.coloring import Coloring
+from dcfast.methods.method import Training
 from dcfast.models.backbone import Tap
-from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
 
@@ -27,19 +27,20 @@ class PretrainTask(Task):
         super().__init__()
         # Coloring's heads come last, so one seed starts the rest alike with and without them.
         torch.manual_seed(config.run.seed)
-        spec = EncoderSpec.from_config(config)
+        spec = config.encoder_spec
         self.encoder = spec.build(weights)
-        self.method = METHODS[config.method.name](self.encoder, config, world)
-        twinned = not config.method.shared and config.view_count == 2
+        run = Training(config.train, config.engine.kernels, world)
+        self.method = METHODS[config.method.name](self.encoder, config.method, run)
+        twinned = config.has_twin_encoders
         self.second_encoder = spec.build(weights) if twinned else None
         self._encoders = [self.encoder, *([self.second_encoder] if self.second_encoder else [])]
         # One count for every pass, since a recomputed block could not tell which pass it is in.
-        counts = config.view_count, config.method.full_views, config.method.local_views
+        counts = config.view_count, config.method.full_views, config.method.small_views
         self._stacked_views = 1 if twinned else math.gcd(*counts)
         self.coloring, self._taps = None, []
         if target is not None:
             layer = self.encoder.find_tap(config.coloring.tap)
-            self.coloring = Coloring(layer.channels, target, config, world)
+            self.coloring = Coloring(layer.channels, target, config.coloring, run)
             self._taps = [Tap(encoder, layer) for encoder in self._encoders]
 
     def stacked_views(self) -> dict[nn.Module, int]:

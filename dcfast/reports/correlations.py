@@ -5,11 +5,11 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.data import open_data, training_loader
 from dcfast.engine.learner import under
 from dcfast.errors import UserError
 from dcfast.pretraining.task import PretrainTask
+from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
 from dcfast.targets.stage import load_target
 from dcfast_kernels import CorrelationAccumulator

@@ -12,10 +12,10 @@ import jinja2
 import torch
 
 from dcfast.artifacts.files import write_bytes
-from dcfast.artifacts.run_folder import prepare_output
 from dcfast.config.keys import FIELDS, flatten
 from dcfast.reports.plots import COLOURS, draw_curves
 from dcfast.reports.run_report import RunReport, add_pictures, read_run
+from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dcfast.artifacts.encoder_file import load_encoder
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
 from dcfast.config.loading import changed, read_json
 from dcfast.data import open_data
@@ -23,6 +21,8 @@ from dcfast.reports.correlations import run_correlations
 from dcfast.reports.matrices import draw_matrices
 from dcfast.reports.plots import Curve, draw_spectra
 from dcfast.reports.samples import Tile, nearest_neighbours, sample_views
+from dcfast.runs.encoder_file import load_encoder
+from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
 from dcfast.targets.stage import load_target
 from dcfast_loaders import DataError, Dataset

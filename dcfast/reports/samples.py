@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
-from dcfast.artifacts.encoder_file import StoredEncoder
 from dcfast.config import Config
 from dcfast.data import hold_out, view_specs
 from dcfast.evaluation.features import extract_features
+from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset, Split, draw_sheet
 from dcfast_loaders.plain import centre_crop

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dcfast.config import Config, build_config
 from dcfast.config.keys import require_known
-from dcfast.config.loading import parse_toml, read_recipe
+from dcfast.config.loading import dotted, parse_toml, read_recipe
 from dcfast.config.recipes import find_recipe, find_study
 from dcfast.errors import UserError, nearest
 
@@ -69,11 +69,15 @@ def _design(path: Path, flags: dict[str, Any]) -> Study:
     folder = Path(flags.pop("run.dir", None) or f"runs/{path.stem}").expanduser().absolute()
     beside = path.parent / file.recipe
     tables = read_recipe(beside if beside.is_file() else find_recipe(file.recipe))
-    shared, flags, grid = _dotted(file.settings), _dotted(flags), _dotted(file.grid)
+    shared, flags, grid = (
+        _study_settings(file.settings),
+        _study_settings(flags),
+        _study_settings(file.grid),
+    )
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"In [grid], {key} needs a list of values.")
-    arms = {name: _dotted(settings) for name, settings in file.arms.items()} or {"": {}}
+    arms = {name: _study_settings(settings) for name, settings in file.arms.items()} or {"": {}}
     seeds = list(dict.fromkeys(file.seeds))
     if (count := len(seeds) * len(arms) * math.prod(map(len, grid.values()))) > MAX_RUNS:
         raise UserError(f"It asks for {count:,} runs, and the limit is {MAX_RUNS:,}.")
@@ -117,15 +121,8 @@ def _read(path: Path) -> StudyFile:
         raise UserError(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
 
 
-def _dotted(table: Mapping[str, Any]) -> dict[str, Any]:
-    """TOML nests `a.b = 1`, and leaves `"a.b" = 1` as it is. Both mean the same here."""
-    settings: dict[str, Any] = {}
-    for name, value in table.items():
-        inner = value if isinstance(value, dict) else {"": value}
-        for inner_name, item in inner.items():
-            if (key := f"{name}.{inner_name}".rstrip(".")) in settings:
-                raise UserError(f"{key} is set twice in one table. Set it once.")
-            settings[key] = item
+def _study_settings(table: Mapping[str, Any]) -> dict[str, Any]:
+    settings = dotted(table)
     for key in settings:
         require_known(key)
         if key in SET_BY_THE_STUDY:

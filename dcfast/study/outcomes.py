@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from scipy import stats
 
 from dcfast.artifacts.metrics import read_metrics, seconds_spent
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
 from dcfast.config.loading import read_json
 from dcfast.errors import UserError
 from dcfast.pretraining.resuming import RunInputs, differences
 from dcfast.pretraining.scores import fair_baseline, share_seen_in_pretraining
+from dcfast.runs.folder import RunFolder
 from dcfast.targets.stage import given_target
 
 Outcome = dict[str, float]

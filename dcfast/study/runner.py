@@ -6,15 +6,15 @@ from dataclasses import replace
 from itertools import product
 
 from dcfast.artifacts.files import digest, write_bytes
-from dcfast.artifacts.run_folder import RunFolder, lock_folder
 from dcfast.config import Config, to_toml
-from dcfast.config.keys import flatten, shapes_target
+from dcfast.config.keys import decides, flatten
 from dcfast.config.loading import changed
 from dcfast.config.schema import DataSettings
 from dcfast.data import open_data
 from dcfast.errors import UserError
-from dcfast.models.fit import check_encoder
+from dcfast.pretraining.fit import check_encoder
 from dcfast.pretraining.resuming import RunInputs, differences, resolve_settings
+from dcfast.runs.folder import RunFolder, lock_folder
 from dcfast.runtime.console import console
 from dcfast.study.design import Study
 from dcfast.study.jobs import Job, run_jobs
@@ -90,7 +90,7 @@ def _plan(study: Study) -> tuple[dict[str, RunInputs], dict[str, Config]]:
 
 
 def _target_key(run: RunInputs) -> str:
-    shaping = {key: value for key, value in flatten(run.config).items() if shapes_target(key)}
+    shaping = {key: value for key, value in flatten(run.config).items() if decides(key, "target")}
     return digest(run.data.train.fingerprint, shaping)
 
 

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from dcfast.artifacts.files import stamp
 from dcfast.artifacts.metrics import add_seconds
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
-from dcfast.config.keys import flatten, shapes_target
-from dcfast.config.schema import OptimizerSettings
+from dcfast.config.keys import decides, flatten
 from dcfast.data import training_loader
 from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.engine.schedule import BASE_BATCH_SIZE
+from dcfast.engine.settings import OptimizerSettings
+from dcfast.runs.folder import RunFolder
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World
 from dcfast.targets.inputs import should_standardize
@@ -43,7 +43,9 @@ def build_target(
         target = target.truncated(config.target.rank)
     target.provenance = {
         **stamp("target"),
-        "settings": {key: value for key, value in flatten(config).items() if shapes_target(key)},
+        "settings": {
+            key: value for key, value in flatten(config).items() if decides(key, "target")
+        },
         "standardized": standardize,
         "images": len(split),
         "data_fingerprint": split.fingerprint,

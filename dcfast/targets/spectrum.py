@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dcfast.config.methods import TargetSettings
+from dcfast.config.schema import TargetSettings
 from dcfast.runtime.seeds import derive_seed
 
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config import Config
-from dcfast.config.methods import MIN_TARGET_STEPS
+from dcfast.config.schema import MIN_TARGET_STEPS
 from dcfast.errors import UserError
+from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
 from dcfast.targets.build import build_target, vae_epochs
 from dcfast.targets.statistics import is_control, settings_of, statistics_of

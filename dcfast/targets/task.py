@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from dcfast.config import Config
 from dcfast.engine.task import Task, Tensors
-from dcfast.models.spec import EncoderSpec
 from dcfast.models.vae import Vae
 from dcfast.runtime.seeds import derive_seed
 from dcfast.runtime.world import World
@@ -20,7 +19,7 @@ class VaeTask(Task):
         super().__init__()
         self._config, self._world, self._standardize = config, world, standardize
         torch.manual_seed(derive_seed(config.run.seed, "vae"))
-        spec = EncoderSpec.from_config(config)
+        spec = config.encoder_spec
         self.vaes = nn.ModuleList()
         for _ in range(config.coloring.view_count):
             backbone = spec.build()

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from dcfast import doctor
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.reports.correlations import run_correlations
+from dcfast.runs.folder import RunFolder
 from support.runs import REPOSITORY, dcfast
 
 
@@ -27,7 +27,7 @@ def test_no_module_hides_another_when_a_launcher_puts_the_package_first_on_the_p
 
 def test_recipes_are_listed_and_printed():
     assert "r18_in1k" in dcfast("recipes").out
-    assert tomllib.loads(dcfast("recipes", "r18_in1k").out)["method"]["width"] == 4096
+    assert tomllib.loads(dcfast("recipes", "r18_in1k").out)["method"]["barlow"]["width"] == 4096
 
 
 def test_the_doctor_checks_the_kernels_against_the_formula():

@@ -5,8 +5,8 @@ import json
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dcfast.artifacts.encoder_file import save_encoder
 from dcfast.models.spec import EncoderSpec
+from dcfast.runs.encoder_file import save_encoder
 from support.runs import dcfast, flags
 
 

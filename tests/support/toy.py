@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from dcfast.artifacts.checkpoints import Checkpoints
-from dcfast.config.schema import (
+from dcfast.engine.plan import Plan
+from dcfast.engine.settings import (
     CheckpointSettings,
     EngineSettings,
     OptimizerSettings,
     TrainSettings,
 )
-from dcfast.engine.plan import Plan
 from dcfast.engine.task import Task
 from dcfast_kernels import whitening_loss
 

@@ -1,4 +1,5 @@
 import os
+import tomllib
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from dcfast.config.keys import FIELDS
 from dcfast.config.recipes import bundled_recipes
 from dcfast.config.reference import settings_page
 from dcfast.errors import UserError
+from dcfast.methods import METHODS
 from support.runs import REPOSITORY, dcfast
 
 RECIPES = [
@@ -79,6 +81,8 @@ def test_switching_the_optimiser_brings_its_own_rate():
         ("--optimizer.lr nan", "optimizer.lr cannot be"),
         ("--engine.zero_stage 4", "engine.zero_stage cannot be 4"),
         ("--optimizer.name lamb", "'lars', 'adamw' or 'sgd'"),
+        ("--method.name moco", "Choose among barlow, byol"),
+        ("--method.width 1", "method.width cannot be 1"),
         ("--views.crop_scale 1,0.5", "views.crop_scale.*smaller bound comes first"),
         ("--train.micro_batch_size 100", "must be at least 2 and divide batch_size"),
         ("--target.rank 9999", "more than coloring.width"),
@@ -100,7 +104,7 @@ def test_a_bad_flag_is_named(words, message):
         (b"[trian]", "Did you mean 'train'"),
         (b"epochs = 1", "Did you mean .*'train.epochs'"),
         (b"train = 1", r"must be a \[train\] section"),
-        (b"[train]\nepochs = 1", "data.root is not set"),
+        (b"[method.byol]\nwidht = 1", "Did you mean 'method.width'"),
         (b'[data]\nroot = "x"\n[train]\nepochs = "10"', "train.epochs cannot be '10'"),
         (b'[data]\nroot = "x"\n[train]\nepochs = true', "train.epochs cannot be True"),
         (b"[train\n", "not valid TOML.*line 1"),
@@ -113,6 +117,32 @@ def test_a_bad_recipe_is_named(tmp_path, text, message):
     (tmp_path / "mine.toml").write_bytes(text)
     with pytest.raises(UserError, match=message):
         load_config(str(tmp_path / "mine.toml"))
+
+
+def test_a_recipe_without_images_says_so(tmp_path):
+    (tmp_path / "mine.toml").write_text("[train]\nepochs = 1")
+    assert "data.root is not set" in dcfast("train", "--cfg", tmp_path / "mine.toml").err
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("printed", [True, False], ids=["printed", "bundled"])
+def test_switching_the_method_in_the_file_is_switching_it_by_a_flag(tmp_path, recipe, printed):
+    text = dcfast("recipes", recipe).out if printed else bundled_recipes()[recipe].read_text()
+    path = tmp_path / f"{recipe}.toml"
+    for name in METHODS:
+        path.write_text(text.replace('name = "barlow"', f'name = "{name}"'), encoding="utf-8")
+        assert load_config(str(path)) == load_config(recipe, ["--method.name", name])
+
+
+def test_a_run_s_record_does_not_fix_what_was_derived(tmp_path):
+    text = to_toml(load_config("small_cpu", ["--method.name=byol", "--optimizer.name=sgd"]))
+    assert tomllib.loads(text)["coloring"]["weight"] == 2e-6
+    path = tmp_path / "mine.toml"
+    path.write_text(text.replace('"byol"', '"vicreg"'), encoding="utf-8")
+    config = load_config(str(path))
+    assert (config.coloring.weight, config.optimizer.loss_scale) == (4e-5, 0.1)
+    path.write_text(text.replace("\nweight = 2e-06", "\nweight = 0.5"), encoding="utf-8")
+    assert load_config(str(path)).coloring.weight == 0.5
 
 
 def test_an_unknown_recipe_names_the_nearest():

@@ -10,7 +10,7 @@ import pytest
 
 from dcfast.artifacts.files import partial_path
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.artifacts.run_folder import RunFolder
+from dcfast.runs.folder import RunFolder
 from support.jobs import logged_steps, start, wait_for
 from support.runs import largest_gap, last_checkpoint, tiny_flags, train_tiny
 

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 import yaml
 from safetensors import safe_open
 
-from dcfast.artifacts.encoder_file import encoder_record, load_encoder
 from dcfast.export.onnx_file import save_onnx
+from dcfast.runs.encoder_file import encoder_record, load_encoder
 from support.evaluating import refusal, run_eval, scored, write_encoder
 from support.runs import REPOSITORY, dcfast
 

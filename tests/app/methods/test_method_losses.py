@@ -13,10 +13,9 @@ from torch import nn
 
 from dcfast.config import load_config
 from dcfast.engine.task import Update
-from dcfast.methods import METHODS
-from dcfast.methods.teacher import Teacher
+from dcfast.methods.ema import EmaTeacher
 from dcfast.methods.wmse import whiten
-from dcfast.models.small import SmallNet
+from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
 from support.runs import flags
 
@@ -26,7 +25,7 @@ ROWS, WIDTH, PROTOTYPES = 24, 6, 11
 def build(name, **settings):
     settings = {f"method.{key}": value for key, value in settings.items()}
     settings |= {"method.name": name, "method.width": WIDTH, "train.batch_size": ROWS}
-    return METHODS[name](SmallNet(), load_config("small_cpu", flags(settings)), World())
+    return PretrainTask(load_config("small_cpu", flags(settings)), None, World()).method
 
 
 def views_of(count, width, seed):
@@ -122,12 +121,12 @@ def test_the_teacher_follows_as_lightly_s_does_and_not_on_a_skipped_step():
     torch.manual_seed(0)
     student, peer = nn.Linear(3, 2), nn.Linear(3, 2)
     peer.load_state_dict(student.state_dict())
-    teacher = Teacher(student, 0.9)
+    teacher = EmaTeacher(student, 0.9)
     assert not list(teacher.parameters())
     for step in range(4):
         nn.init.normal_(student.weight)
         teacher.schedule(step / 4)
-        teacher.follow(Update({}, torch.tensor(step != 2), torch.Tensor.detach))
+        teacher.update_ema(Update({}, torch.tensor(step != 2), torch.Tensor.detach))
         if step != 2:
             update_momentum(student, peer, cosine_schedule(step, 5, 0.9, 1))
         torch.testing.assert_close(teacher.network.weight, peer.weight.detach())

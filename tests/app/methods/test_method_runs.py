@@ -8,8 +8,7 @@ from safetensors.torch import load_file
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config import load_config
-from dcfast.config.methods import METHOD_DEFAULTS
-from dcfast.methods import METHODS
+from dcfast.methods import METHOD_SETTINGS, METHODS
 from dcfast_kernels import ColoringTarget
 from support.ranks import run_ranks
 from support.runs import dcfast, largest_gap, last_checkpoint, run_jobs, tiny_config, train_tiny
@@ -21,7 +20,7 @@ CONVNET = {"model.backbone": "test_efficientnet", "optimizer.lr": 0.03}
 
 
 def small(name):
-    read = {"width", "hidden_width", *METHOD_DEFAULTS[name]}
+    read = METHOD_SETTINGS[name].model_fields
     return {"method.name": name} | {f"method.{k}": v for k, v in SMALL.items() if k in read}
 
 
@@ -92,13 +91,14 @@ def test_the_teacher_and_the_centre_move_and_are_stored(runs):
         assert not torch.equal(early[f"model/method.{name}"], late[f"model/method.{name}"])
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_a_switch_brings_the_method_s_heads_and_keeps_the_recipe(name):
+@pytest.mark.parametrize(
+    ("name", "width", "weight"),
+    [("simclr", 128, 5e-6), ("byol", 256, 2e-6), ("simsiam", 2048, 2e-7)],
+)
+def test_a_switch_brings_the_method_s_heads_and_keeps_the_recipe(name, width, weight):
     recipe, config = load_config("r18_in1k"), load_config("r18_in1k", ["--method.name", name])
     assert (config.train, config.data) == (recipe.train, recipe.data)
-    assert config.coloring.weight > 0
-    if name != "barlow":
-        assert config.method.width == METHOD_DEFAULTS[name].get("width", 2048)
+    assert (config.method.width, config.coloring.weight) == (width, weight)
 
 
 def test_another_method_s_key_is_refused_by_name(images, tmp_path):

@@ -9,7 +9,6 @@ from dcfast.errors import UserError
 from dcfast.models.backbone import Tap
 from dcfast.models.resnet import ResNet
 from dcfast.models.small import Conv, SmallNet
-from dcfast.models.spec import EncoderSpec
 from dcfast.models.vae import Vae
 
 
@@ -62,7 +61,7 @@ def test_a_tap_that_does_not_exist_is_refused(encoders, wanted):
 )
 def test_small_images_get_the_small_stem(recipe, kernel):
     with torch.device("meta"):
-        assert EncoderSpec.from_config(load_config(recipe)).build().conv1.kernel_size[0] == kernel
+        assert load_config(recipe).encoder_spec.build().conv1.kernel_size[0] == kernel
 
 
 @pytest.mark.parametrize(

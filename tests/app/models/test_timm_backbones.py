@@ -6,10 +6,10 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from dcfast.artifacts.encoder_file import open_encoder
 from dcfast.models.backbone import Tap
 from dcfast.models.timm_backbone import build_timm
 from dcfast.models.vae import Vae
+from dcfast.runs.encoder_file import open_encoder
 from support.runs import dcfast, train_tiny
 
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 from PIL import Image
 
-from dcfast.artifacts.encoder_file import open_encoder
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config.loading import read_json
 from dcfast.evaluation.accuracy import Predictions, classification_scores
 from dcfast.reports.correlations import run_correlations
 from dcfast.reports.samples import nearest_neighbours
+from dcfast.runs.encoder_file import open_encoder
+from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
 from dcfast.targets.stage import load_target
 from dcfast_loaders import Dataset, open_dataset

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.config.format_1 import IMPLIED_SETTINGS
 from dcfast.config.keys import flatten
+from dcfast.runs.folder import RunFolder
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import open_dataset
 from support.runs import REPOSITORY, assert_refused, dcfast, snapshot

@@ -8,9 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dcfast.artifacts.encoder_file import save_encoder
-from dcfast.artifacts.run_folder import RunFolder
-from dcfast.models.spec import EncoderSpec
+from dcfast.runs.encoder_file import save_encoder
+from dcfast.runs.folder import RunFolder
 from support.runs import (
     assert_refused,
     dcfast,
@@ -30,7 +29,7 @@ def summary(run):
 
 
 def write_encoder(path, images, settings):
-    spec = EncoderSpec.from_config(tiny_config(images, path, settings))
+    spec = tiny_config(images, path, settings).encoder_spec
     save_encoder(path, spec.build().state_dict(), spec, step=1, total_steps=1)
     return path
 

@@ -10,8 +10,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.artifacts.run_folder import RunFolder, prepare_output
 from dcfast.errors import UserError
+from dcfast.runs.folder import RunFolder, prepare_output
 from dcfast_kernels import ColoringTarget
 from support.runs import (
     assert_refused,

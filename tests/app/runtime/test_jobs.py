@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.artifacts.run_folder import RunFolder
+from dcfast.runs.folder import RunFolder
 from dcfast.runtime.rendezvous import meet
 from support.jobs import listening_addresses, logged_steps, start_ranks, wait_for
 from support.runs import REPOSITORY, SCRIPTS, tiny_flags

@@ -6,7 +6,7 @@ from scipy import stats
 
 from dcfast.config.loading import changed, parse_flags
 from dcfast.config.recipes import bundled_studies
-from dcfast.models.fit import check_encoder
+from dcfast.pretraining.fit import check_encoder
 from dcfast.pretraining.resuming import RunInputs
 from dcfast.study.design import load_study
 from dcfast.study.outcomes import read_outcome

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.config.methods import TargetSettings
+from dcfast.config.schema import TargetSettings
 from dcfast.targets.spectrum import reshape
 from dcfast_kernels import ColoringTarget
 from support.runs import dcfast, tiny_flags

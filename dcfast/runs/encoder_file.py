@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from dcfast.artifacts.files import load_tensors, save_tensors
-from dcfast.artifacts.run_folder import RunFolder
 from dcfast.errors import UserError
 from dcfast.models.backbone import Backbone
 from dcfast.models.spec import EncoderSpec
+from dcfast.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,24 @@
-"""A copy of a network whose weights are a moving average of the original's."""
+"""A copy of a network whose weights are an exponential moving average (EMA) of another's."""
 
 from copy import deepcopy
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from dcfast.engine.schedule import cosine_fall
 from dcfast.engine.task import Update
 
+EmaMomentum = Annotated[
+    float, Field(ge=0, le=1, description="The EMA teacher's, at first. It rises to 1 on a cosine.")
+]
 
-class Teacher(nn.Module):
+
+class EmaTeacher(nn.Module):
     """Its weights are buffers, so checkpoints hold them and ZeRO leaves them whole."""
 
-    pace: Tensor
+    ema_step: Tensor
 
     def __init__(self, student: nn.Module, momentum: float) -> None:
         super().__init__()
@@ -22,17 +28,17 @@ class Teacher(nn.Module):
             for name, weight in list(module.named_parameters(recurse=False)):
                 delattr(module, name)
                 module.register_buffer(name, weight.detach())
-        self.register_buffer("pace", torch.zeros(()), persistent=False)
+        self.register_buffer("ema_step", torch.zeros(()), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         with torch.no_grad():
             return self.network(images)
 
     def schedule(self, progress: float) -> None:
-        self.pace.fill_((1 - self._momentum) * cosine_fall(progress))
+        self.ema_step.fill_((1 - self._momentum) * cosine_fall(progress))
 
-    def follow(self, update: Update) -> None:
+    def update_ema(self, update: Update) -> None:
         own = [self.network.get_buffer(name) for name in self._student]
         gaps = torch._foreach_sub([update.whole(weight) for weight in self._student.values()], own)
-        torch._foreach_mul_(gaps, self.pace * update.taken)
+        torch._foreach_mul_(gaps, self.ema_step * update.taken)
         torch._foreach_add_(own, gaps)

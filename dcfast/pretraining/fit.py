@@ -8,18 +8,17 @@ from dcfast.errors import UserError
 from dcfast.models.backbone import Backbone, Layer, Tap
 from dcfast.models.recompute import recompute_blocks
 from dcfast.models.resnet import LAYOUTS
-from dcfast.models.spec import EncoderSpec
 
 
 @torch.no_grad()
 def check_encoder(config: Config) -> None:
-    spec = EncoderSpec.from_config(config)
+    spec = config.encoder_spec
     if spec.backbone in ("small", *LAYOUTS):  # These take any size, so need not be tried.
         with torch.device("meta"):
             spec.build().find_tap(config.coloring.tap)
         return
     sizes = {config.size_in_epoch(epoch) for epoch in range(config.train.epochs)}
-    if config.method.local_views:
+    if config.method.small_views:
         sizes |= {config.local_size(size) for size in sizes}
     try:
         encoder = spec.build().eval()

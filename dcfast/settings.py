@@ -1,0 +1,94 @@
+"""What every section of the settings is made of. Each section lies beside what it configures."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+from urllib.parse import unquote_to_bytes
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+)
+
+
+def path_as_text(path: str | Path) -> str:
+    """TOML and JSON hold only Unicode, so a path with other bytes is written as a file URI."""
+    if re.search("[\udc80-\udcff]", str(path)):
+        return _absolute(path).as_uri()
+    return str(path)
+
+
+def _absolute(text: object) -> Path:
+    """So that a run's saved settings mean the same from any working folder."""
+    if isinstance(text, str) and text.startswith("file:///"):
+        text = os.fsdecode(unquote_to_bytes(text.removeprefix("file://")))
+    if not isinstance(text, str | Path) or text == "" or "\0" in str(text):
+        raise ValueError("a path is needed")
+    # Path.expanduser raises on ~nobody.
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
+
+
+Location = Annotated[
+    Path,
+    PlainValidator(_absolute),
+    PlainSerializer(path_as_text, when_used="json"),
+    WithJsonSchema({"type": "string", "format": "path"}),
+]
+# TOML has no null, so an empty string takes back a recipe's path.
+OptionalLocation = Annotated[Location | None, BeforeValidator(lambda value: value or None)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+# The stages that can read a setting.
+PRETRAIN = frozenset({"pretrain"})
+RUN = PRETRAIN | {"target"}
+CLASSIFIERS = frozenset({"knn", "linear", "finetune"})
+DETECTORS = frozenset({"detect", "segment"})
+EVALUATIONS = CLASSIFIERS | DETECTORS
+TRAINED_EVALUATIONS = EVALUATIONS - {"knn"}
+UNFROZEN_EVALUATIONS = DETECTORS | {"finetune"}
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a setting affects. Resuming, sharing a target and checking flags all follow this."""
+
+    read_by: frozenset[str] = frozenset()
+    """Where empty, the stages that read its section."""
+    free: bool = False
+    """It leaves what is trained as it is, and so may change when a run resumes."""
+    derived: bool = False
+    """Unless it is given, it follows from other settings."""
+
+
+def setting(
+    default: Any,
+    description: str,
+    read_by: frozenset[str] = frozenset(),
+    *,
+    free: bool = False,
+    derived: bool = False,
+    **limits: Any,
+) -> Any:
+    field = Field(default, description=description, **limits)
+    field.metadata.append(Effects(read_by, free, derived))
+    return field
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    read_by: ClassVar[frozenset[str]] = PRETRAIN
+
+    def with_derived(self, **values: Any) -> Self:
+        """Fill in those that were not given, which still count as not given afterwards."""
+        copy = self.model_copy()
+        vars(copy).update({k: v for k, v in values.items() if k not in self.model_fields_set})
+        return copy
