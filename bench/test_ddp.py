@@ -21,7 +21,7 @@ from dcfast.config import load_config
 from dcfast.engine.batchnorm import synchronise_batchnorm
 from dcfast.engine.learner import Learner
 from dcfast.pretraining.task import PretrainTask
-from dcfast.runtime.allocator import keep_freed_memory
+from dcfast.runtime.process import keep_freed_memory
 from dcfast_kernels import ColoringTarget, reference
 from support.ranks import run_ranks
 from support.runs import endless_plan, flags, this_world

@@ -28,7 +28,7 @@ from dcfast.engine.learner import Learner
 from dcfast.engine.precision import Autocast
 from dcfast.engine.speed import choose_speed, compile_networks
 from dcfast.pretraining.task import PretrainTask
-from dcfast.runtime.allocator import keep_freed_memory
+from dcfast.runtime.process import keep_freed_memory
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget, reference
 from dcfast_loaders.workers import default_workers

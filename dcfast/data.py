@@ -28,27 +28,34 @@ HELD_OUT_SHARE = 0.2
 SHOWN_CLASSES = 8
 
 
-def open_data(config: Config) -> Dataset:
+def open_data(config: Config, given: Dataset | None = None) -> Dataset:
     """The run's images, with their content read or checked against the cache of hashes."""
-    data = list_data(config)
+    data = list_data(config, given)
     check_overlap(data)
     return data
 
 
-def list_data(config: Config) -> Dataset:
-    """The run's images, for a command that looks at only a few of them."""
+def list_data(config: Config, given: Dataset | None = None) -> Dataset:
+    """The run's images, unread. `given` are those of a program, in place of `data.root`."""
     settings = config.data
-    if settings.root is None:
-        raise UserError("data.root is not set. Give it in the recipe, or as --data.root FOLDER.")
-    if not settings.root.exists():
+    if given and (settings.classes or settings.unlabelled):
+        raise UserError("data.classes and data.unlabelled go with a path, and not with a Dataset.")
+    if given:
+        data = given
+    elif settings.root is None:
+        raise UserError(
+            "data.root is not set. Name the images with --data.root FOLDER, or `data=`."
+        )
+    elif settings.root.exists():
+        data = open_dataset(settings.root, classes=settings.classes, unlabelled=settings.unlabelled)
+    else:
         raise UserError(
             f"There are no images at {settings.root}. Set data.root to your own, "
             "with --data.root FOLDER or under [data] in the recipe."
         )
-    data = open_dataset(settings.root, classes=settings.classes, unlabelled=settings.unlabelled)
     if settings.hold_out:
         data = _with_held_out_fifth(data)
-    log_summary(data, [settings.root, *settings.unlabelled])
+    log_summary(data, [settings.root or data.train.path, *settings.unlabelled])
     return data
 
 

@@ -7,25 +7,12 @@ from collections.abc import Sequence
 
 import typer
 
-from dcfast.cli import (
-    data,
-    demo,
-    doctor,
-    embed,
-    export,
-    pack,
-    preview,
-    recipes,
-    report,
-    study,
-    target,
-    train,
-)
-from dcfast.cli import eval as evaluation
+from dcfast.cli import encoders, images, training
 from dcfast.cli.options import TAKES_SETTINGS
-from dcfast.config.loading import refuse_repeated_flags
 from dcfast.errors import user_message
-from dcfast.runtime.console import show_error, start_logging
+from dcfast.flags import refuse_repeated_flags
+from dcfast.runtime.console import show_error
+from dcfast.runtime.process import owned_process
 from dcfast.runtime.signals import Interrupted
 
 app = typer.Typer(
@@ -35,28 +22,29 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
-app.command(context_settings=TAKES_SETTINGS)(train.train)
-app.command(context_settings=TAKES_SETTINGS)(target.target)
-app.command(context_settings=TAKES_SETTINGS)(study.study)
-app.add_typer(evaluation.app, name="eval")
-app.command()(embed.embed)
-app.command()(export.export)
-app.command()(report.report)
-app.command()(data.data)
-app.command(context_settings=TAKES_SETTINGS)(preview.preview)
-app.command()(pack.pack)
-app.command()(demo.demo)
-app.command()(recipes.recipes)
-app.command()(doctor.doctor)
+app.command(context_settings=TAKES_SETTINGS)(training.train)
+app.command(context_settings=TAKES_SETTINGS)(training.target)
+app.command(context_settings=TAKES_SETTINGS)(training.study)
+app.add_typer(encoders.eval_app, name="eval")
+app.command()(encoders.embed)
+app.command()(encoders.export)
+app.command()(encoders.report)
+app.command()(images.data)
+app.command(context_settings=TAKES_SETTINGS)(images.preview)
+app.command()(images.pack)
+app.command()(training.demo)
+app.command()(training.recipes)
+app.command()(training.doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     words = sys.argv[1:] if arguments is None else arguments
-    start_logging()
     try:
         refuse_repeated_flags(words)
         # DeepSpeed's launcher adds this flag. The same number is in the environment.
-        app([word for word in words if not word.startswith("--local_rank=")], prog_name="dcfast")
+        words = [word for word in words if not word.startswith("--local_rank=")]
+        with owned_process():
+            app(words, prog_name="dcfast")
     except Interrupted as stop:
         sys.exit(stop.exit_code)
     except Exception as error:

@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,3 +11,10 @@ Recipe = Annotated[
     str,
     typer.Option("--cfg", metavar="RECIPE", help="A TOML file, or the name of a bundled recipe."),
 ]
+Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
+
+
+def settings_of(context: typer.Context) -> dict[str, Any]:
+    from dcfast.config.loading import parse_flags
+
+    return parse_flags(context.args)

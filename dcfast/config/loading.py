@@ -25,12 +25,11 @@ from dcfast.config.keys import (
 from dcfast.config.recipes import find_class_list, find_recipe
 from dcfast.config.schema import Config
 from dcfast.errors import DamagedFile, UserError, nearest
+from dcfast.flags import SEVERAL_ROOTS, group_flags, refuse_repeated_flags
 from dcfast.methods import DEFAULT_METHOD, METHOD_SETTINGS
 from dcfast.settings import path_as_text
 
 MAX_RECIPE_BYTES = 1 << 20
-REPEATABLE_FLAGS = ("data.unlabelled", "unlabelled")
-SEVERAL_ROOTS = " To pre-train on more images as well, name them with --data.unlabelled."
 DERIVED_NOTE = "# These values above were not given. Unless edited, they follow the other settings."
 RECIPE_NOTE = (
     "# A setting that is commented out follows from the others. Give it to fix its value.\n"
@@ -120,7 +119,7 @@ def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
     """Typed values by dotted key, from `--key VALUE` and `--key=VALUE`. A switch needs no value."""
     refuse_repeated_flags(flags)
     overrides: dict[str, Any] = {}
-    for key, texts in _group_flags(flags):
+    for key, texts in group_flags(flags):
         if not key:
             raise _not_a_flag(texts[0])
         require_known(key)
@@ -135,16 +134,17 @@ def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
     return overrides
 
 
-def refuse_repeated_flags(words: Sequence[str]) -> None:
-    """A parser would keep the last value, and drop the others in silence."""
-    seen: dict[str, list[str]] = {}
-    for key, texts in _group_flags(words):
-        if seen.setdefault(key, texts[:1]) != texts[:1] and key not in REPEATABLE_FLAGS:
-            first, second = ("".join(value) for value in (seen[key], texts[:1]))
-            raise UserError(
-                f"--{key} is given twice, as '{first}' and as '{second}'. Give it once."
-                f"{SEVERAL_ROOTS if key == 'data.root' else ''}"
-            )
+def typed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Values by dotted key, from Python's own values or from text as a flag would give it."""
+    typed = {}
+    for key, value in dotted(settings).items():
+        require_known(key)
+        if holds_paths(key) and is_list(key) and isinstance(value, str | os.PathLike):
+            value = _paths_in(os.fspath(value))
+        elif isinstance(value, str):
+            value = _typed(key, value)
+        typed[key] = value.tolist() if hasattr(value, "tolist") else value
+    return typed
 
 
 def build_config(tables: Tables, overrides: Mapping[str, Any]) -> Config:
@@ -199,20 +199,6 @@ def to_recipe(config: Config) -> str:
         lines.setdefault(table, []).append(f"# {line}" if key in derived else line)
     lines[own].insert(0, METHOD_NOTE)
     return RECIPE_NOTE + "".join(f"\n[{table}]\n{''.join(rows)}" for table, rows in lines.items())
-
-
-def _group_flags(words: Sequence[str]) -> list[tuple[str, list[str]]]:
-    """Each flag's name with the words that follow it. Words before the first have no name."""
-    groups: list[tuple[str, list[str]]] = []
-    for word in words:
-        if word.startswith("--") and word[2:3] not in ("", "="):
-            key, equals, text = word[2:].partition("=")
-            groups.append((key, [text] if equals else []))
-        elif groups:
-            groups[-1][1].append(word)
-        else:
-            groups.append(("", [word]))
-    return groups
 
 
 def _not_a_flag(word: str, after: str = "") -> UserError:
@@ -270,6 +256,8 @@ def _belongs_to_method(key: str, value: Any) -> bool:
 
 def _typed(key: str, text: str) -> Any:
     # A path stays as it was typed, since a list of classes may be a bundled one.
+    if not text and is_list(key):
+        return []
     if not text or holds_paths(key) or key == "method.name":
         return text
     annotation: Any = FIELDS[key].annotation

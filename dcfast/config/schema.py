@@ -72,6 +72,12 @@ class RunSettings(Section):
         ge=0,
         free=True,
     )
+    loggers: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = setting(
+        ("tensorboard",),
+        "Where metrics go besides the JSON lines.",
+        RUN | TRAINED_EVALUATIONS,
+        free=True,
+    )
     profile: bool = setting(
         False, "Trace 20 steps into `trace.json`, and log where their time goes.", free=True
     )

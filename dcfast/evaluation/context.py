@@ -1,11 +1,13 @@
 """One evaluation in progress, and how it trains what it needs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from dcfast.artifacts.checkpoints import Checkpoints
 from dcfast.config import Config
+from dcfast.engine.loggers import Logger
 from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.engine.task import Batches, Task, Tensors
@@ -26,6 +28,7 @@ class Evaluation:
     world: World
     work: Path
     """A folder for this encoder, data and settings alone, so whatever it holds can be resumed."""
+    loggers: Sequence[Logger] = ()
 
     @property
     def spec(self) -> EncoderSpec:
@@ -51,6 +54,7 @@ class Evaluation:
             log_every=config.run.log_every,
             engine=config.engine,
             stop_after_steps=config.run.stop_after_steps,
+            loggers=self.loggers,
         )
         plan = replace(plan, **changes)
         with train(task, batches, plan, self.world) as learner:

@@ -1,21 +1,29 @@
-"""Features for any images, in a file that NumPy opens."""
+"""Features for any images, in memory or in a file that NumPy opens."""
 
 import logging
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from zipfile import ZipFile
 
 import numpy as np
+import torch
 from numpy.lib import format as npy
+from numpy.typing import NDArray
+from torch import Tensor
 
 from dcfast.artifacts.files import partial_path
 from dcfast.errors import UserError
-from dcfast.evaluation.encoders import open_eval_encoder
+from dcfast.evaluation.encoders import EvalEncoder, open_eval_encoder
 from dcfast.evaluation.features import Features, extract_features
+from dcfast.models.spec import EncoderSpec
 from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
 from dcfast_loaders import Split, open_images
+from dcfast_loaders.plain import centre_crop
+from dcfast_loaders.sources.map_style import as_pixels
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +31,42 @@ log = logging.getLogger(__name__)
 GATHERED_ROWS = 128
 
 
-def embed_images(run: Path, images: Path, out: Path, world: World, *, force: bool) -> None:
-    encoder, split = open_eval_encoder(str(run)), open_images(images)
-    prepare_output(out, force=force, inputs=[run, images])
+@dataclass(frozen=True)
+class Preprocess:
+    """Turns a path, a PIL image or a uint8 tensor into the tensor that an encoder takes."""
+
+    spec: EncoderSpec
+
+    def __call__(self, image: Any) -> Tensor:
+        spec, pixels = self.spec, torch.from_numpy(as_pixels(image, "the image")).permute(2, 0, 1)
+        crop = centre_crop(pixels, spec.image_size, round(spec.image_size / spec.eval_crop))
+        mean, std = torch.tensor([spec.mean, spec.std]).view(2, 3, 1, 1)
+        return (crop / 255 - mean) / std
+
+
+def embed_split(
+    encoder: EvalEncoder, split: Split, world: World
+) -> tuple[NDArray[np.float32], list[str]]:
+    """The features and the paths of the readable images, on every rank."""
+    found = _own_share(encoder, split, world)
+    if world.size > 1:
+        indices, order = world.gather_rows(found.indices).sort()
+        found = Features(world.gather_rows(found.values)[order], indices)
+    return found.values.numpy(), [split.names[index] for index in found.indices.tolist()]
+
+
+def _own_share(encoder: EvalEncoder, split: Split, world: World) -> Features:
     share = extract_features(encoder.network, encoder.spec, split, world)
+    if not share.total(world):
+        raise UserError(f"None of the images in {split.path} can be read.")
+    return share
+
+
+def embed_images(run: Path, images: Path, out: Path, world: World, *, force: bool) -> None:
+    encoder, split = open_eval_encoder(run), open_images(images)
+    prepare_output(out, force=force, inputs=[run, images])
+    share = _own_share(encoder, split, world)
     shape = share.total(world), share.values.shape[1]
-    if not shape[0]:
-        raise UserError(f"None of the images in {images} can be read.")
     blocks = share.gathered_blocks(world, GATHERED_ROWS)
     if world.is_main:
         partial = partial_path(out)

@@ -1,5 +1,7 @@
 """The encoder under evaluation: a run's, an exported file's, or one of timm's."""
 
+import os
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,7 @@ from torch import nn
 
 from dcfast.artifacts.files import digest
 from dcfast.errors import UserError
-from dcfast.export.onnx_file import load_onnx
+from dcfast.export.onnx_file import OnnxEncoder, load_onnx
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import open_encoder
 from dcfast.runs.folder import RunFolder
@@ -25,9 +27,13 @@ class EvalEncoder:
     run: RunFolder | None = None
 
 
-def open_eval_encoder(source: str, *, image_size: int | None = None) -> EvalEncoder:
+def open_eval_encoder(
+    given: str | os.PathLike[str] | nn.Module, *, image_size: int | None = None
+) -> EvalEncoder:
     """`image_size` is the size that it will be fed, where that is not its own."""
-    path = Path(source).expanduser()
+    if isinstance(given, nn.Module):
+        return _from_module(given)
+    source, path = os.fspath(given), Path(given).expanduser()
     if not path.exists():
         return _from_timm(source, image_size)
     beside = Path(f"{path}.eval")
@@ -49,6 +55,19 @@ def open_eval_encoder(source: str, *, image_size: int | None = None) -> EvalEnco
         )
     results, run = (beside, None) if path.is_file() else (path / "eval", RunFolder(path))
     return EvalEncoder(source, stored.network, stored.spec, _digest(stored.network), results, run)
+
+
+def _from_module(module: nn.Module) -> EvalEncoder:
+    spec = getattr(getattr(module, "preprocess", None), "spec", None)
+    if spec is None:
+        raise UserError(
+            "dcfast does not know how to feed this module. Pass one that `dcfast.pretrain` trained "
+            "or that `dcfast.load_encoder` returned."
+        )
+    # A copy, since an evaluation moves its network to the device, and fine-tuning trains it.
+    network = module if isinstance(module, OnnxEncoder) else deepcopy(module).cpu().eval()
+    name, weights = type(module).__name__, _digest(network)
+    return EvalEncoder(name, network, spec, weights, Path("runs", f"{name}-{weights}", "eval"))
 
 
 def _from_timm(source: str, image_size: int | None) -> EvalEncoder:

@@ -1,15 +1,20 @@
 """One evaluation, from the user's words to its stored result."""
 
+import json
 import logging
+import os
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from dcfast.artifacts.files import digest
+from torch import nn
+
+from dcfast.artifacts.files import digest, stamp
 from dcfast.config import Config
 from dcfast.config.loading import changed
+from dcfast.engine.loggers import Logger, check_loggers, open_loggers
 from dcfast.engine.speed import check_speed
 from dcfast.errors import UserError
 from dcfast.evaluation.context import Evaluation, Paused
@@ -27,6 +32,8 @@ from dcfast.export.onnx_file import OnnxEncoder
 from dcfast.runs.folder import lock_folder
 from dcfast.runtime.kernels import require_kernels
 from dcfast.runtime.world import World
+from dcfast.settings import DETECTORS, TRAINED_EVALUATIONS
+from dcfast_loaders import Dataset
 
 log = logging.getLogger(__name__)
 
@@ -38,29 +45,38 @@ PROTOCOLS: dict[str, Callable[[Evaluation, Any], dict[str, Any]]] = {
     "segment": evaluate_detector,
 }
 FROZEN = ("knn", "linear")
-DETECTORS = ("detect", "segment")
 
 
 def evaluate(
-    task: str, source: str, flags: Mapping[str, Any], world: World, *, out: Path | None = None
+    task: str,
+    source: str | os.PathLike[str] | nn.Module,
+    flags: Mapping[str, Any],
+    world: World,
+    *,
+    out: Path | None = None,
+    dataset: Dataset | None = None,
+    loggers: Sequence[Logger] = (),
 ) -> dict[str, Any] | None:
     """The result, or None where `run.stop_after_steps` paused the work."""
     check_flags(task, flags)
     encoder = open_eval_encoder(source, image_size=flags.get("data.image_size"))
     if task not in FROZEN and isinstance(encoder.network, OnnxEncoder):
-        raise UserError(f"{source} is an ONNX graph, which cannot be trained. Name its run.")
+        raise UserError(f"{encoder.name} is an ONNX graph, which cannot be trained. Name its run.")
     data: Benchmark | Labelled
     if task in DETECTORS:
         flags = {"data.image_size": default_short_side(encoder), **flags}
         config = evaluation_config(task, encoder, flags)
+        if config.data.root is None:
+            raise UserError(f"{task} reads annotation files, so its data must be a path.")
         data = open_benchmark(task, config.data.root)
     else:
         config = evaluation_config(task, encoder, flags)
         other_root = "data.root" in flags and "data.classes" not in flags
-        data = open_labelled(config, encoder.run, other_root=other_root)
+        data = open_labelled(config, encoder.run, dataset, other_root=other_root)
     if task != "knn":
         config = _fit_batch(config, len(data.train), world)
         check_speed(config.train, config.engine, world)
+        check_loggers(config.run.loggers)
     if task == "finetune" and config.engine.kernels == "triton":
         require_kernels("triton", world.device)
     if isinstance(data, Benchmark):
@@ -68,9 +84,15 @@ def evaluate(
 
     folder, settings = out or encoder.results, deciding_settings(task, config)
     identity = digest(task, encoder.digest, data.digest, settings)
-    evaluation = Evaluation(task, encoder, config, world, folder / "work" / f"{task}-{identity}")
-    with lock_folder(evaluation.work) if world.is_main else nullcontext():
+    work = folder / "work" / f"{task}-{identity}"
+    with ExitStack() as stack:
+        if world.is_main:
+            stack.enter_context(lock_folder(work))
+        if world.is_main and task in TRAINED_EVALUATIONS:
+            named = open_loggers(config.run.loggers, folder, settings | {"task": task})
+            loggers = [*stack.enter_context(named), *loggers]
         world.barrier()
+        evaluation = Evaluation(task, encoder, config, world, work, loggers)
         try:
             outcome = PROTOCOLS[task](evaluation, data)
         except Paused as pause:
@@ -79,9 +101,9 @@ def evaluate(
         result = {
             "task": task,
             "train_images": len(data.train),
-            "data": str(config.data.root),
+            "data": str(config.data.root or "a Dataset"),
             **data.record,
-            "encoder": source,
+            "encoder": encoder.name,
             "settings": settings,
             "world_size": world.size,
             "id": identity,
@@ -95,7 +117,7 @@ def evaluate(
         world.barrier()
         if task in FROZEN:  # On every rank, since each node may have a disk of its own.
             shutil.rmtree(evaluation.work, ignore_errors=True)
-    return result
+    return json.loads(json.dumps(stamp("evaluation") | result))
 
 
 def _fit_batch(config: Config, images: int, world: World) -> Config:

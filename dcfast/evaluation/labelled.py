@@ -82,14 +82,19 @@ def scoring_splits(data: Dataset, config: Config) -> Labelled:
     return Labelled(train, test, data.classes, A_FIFTH, len(test), transfer=False)
 
 
-def open_labelled(config: Config, run: RunFolder | None, *, other_root: bool) -> Labelled:
+def open_labelled(
+    config: Config, run: RunFolder | None, given: Dataset | None = None, *, other_root: bool
+) -> Labelled:
     """An evaluation's images. `other_root`: the user named them, and no list of classes."""
     fingerprint = run.read_record()["data_fingerprint"] if run and run.record.exists() else None
-    data = _own_or_whole(config, fingerprint) if other_root else open_data(config)
+    data = (
+        _own_or_whole(config, fingerprint) if other_root and not given else open_data(config, given)
+    )
     if cause := why_unscorable(data):
         raise UserError(
-            f"{config.data.root} cannot be scored, because {cause}. Classification needs two "
-            "classes or more: a folder for each, or a list with a column of labels."
+            f"{config.data.root or data.train.path} cannot be scored, because {cause}. "
+            "Classification needs two classes or more: a folder for each, or a list with a column "
+            "of labels."
         )
     labelled = scoring_splits(data, config)
     if run is None or fingerprint is None:

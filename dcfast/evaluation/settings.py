@@ -51,10 +51,12 @@ def evaluation_config(task: str, encoder: EvalEncoder, flags: Mapping[str, Any])
     data = encoder.spec.model_dump(include={"image_size", "eval_crop", "mean", "std"})
     carried: dict[str, Any] = {}
     engine: dict[str, Any] = {}
+    run: dict[str, Any] = {"dir": str(encoder.results)}
     if encoder.run and encoder.run.config.exists():
         own = encoder.run.read_config()
         data |= own.data.model_dump(mode="json", include={"root", "classes", "workers"})
         data["hold_out"] = own.data.hold_out and "data.root" not in flags
+        run["loggers"] = own.run.loggers
         carried = own.eval.model_dump(exclude_defaults=True)
         # What the run demanded of its own machine is automatic here, where it may not be possible.
         speed = own.engine.model_dump(include={"compile", "cuda_graph", "kernels"})
@@ -62,11 +64,13 @@ def evaluation_config(task: str, encoder: EvalEncoder, flags: Mapping[str, Any])
     elif "data.root" not in flags:
         raise UserError(f"{encoder.name} has no data of its own. Give some with --data.root.")
 
+    if flags.get("data.root") == "":  # A program's own images, which no list of classes fits.
+        data.pop("classes", None)
     protocol = flags.get("eval.protocol", carried.get("protocol", "fast"))
     defaults = DEFAULTS[f"linear {protocol}" if task == "linear" else task]
     tables = {
         **defaults,
-        "run": {"dir": str(encoder.results)},
+        "run": run,
         "data": data,
         "engine": engine,
         "eval": defaults.get("eval", {}) | carried,

@@ -29,8 +29,8 @@ class Backbone(nn.Module, ABC):
         """The layers that coloring can read, in order, numbered from 1."""
 
     @abstractmethod
-    def default_tap(self) -> int:
-        """The number of the layer that coloring reads unless told otherwise."""
+    def default_tap(self) -> int | str:
+        """The layer that coloring reads unless told otherwise."""
 
     @abstractmethod
     def trunk_to(self, tap: Layer) -> nn.Module:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from dcfast.models.backbone import Backbone
+from dcfast.models.custom import PREFIX, build_custom
 from dcfast.models.resnet import LAYOUTS, ResNet
 from dcfast.models.small import SmallNet
 
@@ -35,9 +36,15 @@ class EncoderSpec(BaseModel):
             return SmallNet()
         if self.backbone in LAYOUTS:
             return ResNet(self.backbone, small_stem=self.small_stem)
+        if self.is_custom:
+            return build_custom(self.backbone, self.image_size)
         from dcfast.models.timm_backbone import build_timm  # Importing timm takes a second.
 
         return build_timm(self.timm_name, self.image_size, small_stem=self.small_stem)
+
+    @property
+    def is_custom(self) -> bool:
+        return self.backbone.startswith(PREFIX)
 
     @property
     def timm_name(self) -> str:

@@ -13,6 +13,16 @@ from dcfast.models.resnet import LAYOUTS
 @torch.no_grad()
 def check_encoder(config: Config) -> None:
     spec = config.encoder_spec
+    if spec.is_custom:  # Building it tries it.
+        encoder = spec.build()
+        if config.coloring.weight:
+            encoder.find_tap(config.coloring.tap)
+        if config.train.activation_checkpointing:
+            raise UserError(
+                "dcfast does not know your module's blocks, so it cannot recompute them. Use "
+                "train.micro_batch_size in place of train.activation_checkpointing."
+            )
+        return
     if spec.backbone in ("small", *LAYOUTS):  # These take any size, so need not be tried.
         with torch.device("meta"):
             spec.build().find_tap(config.coloring.tap)

@@ -18,12 +18,10 @@ from dcfast.runtime.world import World
 from dcfast_loaders import Dataset
 
 PROTOCOLS = {
-    "online_knn_top1_on_pretraining_images": "online kNN, on a sample of the training split",
-    "online_linear_top1_on_pretraining_images": (
-        "online linear probe (ridge), on a sample of the training split"
-    ),
+    "online_knn_top1": "online kNN, on pre-training images",
+    "online_linear_top1": ("online linear probe (ridge), on pre-training images"),
 }
-SCORED_IMAGES = "online_images"
+SCORED_IMAGES = "online_pretraining_images"
 PROBES_IN_A_RUN = 20
 SHORTEST_INTERVAL = 200
 # An image costs a probe one forward pass, and training about six. This share makes that under 1%.

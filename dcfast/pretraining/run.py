@@ -1,7 +1,7 @@
 """One run, from its settings to its encoder."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 from dcfast.artifacts.files import write_json
 from dcfast.artifacts.metrics import seconds_spent
 from dcfast.config import Config
+from dcfast.config.keys import bound_settings
 from dcfast.config.loading import read_json
 from dcfast.data import GrowingViews, open_data, training_loader
 from dcfast.engine.learner import under
-from dcfast.engine.loggers import TensorBoardLogger
+from dcfast.engine.loggers import Logger, check_loggers, open_loggers
 from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.engine.speed import check_speed
@@ -49,10 +50,17 @@ class Run:
     loader: Loader
     given_target: ColoringTarget | None
     initial_weights: InitialWeights | None
+    loggers: Sequence[Logger]
 
     def target(self) -> ColoringTarget:
         target = provide_target(
-            self.config, self.given_target, self.data.train, self.loader, self.folder, self.world
+            self.config,
+            self.given_target,
+            self.data.train,
+            self.loader,
+            self.folder,
+            self.world,
+            self.loggers,
         )
         if self.world.is_main:
             bind_target(self.folder, target)
@@ -82,26 +90,33 @@ class Run:
             engine=config.engine,
             stop_after_steps=config.run.stop_after_steps,
             static_shapes=True,
-            loggers=[TensorBoardLogger(self.folder.path / "tensorboard")],
+            loggers=self.loggers,
             trace=self.folder.trace if config.run.profile else None,
         )
 
 
 @contextmanager
 def open_run(
-    config: Config, world: World, *, flagged: Collection[str] = (), pretrains: bool = True
+    config: Config,
+    world: World,
+    *,
+    flagged: Collection[str] = (),
+    pretrains: bool = True,
+    data: Dataset | None = None,
+    loggers: Sequence[Logger] = (),
 ) -> Iterator[Run]:
     """Make every check that can fail before anything is written, and then take the run folder."""
     config, weights = resolve_settings(config, flagged)
     folder, spec = RunFolder(config.run.dir), config.encoder_spec
     check_speed(config.train, config.engine, world)
     require_kernels(config.engine.kernels, world.device)
+    check_loggers(config.run.loggers)
     check_encoder(config)
     given = given_target(config, folder)
     if not folder.is_finished():
         builds = bool(config.coloring.weight) and given is None and not folder.target.exists()
         check_memory(config, world, builds_target=builds, pretrains=pretrains)
-    data = open_data(config)
+    data = open_data(config, data)
     with ExitStack() as stack:
         loader = stack.enter_context(
             training_loader(config, data.train, world, views=config.view_count)
@@ -111,9 +126,11 @@ def open_run(
             stack.enter_context(lock_folder(folder.path))
             inputs = RunInputs(config, data, weights.digest if weights else None)
             bind_folder(inputs, weights, given)
+            if not folder.is_finished():
+                named = open_loggers(config.run.loggers, folder.path, bound_settings(config))
+                loggers = [*stack.enter_context(named), *loggers]
         world.barrier()
-        log.info("%d training images from %s.", len(data.train), config.data.root)
-        yield Run(config, world, folder, spec, data, loader, given, weights)
+        yield Run(config, world, folder, spec, data, loader, given, weights, loggers)
 
 
 def make_target(config: Config, world: World, flagged: Collection[str] = ()) -> None:
@@ -125,9 +142,16 @@ def make_target(config: Config, world: World, flagged: Collection[str] = ()) -> 
         log.info("The target is %s.", run.folder.target)
 
 
-def pretrain(config: Config, world: World, flagged: Collection[str] = ()) -> dict[str, Any]:
+def pretrain(
+    config: Config,
+    world: World,
+    flagged: Collection[str] = (),
+    *,
+    data: Dataset | None = None,
+    loggers: Sequence[Logger] = (),
+) -> dict[str, Any]:
     """Start the run or resume it, and return its summary."""
-    with open_run(config, world, flagged=flagged) as run:
+    with open_run(config, world, flagged=flagged, data=data, loggers=loggers) as run:
         config = run.config
         if run.folder.is_finished():
             if run.folder.encoder.exists():

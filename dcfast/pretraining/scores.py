@@ -111,7 +111,8 @@ def without_learning(encoder: Backbone, config: Config, loader: Loader, world: W
     which batches came last can move it by as much, so the run's own last batches are replayed.
     Starting weights bring statistics of their own, and are scored as they came.
     """
-    if config.model.weights or not batch_norms(encoder):
+    fresh = [not norm.num_batches_tracked for norm in batch_norms(encoder)]
+    if config.model.weights or not any(fresh):
         return encoder
     copy, train = deepcopy(encoder).to(world.device).train(), config.train
     synchronise_batchnorm(copy, world)

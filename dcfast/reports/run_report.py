@@ -21,7 +21,7 @@ from dcfast.reports.correlations import run_correlations
 from dcfast.reports.matrices import draw_matrices
 from dcfast.reports.plots import Curve, draw_spectra
 from dcfast.reports.samples import Tile, nearest_neighbours, sample_views
-from dcfast.runs.encoder_file import load_encoder
+from dcfast.runs.encoder_file import load_encoder_file
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
 from dcfast.targets.stage import load_target
@@ -90,7 +90,7 @@ def read_run(path: Path) -> RunReport:
 
 def add_pictures(report: RunReport, root: Path | None, world: World) -> None:
     folder, config = report.folder, report.config
-    encoder = load_encoder(folder.encoder) if folder.encoder.exists() else None
+    encoder = load_encoder_file(folder.encoder) if folder.encoder.exists() else None
     data = _images(report, root)
     if data and folder.checkpoints.steps():
         matrices = run_correlations(folder, data.train, world)

@@ -32,7 +32,7 @@ def encoder_record(spec: EncoderSpec, step: int, total_steps: int) -> dict[str, 
     return {"spec": spec.model_dump(), "step": step, "total_steps": total_steps}
 
 
-def load_encoder(path: Path) -> StoredEncoder:
+def load_encoder_file(path: Path) -> StoredEncoder:
     weights, record = load_tensors(path, "encoder")
     spec = EncoderSpec.model_validate(record["spec"])
     return StoredEncoder(spec.restore(weights), spec, record["step"], record["total_steps"])
@@ -41,7 +41,7 @@ def load_encoder(path: Path) -> StoredEncoder:
 def open_encoder(run: Path) -> StoredEncoder:
     """The encoder of a finished run's folder, or the one in an encoder file, finished or not."""
     if run.is_file():
-        return load_encoder(run)
+        return load_encoder_file(run)
     folder = RunFolder(run)
     if not folder.encoder.is_file():
         if folder.is_finished():
@@ -52,7 +52,7 @@ def open_encoder(run: Path) -> StoredEncoder:
         if folder.record.is_file():
             raise UserError(f"{run} has not finished. Run its training command again to resume it.")
         raise UserError(f"{run} is neither a run folder nor an encoder file.")
-    encoder = load_encoder(folder.encoder)
+    encoder = load_encoder_file(folder.encoder)
     if encoder.step < encoder.total_steps:
         raise UserError(
             f"{run} has not finished: its encoder is from step {encoder.step} of "

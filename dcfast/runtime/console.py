@@ -12,6 +12,7 @@ from rich.text import Text
 
 Item = TypeVar("Item")
 
+LOGGERS = ("dcfast", "dcfast_kernels", "dcfast_loaders")
 # Control codes but the line feed, the marks that reorder text, and bytes that are not UTF-8.
 UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\udc80-\udcff]")
 
@@ -59,7 +60,7 @@ class _ConsoleHandler(logging.Handler):
 
 def start_logging() -> None:
     """Send dcfast's log to the console: once for the job, however many ranks it has."""
-    for name in ("dcfast", "dcfast_kernels", "dcfast_loaders"):
+    for name in LOGGERS:
         logger = logging.getLogger(name)
         logger.handlers = [_ConsoleHandler()]
         # A bad image is seen by one rank only, so the loaders' warnings come from all of them.

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from dcfast.errors import UserError
-from dcfast.runtime.allocator import keep_freed_memory
 from dcfast.runtime.lifeline import Lifeline
 from dcfast.runtime.rendezvous import meet, node_folder
 from dcfast.runtime.signals import Interrupted
@@ -59,7 +58,6 @@ def uses_deepspeed(world: World, zero_stage: int) -> bool:
 
 def _select_device() -> torch.device:
     if not torch.cuda.is_available():
-        keep_freed_memory()
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", 0))
     if index >= torch.cuda.device_count():

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NoReturn, Self
 
@@ -17,13 +18,16 @@ ECHO_SECONDS = 1.0
 POLL_SECONDS = 0.1
 STDOUT, STDERR = 1, 2
 
+owns_process = ContextVar("owns_process", default=False)
+"""True in a command. Elsewhere the process is someone's program, which must outlive the work."""
+
 
 class Interrupted(Exception):
     """A signal stopped the work, after it was saved."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal.Signals(signal_number).name)
-        self.exit_code = 128 + signal_number
+        self.signal_number, self.exit_code = signal_number, 128 + signal_number
 
 
 class StopRequest:
@@ -36,12 +40,14 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal_number = 0
         self._previous: dict[int, Any] = {}
-        self._has_left = False
+        self._has_left, self._owns_process = False, owns_process.get()
 
     def __enter__(self) -> Self:
         # Here, since `dcfast --help` imports this module and must not wait for torch.
         from dcfast_loaders.workers import STOP_SIGNALS, release_stuck_workers
 
+        if threading.current_thread() is not threading.main_thread():
+            return self  # Python gives signals to its main thread alone.
         for number in STOP_SIGNALS:
             is_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not is_nohup:
@@ -58,7 +64,7 @@ class StopRequest:
     def __exit__(self, *exception: object) -> None:
         self._has_left = True
         # Launchers follow Ctrl-C with SIGTERM, which must not cut a stopping process short.
-        if not self.signal_number:
+        if self._previous and not (self.signal_number and self._owns_process):
             for number, handler in self._previous.items():
                 signal.signal(number, handler)
             signal.set_wakeup_fd(self._previous_writer)
@@ -67,6 +73,8 @@ class StopRequest:
             os.close(self._writer)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
+        if self.signal_number == number == signal.SIGINT and not self._owns_process:
+            raise KeyboardInterrupt
         self.signal_number = self.signal_number or number
         _silence_lost_output()
 
@@ -84,7 +92,7 @@ class StopRequest:
             if number == signal.SIGINT and pressed_at is None:
                 pressed_at = time.monotonic()
             is_overdue = pressed_at is not None and time.monotonic() > pressed_at + ECHO_SECONDS
-            if is_overdue and number == signal.SIGINT:
+            if is_overdue and number == signal.SIGINT and self._owns_process:
                 _end_at_once()
             if is_stopping and not self._has_left:
                 _silence_lost_output()

@@ -1,7 +1,7 @@
 """Building a target: train the VAEs, then correlate their latents over the whole data set."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from dcfast.artifacts.metrics import add_seconds
 from dcfast.config import Config
 from dcfast.config.keys import decides, flatten
 from dcfast.data import training_loader
+from dcfast.engine.loggers import Logger
 from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.engine.schedule import BASE_BATCH_SIZE
@@ -30,14 +31,19 @@ WARMUP_SHARE = 0.1
 
 
 def build_target(
-    config: Config, split: Split, loader: Loader, folder: RunFolder, world: World
+    config: Config,
+    split: Split,
+    loader: Loader,
+    folder: RunFolder,
+    world: World,
+    loggers: Sequence[Logger],
 ) -> ColoringTarget:
     standardize = False
     if config.target.kind == "identity":
         matrix = torch.eye(config.coloring.width)
     else:
         standardize = should_standardize(config, loader, world)
-        matrix = _learn_matrix(config, split, loader, folder, world, standardize)
+        matrix = _learn_matrix(config, split, loader, folder, world, standardize, loggers)
     target = ColoringTarget(reshape(matrix, config.target, config.run.seed))
     if config.target.rank:
         target = target.truncated(config.target.rank)
@@ -67,7 +73,13 @@ def _vae_rate(config: Config, loader: Loader) -> float:
 
 
 def _learn_matrix(
-    config: Config, split: Split, loader: Loader, folder: RunFolder, world: World, standardize: bool
+    config: Config,
+    split: Split,
+    loader: Loader,
+    folder: RunFolder,
+    world: World,
+    standardize: bool,
+    loggers: Sequence[Logger],
 ) -> Tensor:
     steps = vae_epochs(config, loader) * loader.steps_per_epoch
     plan = Plan(
@@ -85,6 +97,7 @@ def _learn_matrix(
         log_every=config.run.log_every,
         engine=config.engine,
         static_shapes=True,
+        loggers=loggers,
     )
     with train(VaeTask(config, world, standardize=standardize), loader, plan, world) as learner:
         weights = learner.weights()

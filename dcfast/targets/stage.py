@@ -1,11 +1,13 @@
 """Giving a run its target: the one in its folder, one from a file, or a new one."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from dcfast.config import Config
 from dcfast.config.schema import MIN_TARGET_STEPS
+from dcfast.engine.loggers import Logger
 from dcfast.errors import UserError
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
@@ -46,16 +48,12 @@ def provide_target(
     loader: Loader,
     folder: RunFolder,
     world: World,
+    loggers: Sequence[Logger],
 ) -> ColoringTarget:
     """The run's target, which is in its folder by the time this returns."""
     (present,) = world.largest(int(folder.target.exists()))
     if not present:
-        if given is None and folder.checkpoints.steps():
-            raise UserError(
-                f"{folder.target} is missing, and a new one would change the run halfway. "
-                "Put it back, or name a copy with --coloring.target."
-            )
-        target = given or build_target(config, split, loader, folder, world)
+        target = given or build_target(config, split, loader, folder, world, loggers)
         if not folder.checkpoints.steps():  # A copy that is put back keeps its run's verdict.
             target.provenance["withheld"] = _is_withheld(target, config, loader, bool(given))
         if world.is_main:

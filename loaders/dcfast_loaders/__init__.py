@@ -8,6 +8,7 @@ from dcfast_loaders.packing.writing import pack
 from dcfast_loaders.plain import plain_batches
 from dcfast_loaders.sheet import draw_sheet
 from dcfast_loaders.sources import open_dataset, open_images
+from dcfast_loaders.sources.map_style import wrap_dataset
 from dcfast_loaders.sources.splits import check_overlap
 from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.views import ViewSpec
@@ -26,4 +27,5 @@ __all__ = [
     "open_images",
     "pack",
     "plain_batches",
+    "wrap_dataset",
 ]

@@ -55,6 +55,12 @@ def decode(data: bytes, name: str) -> Pixels:
     """Decode the first frame, turned as its EXIF tag says, with transparency laid over white."""
     with _blame(name):
         image = _open(data)
+    return upright_rgb(image, name)
+
+
+def upright_rgb(image: Image.Image, name: str) -> Pixels:
+    """The same for an open image, which it may change."""
+    with _blame(name):
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         return np.array(_to_rgb(image))

@@ -15,7 +15,7 @@ from torch import nn
 from dcfast.evaluation import embedding, evaluate, labelled
 from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.models.spec import EncoderSpec
-from dcfast.runtime.allocator import keep_freed_memory
+from dcfast.runtime.process import keep_freed_memory
 from dcfast_loaders import Dataset, Split
 from dcfast_loaders.stores import ArrayStore, Names
 from support.ranks import run_ranks

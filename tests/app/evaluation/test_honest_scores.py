@@ -125,7 +125,7 @@ def test_partly_labelled_images_are_scored_on_their_labelled_part(images, tmp_pa
     run = tmp_path / "run"
     _, summary = trained(tmp_path / "list.csv", run, {**PLAIN, "eval.probe_every": 8})
     assert (summary["total_steps"], summary["knn"]["images"]) == (8, 8)
-    assert read_metrics(run / "metrics.jsonl")[-1]["online_images"] == 8
+    assert read_metrics(run / "metrics.jsonl")[-1]["online_pretraining_images"] == 8
     for task in ("knn", "linear", "finetune"):
         result = scored(task, run, tmp_path / "eval", {} if task == "knn" else {"eval.steps": 2})
         assert (result["train_images"], result["images"], result["classes"]) == (32, 8, 4)

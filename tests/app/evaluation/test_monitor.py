@@ -18,7 +18,7 @@ from support.runs import largest_gap, last_checkpoint, this_world, tiny_config, 
 
 PLAIN = {"coloring.weight": 0, "optimizer.name": "sgd"}
 PROBED = {**PLAIN, "eval.probe_every": 2}
-PROBES = ("online_knn_top1_on_pretraining_images", "online_linear_top1_on_pretraining_images")
+PROBES = ("online_knn_top1", "online_linear_top1")
 
 
 def noise(*shape):

@@ -15,7 +15,7 @@ import yaml
 from safetensors import safe_open
 
 from dcfast.export.onnx_file import save_onnx
-from dcfast.runs.encoder_file import encoder_record, load_encoder
+from dcfast.runs.encoder_file import encoder_record, load_encoder_file
 from support.evaluating import refusal, run_eval, scored, write_encoder
 from support.runs import REPOSITORY, dcfast
 
@@ -50,7 +50,7 @@ def exported(tmp_path_factory):
 
 @torch.no_grad()
 def our_features(folder, name):
-    return load_encoder(folder / name.split(".")[0]).network(IMAGES).numpy()
+    return load_encoder_file(folder / name.split(".")[0]).network(IMAGES).numpy()
 
 
 def test_other_libraries_give_our_features_without_dcfast(exported):
@@ -173,7 +173,7 @@ def test_a_convolutional_graph_takes_any_size(exported, name, shape):
     images = torch.randn(shape, generator=torch.Generator().manual_seed(1))
     session = onnxruntime.InferenceSession(exported / f"{name}.onnx")
     (features,) = session.run(None, {"images": images.numpy()})
-    expected = load_encoder(exported / name).network(images).numpy()
+    expected = load_encoder_file(exported / name).network(images).numpy()
     np.testing.assert_allclose(features, expected, atol=1e-4, rtol=0)
 
 
@@ -185,7 +185,7 @@ class ScaledByWidth(torch.nn.Module):
 
 
 def test_a_graph_that_is_wrong_at_other_sizes_takes_only_its_own(exported, images, tmp_path):
-    stored = load_encoder(exported / "small")
+    stored = load_encoder_file(exported / "small")
     odd = SimpleNamespace(network=ScaledByWidth().eval(), spec=stored.spec)
     save_onnx(tmp_path / "odd.onnx", odd, encoder_record(stored.spec, 1, 1))
     session = onnxruntime.InferenceSession(tmp_path / "odd.onnx")

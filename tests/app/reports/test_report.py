@@ -101,9 +101,7 @@ def test_only_the_settings_that_differ_are_compared(compared):
 
 def test_each_run_has_its_curves_matrices_views_and_neighbours(compared):
     page, _ = compared
-    assert {"loss", "coloring", "effective_rank", "online_knn_top1_on_pretraining_images"} <= set(
-        page.texts
-    )
+    assert {"loss", "coloring", "effective_rank", "online_knn_top1"} <= set(page.texts)
     for heading in ("Correlation matrices", "Sample views", "Nearest neighbours"):
         assert page.texts.count(heading) == 2
 

@@ -8,8 +8,8 @@ import time
 
 import psutil
 import pytest
-
 from dcfast.artifacts.run_folder import RunFolder
+
 from dcfast.cli import main
 from dcfast.runtime.signals import ECHO_SECONDS, StopRequest
 from dcfast_loaders.backends import folder as folder_loader

@@ -1,11 +1,16 @@
+"""The commands that look at images or prepare them."""
+
 from collections import Counter
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dcfast.config.recipes import find_class_list
-from dcfast.runtime.console import console, track
+from dcfast.cli.options import Force, Recipe
+from dcfast.errors import UserError
+from dcfast.runtime.console import console, progress_bar, track
+from dcfast.runtime.signals import Interrupted, StopRequest
 
 if TYPE_CHECKING:
     from dcfast_loaders import Dataset, Split
@@ -39,6 +44,7 @@ def data(root: Root, classes: Classes = None, unlabelled: Unlabelled = None) -> 
 
 
 def open_and_log(root: Path, classes: str | None, unlabelled: list[Path] | None) -> "Dataset":
+    from dcfast.config.recipes import find_class_list
     from dcfast.data import log_summary
     from dcfast_loaders import open_dataset
 
@@ -85,3 +91,65 @@ def _show_images(name: str, split: "Split") -> None:
         )
         for fault in faults[:SHOWN]:
             console.print(f"    {fault}")
+
+
+def pack(
+    root: Root,
+    out: Annotated[Path, typer.Option(help="A new or empty folder for the packed files.")],
+    classes: Classes = None,
+    unlabelled: Unlabelled = None,
+) -> None:
+    """Pack images, without loss, for the ffcv loader. The new folder then serves as data.root."""
+    import dcfast_loaders
+
+    dataset = open_and_log(root, classes, unlabelled)
+    dcfast_loaders.check_overlap(dataset)
+    total, done = len(dataset.train) + len(dataset.val or ()), 0
+    with StopRequest() as stop, progress_bar() as bar:
+        task = bar.add_task("packing", total=total, detail="")
+
+        def advance() -> None:
+            nonlocal done
+            if stop.signal_number:
+                console.print("Stopped. Nothing was kept.")
+                raise Interrupted(stop.signal_number)
+            done += 1
+            bar.advance(task)
+            # A log file gets no bar, so it gets a line for each tenth.
+            if bar.disable and 10 * done // total > 10 * (done - 1) // total:
+                console.print(f"Packed {done:,} of {total:,} images.")
+
+        dcfast_loaders.pack(dataset, out, advance=advance)
+    size = sum(file.stat().st_size for file in out.glob("*.beton"))
+    console.print(f"Wrote {size / 1e6:,.1f} MB. Train on it with --data.root {out}")
+
+
+def preview(
+    context: typer.Context,
+    cfg: Recipe,
+    out: Annotated[Path, typer.Option(help="The .png file to write.")] = Path("preview.png"),
+    count: Annotated[int, typer.Option(min=1, max=256, help="How many images to show.")] = 16,
+    force: Force = False,
+) -> None:
+    """Draw the first images of a run above the views that it trains on.
+
+    Any setting can follow as `--section.key VALUE`, such as `--data.root photos`.
+    """
+    if out.suffix.lower() != ".png":
+        raise UserError(f"The sheet is a PNG file, so {out} should end in .png.")
+
+    from dcfast.artifacts.files import write_bytes
+    from dcfast.config import load_config
+    from dcfast.data import list_data, view_specs
+    from dcfast.runs.folder import prepare_output
+    from dcfast_loaders import draw_sheet
+
+    config = load_config(cfg, context.args)
+    split = list_data(config).train
+    prepare_output(out, force=force)
+    sheet = draw_sheet(
+        split, view_specs(config, config.view_count), seed=config.run.seed, count=count
+    )
+    sheet.save(png := BytesIO(), "PNG")
+    write_bytes(out, png.getvalue())
+    console.print(f"Wrote {out}.")

@@ -1,0 +1,158 @@
+"""The Python interface, which the commands call too."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from dcfast.config import build_config
+from dcfast.config.loading import read_recipe, typed_settings
+from dcfast.config.recipes import find_recipe
+from dcfast.engine.loggers import Logger
+from dcfast.errors import UserError, nearest
+from dcfast.evaluation import evaluate as evaluations
+from dcfast.evaluation.embedding import Preprocess, embed_split
+from dcfast.evaluation.encoders import open_eval_encoder
+from dcfast.models.custom import using_module
+from dcfast.pretraining import run
+from dcfast.pretraining.defaults import default_recipe
+from dcfast.runs.encoder_file import load_encoder_file
+from dcfast.runs.folder import RunFolder
+from dcfast.runtime.launch import join_world
+from dcfast.runtime.process import borrowed_process
+from dcfast_loaders import DataError, Dataset, open_images, wrap_dataset
+
+
+class MapDataset(Protocol):
+    """Its items are images, or pairs of an image and a label."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+PathLike = str | os.PathLike[str]
+Data = PathLike | MapDataset | Mapping[str, MapDataset]
+Encoder = PathLike | nn.Module
+
+
+def pretrain(
+    data: Data | None,
+    out: PathLike | None,
+    *,
+    recipe: PathLike | None = None,
+    model: str | nn.Module | None = None,
+    settings: Mapping[str, Any] | None = None,
+    loggers: Sequence[Logger] = (),
+) -> dict[str, Any]:
+    """Pre-train an encoder in the run folder `out`, or resume doing so, and return the summary.
+
+    `data` and `out` may be None where the recipe names them. `model` is a backbone's name, or a
+    module that maps images to one row of features each, which then holds the trained weights.
+    Each logger is called with a stage's name, its step and a dict of metrics.
+    """
+    flags = typed_settings(settings or {})
+    if out is not None:
+        _give(flags, "run.dir", os.fspath(out), "out")
+    if not all(map(callable, loggers)):
+        raise UserError(
+            "A logger is a function of (stage, step, metrics). Names go in run.loggers."
+        )
+    with _session(), ExitStack() as stack:
+        dataset = _given_data(data, flags)
+        if isinstance(model, nn.Module):
+            _give(flags, "model.backbone", stack.enter_context(using_module(model)), "model")
+        elif model is not None:
+            _give(flags, "model.backbone", model, "model")
+        if recipe is None:
+            world = stack.enter_context(_join(flags))
+            config = build_config(default_recipe(flags, dataset, world), flags)
+        else:
+            config = build_config(read_recipe(find_recipe(os.fspath(recipe))), flags)
+            engine = config.engine
+            world = stack.enter_context(
+                join_world(rendezvous=engine.rendezvous, zero_stage=engine.zero_stage)
+            )
+        summary = run.pretrain(config, world, flags, data=dataset, loggers=loggers)
+        if isinstance(model, nn.Module):
+            trained = load_encoder_file(RunFolder(config.run.dir).encoder)
+            model.load_state_dict(trained.network.state_dict())
+            # So that `evaluate` and `embed` feed the module as it was trained.
+            vars(model)["preprocess"] = Preprocess(trained.spec)
+    return summary
+
+
+def evaluate(
+    task: str,
+    encoder: Encoder,
+    *,
+    data: Data | None = None,
+    settings: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    loggers: Sequence[Logger] = (),
+) -> dict[str, Any] | None:
+    """Score an encoder, and return what `TASK.json` holds in the folder for results, `out`.
+
+    `task` is knn, linear, finetune, detect or segment. The result is None only where
+    `run.stop_after_steps` paused the work.
+    """
+    if task not in evaluations.PROTOCOLS:
+        guess = nearest(task, evaluations.PROTOCOLS)
+        raise UserError(f"There is no evaluation '{task}'. Did you mean '{guess}'?")
+    flags = typed_settings(settings or {})
+    with _session(), _join(flags) as world:
+        dataset, folder = _given_data(data, flags), None if out is None else Path(out)
+        return evaluations.evaluate(
+            task, encoder, flags, world, out=folder, dataset=dataset, loggers=loggers
+        )
+
+
+def embed(encoder: Encoder, images: PathLike | MapDataset) -> tuple[NDArray[np.float32], list[str]]:
+    """Return a row of features for each readable image, and those images' paths."""
+    with _session(), join_world() as world:
+        is_path = isinstance(images, str | os.PathLike)
+        split = open_images(Path(images)) if is_path else wrap_dataset(images).train  # type: ignore[arg-type]
+        return embed_split(open_eval_encoder(encoder), split, world)
+
+
+def load_encoder(encoder: PathLike) -> nn.Module:
+    """The encoder in eval mode. Its `preprocess` turns an image into the tensor that it takes."""
+    with _session():
+        opened = open_eval_encoder(encoder)
+    vars(opened.network)["preprocess"] = Preprocess(opened.spec)
+    return opened.network.eval()
+
+
+@contextmanager
+def _session() -> Iterator[None]:
+    """A caller may be under `no_grad`, and should need to catch only one kind of error."""
+    try:
+        with borrowed_process(), torch.inference_mode(False), torch.enable_grad():
+            yield
+    except DataError as error:
+        raise UserError(str(error)) from None
+
+
+def _join(flags: Mapping[str, Any]) -> Any:
+    folder, stage = flags.get("engine.rendezvous"), flags.get("engine.zero_stage", 0)
+    return join_world(rendezvous=Path(folder) if folder else None, zero_stage=stage)
+
+
+def _given_data(data: Data | None, flags: dict[str, Any]) -> Dataset | None:
+    """A path goes into `flags`. Images that are held in Python are returned."""
+    if data is None:
+        return None
+    is_path = isinstance(data, str | os.PathLike)
+    _give(flags, "data.root", os.fspath(data) if is_path else "", "data")  # type: ignore[arg-type]
+    return None if is_path else wrap_dataset(data)
+
+
+def _give(flags: dict[str, Any], key: str, value: str, argument: str) -> None:
+    if flags.setdefault(key, value) != value:
+        raise UserError(f"{key} is given both in settings and as `{argument}`. Give it once.")

@@ -1,0 +1,100 @@
+"""The commands that use an encoder."""
+
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import dcfast
+from dcfast.cli.options import TAKES_SETTINGS, Force, settings_of
+from dcfast.errors import UserError
+
+SUMMARIES = {
+    "knn": "Classify by nearest neighbours among frozen features.",
+    "linear": "Train one linear layer on frozen features. `--eval.protocol paper` is the paper's.",
+    "finetune": "Train the whole encoder under a linear classifier.",
+    "detect": "Fine-tune Faster R-CNN on PASCAL VOC.",
+    "segment": "Fine-tune Mask R-CNN on COCO.",
+}
+SETTINGS = (
+    "Settings follow RUN as `--section.key VALUE`. `--data.root` names the images, and is the "
+    "run's own unless given. `--eval.steps` shortens training, and `--eval.label_fraction` "
+    "classifies with a share of the labels."
+)
+
+eval_app = typer.Typer(help="Score an encoder.", no_args_is_help=True)
+
+
+def _command(task: str) -> Callable[..., None]:
+    def command(
+        context: typer.Context,
+        run: Annotated[
+            str, typer.Argument(help="A run folder, an exported file, or a timm model's name.")
+        ],
+        out: Annotated[
+            Path | None, typer.Option(help="The folder for results. Unset, `RUN/eval`.")
+        ] = None,
+    ) -> None:
+        if run.startswith("--"):
+            raise UserError(f"Name the run before its settings: dcfast eval {task} RUN {run} ...")
+        dcfast.evaluate(task, run, settings=settings_of(context), out=out)
+
+    return command
+
+
+for name, summary in SUMMARIES.items():
+    eval_app.command(name, help=f"{summary}\n\n{SETTINGS}", context_settings=TAKES_SETTINGS)(
+        _command(name)
+    )
+
+
+def embed(
+    run: Annotated[Path, typer.Argument(help="A run folder, an exported file, or a timm model.")],
+    images: Annotated[Path, typer.Argument(help="A folder of images, a list of them, or one.")],
+    out: Annotated[Path, typer.Option(help="The .npz file for the arrays `features` and `paths`.")],
+    force: Force = False,
+) -> None:
+    """Write an encoder's features for any images."""
+    from dcfast.evaluation.embedding import embed_images
+    from dcfast.runtime.launch import join_world
+
+    with join_world() as world:
+        embed_images(run, images, out, world, force=force)
+
+
+class ExportFormat(StrEnum):
+    torchvision = "torchvision"
+    timm = "timm"
+    onnx = "onnx"
+    detectron2 = "detectron2"
+
+
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder, or an encoder file.")],
+    form: Annotated[ExportFormat, typer.Option("--format", help="The library that will load it.")],
+    out: Annotated[Path, typer.Option(help="The file: .safetensors, .onnx or .pkl.")],
+    force: Force = False,
+) -> None:
+    """Write an encoder for torchvision, timm, ONNX Runtime or detectron2."""
+    from dcfast.export.formats import export_encoder
+
+    export_encoder(run, form.value, out, force=force)
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="One run folder, or several to compare.")],
+    out: Annotated[Path, typer.Option(help="The HTML file.")],
+    root: Annotated[
+        Path | None, typer.Option("--data.root", help="The runs' images, if they have moved.")
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Write one self-contained page of curves, matrices, neighbours and scores."""
+    from dcfast.reports.page import write_report
+    from dcfast.runtime.launch import join_world
+
+    with join_world() as world:
+        if world.is_main:
+            write_report(runs, out, root=root, device=world.device, force=force)

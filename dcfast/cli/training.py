@@ -1,0 +1,115 @@
+"""The commands that train, and those that help to set a run up."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.table import Table
+
+import dcfast
+from dcfast.cli.options import Recipe, settings_of
+from dcfast.errors import UserError
+from dcfast.runtime.console import console
+
+
+def train(context: typer.Context, cfg: Recipe) -> None:
+    """Pre-train an encoder, or resume doing so.
+
+    Any setting can follow as `--section.key VALUE`, such as `--data.root photos`.
+    `dcfast recipes NAME` shows them all.
+    """
+    dcfast.pretrain(None, None, recipe=cfg, settings=settings_of(context))
+
+
+def target(context: typer.Context, cfg: Recipe) -> None:
+    """Train the VAEs and save the coloring target E, without pre-training.
+
+    Settings are as for `train`. The target goes to `target.safetensors` in the run folder.
+    """
+    from dcfast.config import load_config
+    from dcfast.pretraining.run import make_target
+    from dcfast.runtime.launch import join_world
+
+    config = load_config(cfg, context.args)
+    engine = config.engine
+    with join_world(rendezvous=engine.rendezvous, zero_stage=engine.zero_stage) as world:
+        make_target(config, world, settings_of(context))
+
+
+def study(
+    context: typer.Context,
+    file: Annotated[str, typer.Argument(help="A study file, or the name of a bundled study.")],
+    jobs: Annotated[int, typer.Option(min=1, max=256, help="Runs at once, on a GPU each.")] = 1,
+    ranks: Annotated[int, typer.Option(min=1, help="DeepSpeed ranks for each run.")] = 1,
+) -> None:
+    """Run a grid of settings over seeds, and compare the runs in a table and a plot.
+
+    Settings can follow FILE as `--section.key VALUE`, and apply to every run. `--run.dir` is the
+    study's folder. The same command resumes.
+    """
+    if file.startswith("--"):
+        raise UserError(f"Name the study before its settings: dcfast study FILE {file} ...")
+
+    from dcfast.study.design import load_study
+    from dcfast.study.runner import run_study
+
+    run_study(load_study(file, settings_of(context)), jobs=jobs, ranks=ranks)
+
+
+def demo(
+    data: Annotated[
+        Path | None, typer.Option(help="Your own images. Unset, scikit-learn's digits.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder. Unset, one under `runs/`.")
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Roughly how many steps to train.")] = 400,
+    seed: Annotated[int, typer.Option(help="Fixes the weights, the order and the views.")] = 0,
+) -> None:
+    """Train a small encoder in a few minutes, score it, and draw C, E and W."""
+    from dcfast.demo.run import run_demo
+    from dcfast.runtime.launch import join_world
+
+    with join_world() as world:
+        run_demo(data, out, steps, seed, world)
+
+
+def recipes(
+    name: Annotated[
+        str | None, typer.Argument(help="Print this study, or this recipe with every setting.")
+    ] = None,
+) -> None:
+    """List the bundled recipes and studies, or print one to start your own from."""
+    from dcfast.config.loading import load_config, to_recipe
+    from dcfast.config.recipes import bundled_recipes, bundled_studies
+
+    if name and (study := bundled_studies().get(name.removesuffix(".toml"))):
+        typer.echo(study.read_text(encoding="utf-8"), nl=False)
+    elif name:
+        typer.echo(to_recipe(load_config(name)), nl=False)
+    else:
+        for kind, bundled in [("recipe", bundled_recipes()), ("study", bundled_studies())]:
+            table = Table(kind, "what it is", box=None)
+            for stem, path in bundled.items():
+                title = path.read_text(encoding="utf-8").splitlines()[0]
+                table.add_row(stem, title.removeprefix("# "))
+            console.print(table)
+
+
+def doctor() -> None:
+    """Show the devices, the versions and which back ends can run, and check their numbers."""
+    try:
+        from dcfast.doctor import examine
+    except Exception as error:  # A torch and a torchvision that do not match fail as they load.
+        raise UserError(
+            f"dcfast's dependencies do not load ({type(error).__name__}: {error}). "
+            "Reinstall torch and torchvision together, in versions that match."
+        ) from None
+
+    findings = examine()
+    table = Table("", "", "", box=None, show_header=False)
+    for finding in findings:
+        table.add_row(finding.subject, finding.state, finding.detail)
+    console.print(table)
+    if any(finding.state == "FAILED" for finding in findings):
+        raise typer.Exit(1)
