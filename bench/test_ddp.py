@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dcfast.config import load_config
 from dcfast.engine.batchnorm import synchronise_batchnorm
-from dcfast.engine.learner import Learner
+from dcfast.engine.trainer import Trainer
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.process import keep_freed_memory
 from dcfast_kernels import ColoringTarget, reference
@@ -33,11 +33,11 @@ PATIENCE_SECONDS = 600
 
 
 def zero_step(config, task, target, views):
-    learner = Learner(task, endless_plan(config), this_world(), None)
+    trainer = Trainer(task, endless_plan(config), this_world(), None)
 
     def step():
-        learner.train_step(SimpleNamespace(views=views))
-        this_world().largest(0, 0)  # As the loop does, to agree on stopping and saving.
+        trainer.train_step(SimpleNamespace(views=views))
+        this_world().all_reduce_max(0, 0)  # As the loop does, to agree on stopping and saving.
 
     return step
 

@@ -23,10 +23,8 @@ from torch.utils.data import DataLoader
 
 from dcfast.config import load_config
 from dcfast.data import open_data, training_loader
-from dcfast.engine.cuda_graph import GraphedStep
-from dcfast.engine.learner import Learner
-from dcfast.engine.precision import Autocast
-from dcfast.engine.speed import choose_speed, compile_networks
+from dcfast.engine.speed import Autocast, GraphedStep, choose_speed, compile_networks
+from dcfast.engine.trainer import Trainer
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.process import keep_freed_memory
 from dcfast.runtime.world import World
@@ -79,10 +77,10 @@ def networks(config, world):
 
 def dcfast(config, world, stack):
     loader = stack.enter_context(training_loader(config, open_data(config).train, world, views=2))
-    learner = Learner(networks(config, world)[0], endless_plan(config), world, None)
-    stack.enter_context(learner)
+    trainer = Trainer(networks(config, world)[0], endless_plan(config), world, None)
+    stack.enter_context(trainer)
     batches = (batch for epoch in count() for batch in loader.epoch(epoch))
-    return lambda: learner.train_step(next(batches))
+    return lambda: trainer.train_step(next(batches))
 
 
 def floor(config, world, stack):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dcfast.config import load_config
-from dcfast.engine.learner import Learner
+from dcfast.engine.trainer import Trainer
 from dcfast.pretraining.task import PretrainTask
 from dcfast_kernels import ColoringTarget
 from support.ranks import run_ranks
@@ -60,21 +60,21 @@ def serve_steps(width, stage, turn, reports):
     plan = endless_plan(config)
     views = torch.randn(2, config.train.batch_size, 32, 32, 3)[:, world.rank :: world.size]
     batch = SimpleNamespace(views=list(views.clone().movedim(-1, -3)))
-    with Learner(task, plan, world, None) as learner, pytest.MonkeyPatch.context() as patch:
-        step = learner.backend.step
+    with Trainer(task, plan, world, None) as trainer, pytest.MonkeyPatch.context() as patch:
+        step = trainer.backend.step
 
         def count_and_step():
             constants = [views, *batch.views, *target.operands]
-            reports.put(held_bytes(task, learner._optimizer, learner.backend.shards, constants))
+            reports.put(held_bytes(task, trainer._optimizer, trainer.backend.shards, constants))
             step()
 
-        learner.train_step(batch)
-        patch.setattr(learner.backend, "step", count_and_step)
-        learner.train_step(batch)
+        trainer.train_step(batch)
+        patch.setattr(trainer.backend, "step", count_and_step)
+        trainer.train_step(batch)
         patch.undo()
         for _ in range(ROUNDS):
             turn.wait()
-            learner.train_step(batch)
+            trainer.train_step(batch)
             turn.wait()
 
 

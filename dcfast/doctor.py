@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dcfast.errors import UserError
-from dcfast.runtime.kernels import require_kernels
+from dcfast.runtime.launch import require_kernels
 from dcfast_kernels import Backend, coloring_loss, whitening_loss
 from dcfast_loaders import DataError, extras
 

@@ -63,7 +63,7 @@ class Effects:
 
     read_by: frozenset[str] = frozenset()
     """Where empty, the stages that read its section."""
-    free: bool = False
+    resumable: bool = False
     """It leaves what is trained as it is, and so may change when a run resumes."""
     derived: bool = False
     """Unless it is given, it follows from other settings."""
@@ -74,12 +74,12 @@ def setting(
     description: str,
     read_by: frozenset[str] = frozenset(),
     *,
-    free: bool = False,
+    resumable: bool = False,
     derived: bool = False,
     **limits: Any,
 ) -> Any:
     field = Field(default, description=description, **limits)
-    field.metadata.append(Effects(read_by, free, derived))
+    field.metadata.append(Effects(read_by, resumable, derived))
     return field
 
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
-    """The steps taken. With the seed, it fixes the rate, the samples and the views to come."""
+    """The steps taken. With the seed, it fixes the learning rate and the views to come."""
     updates: int
     """The steps that were not skipped, which AdamW's bias correction counts."""
     tensors: Mapping[str, Tensor]

@@ -67,7 +67,7 @@ def demo(
     seed: Annotated[int, typer.Option(help="Fixes the weights, the order and the views.")] = 0,
 ) -> None:
     """Train a small encoder in a few minutes, score it, and draw C, E and W."""
-    from dcfast.demo.run import run_demo
+    from dcfast.demo import run_demo
     from dcfast.runtime.launch import join_world
 
     with join_world() as world:

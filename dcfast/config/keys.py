@@ -48,7 +48,7 @@ def effects(key: str) -> Effects:
 
 def decides(key: str, stage: str) -> bool:
     """Whether a change to the setting changes what `stage` gives."""
-    return stage in effects(key).read_by and not effects(key).free
+    return stage in effects(key).read_by and not effects(key).resumable
 
 
 def derived_settings(config: Config) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def _json_schema(key: str) -> dict[str, Any]:
 
 def bound_settings(config: Config) -> dict[str, Any]:
     """The settings that may not change when a run resumes."""
-    return {key: value for key, value in flatten(config).items() if not effects(key).free}
+    return {key: value for key, value in flatten(config).items() if not effects(key).resumable}
 
 
 def flatten(config: Config, *, only_given: bool = False) -> dict[str, Any]:

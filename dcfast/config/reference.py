@@ -25,7 +25,7 @@ dcfast train --cfg r18_cifar10 --data.root cifar --train.epochs 200 --views.crop
   in `--data.classes ""`. A switch with no value, such as `--run.profile`, is turned on.
 - An unknown key, a wrong type or a value out of range is an error. Paths are relative to the
   working folder.
-- A key marked *free* may change when a run resumes. A change to any other is refused by name.
+- A key marked *resumable* may change when a run resumes. A change to any other is refused by name.
 - The column "read by" names the evaluations that read a key as well.
 """
 METHODS_INTRODUCTION = """\
@@ -69,7 +69,7 @@ def _table(section: str, model: Any) -> list[str]:
         if field.description:
             own = effects(f"{section}.{name}")
             default = "" if name == "weight" else _default(field)
-            cells = [f"`{name}`", default, _values(schema[name]), "free" * own.free]
+            cells = [f"`{name}`", default, _values(schema[name]), "resumable" * own.resumable]
             cells += [", ".join(sorted(own.read_by & EVALUATIONS)), field.description]
             lines.append(f"| {' | '.join(cells)} |")
     return [*lines, ""]

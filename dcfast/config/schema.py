@@ -58,28 +58,30 @@ Sigma = Annotated[float, Field(gt=0, le=8)]
 class RunSettings(Section):
     read_by = RUN
 
-    dir: Location = setting(..., "The run folder. Unset, `runs/` and the recipe's name.", free=True)
+    dir: Location = setting(
+        ..., "The run folder. Unset, `runs/` and the recipe's name.", resumable=True
+    )
     seed: int = setting(
         0, "Fixes the weights, the sample order and every view.", RUN | EVALUATIONS, ge=0, lt=2**32
     )
     log_every: int = setting(
-        50, "Steps between lines of the log.", RUN | TRAINED_EVALUATIONS, ge=1, free=True
+        50, "Steps between lines of the log.", RUN | TRAINED_EVALUATIONS, ge=1, resumable=True
     )
     stop_after_steps: int = setting(
         0,
         "Checkpoint and stop at this step, schedule unchanged. 0 runs on.",
         RUN | TRAINED_EVALUATIONS,
         ge=0,
-        free=True,
+        resumable=True,
     )
     loggers: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = setting(
         ("tensorboard",),
         "Where metrics go besides the JSON lines.",
         RUN | TRAINED_EVALUATIONS,
-        free=True,
+        resumable=True,
     )
     profile: bool = setting(
-        False, "Trace 20 steps into `trace.json`, and log where their time goes.", free=True
+        False, "Trace 20 steps into `trace.json`, and log where their time goes.", resumable=True
     )
 
 
@@ -87,16 +89,16 @@ class DataSettings(Section):
     read_by = RUN
 
     root: OptionalLocation = setting(
-        None, "The images: a folder, a list or packed data.", RUN | EVALUATIONS, free=True
+        None, "The images: a folder, a list or packed data.", RUN | EVALUATIONS, resumable=True
     )
     unlabelled: tuple[Location, ...] = setting(
-        (), "Further folders or lists of images, which join pre-training alone.", free=True
+        (), "Further folders or lists of images, which join pre-training alone.", resumable=True
     )
     classes: OptionalLocation = setting(
         None,
         "A file that lists the classes to keep, or the name of a bundled list.",
         RUN | CLASSIFIERS,
-        free=True,
+        resumable=True,
     )
     hold_out: bool = setting(
         False,
@@ -107,14 +109,14 @@ class DataSettings(Section):
         "auto",
         "How images are read. All loaders give the same views.",
         RUN | {"finetune"},
-        free=True,
+        resumable=True,
     )
     workers: int | None = setting(
         None,
         "Decoding workers for each rank. Unset, its share of the cores.",
         RUN | EVALUATIONS,
         ge=0,
-        free=True,
+        resumable=True,
     )
     image_size: int = setting(
         224, "The side of a view, in pixels.", RUN | EVALUATIONS, ge=SMALLEST_VIEW, le=2048
@@ -165,7 +167,7 @@ class ModelSettings(Section):
         "resnet18", "The encoder: `resnet18`, `resnet50`, `small`, or the name of a timm model."
     )
     weights: OptionalLocation = setting(
-        None, "A run or an encoder file to start from. It implies the backbone.", free=True
+        None, "A run or an encoder file to start from. It implies the backbone.", resumable=True
     )
     stem: Literal["auto", "small", "standard"] = setting(
         "auto",
@@ -214,26 +216,26 @@ class EvalSettings(Section):
     """None of these changes what is trained."""
 
     knn: bool = setting(
-        True, "Score kNN before and after pre-training, and probe during it.", free=True
+        True, "Score kNN before and after pre-training, and probe during it.", resumable=True
     )
     probe_every: int | None = setting(
         None,
         "Steps between online probes. 0: never. Unset, a twentieth of the run and at least 200.",
         ge=0,
-        free=True,
+        resumable=True,
     )
     steps: int | None = setting(
         None,
         "The steps of a trained evaluation. Unset, its protocol's.",
         TRAINED_EVALUATIONS,
         ge=1,
-        free=True,
+        resumable=True,
     )
     protocol: Literal["fast", "paper"] = setting(
         "fast",
         "The linear probe: a sweep over learning rates, or the paper's 500 epochs.",
         frozenset({"linear"}),
-        free=True,
+        resumable=True,
     )
     label_fraction: float = setting(
         1.0,
@@ -241,7 +243,7 @@ class EvalSettings(Section):
         CLASSIFIERS,
         gt=0,
         le=1,
-        free=True,
+        resumable=True,
     )
 
 

@@ -7,22 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dcfast.engine.backend import Backend
+from dcfast.engine.backend import Shard, StepBackend
 from dcfast.engine.batchnorm import StatisticsSnapshot
 from dcfast.engine.optimizers import Lars
 from dcfast.engine.plan import Plan
 from dcfast.engine.profile import region
 from dcfast.engine.settings import OptimizerSettings
-from dcfast.engine.shards import Shard
 from dcfast.engine.task import Task, Tensors
-from dcfast.runtime.seeds import derive_seed
-from dcfast.runtime.world import World
+from dcfast.runtime.world import World, derive_seed
 
 
 class GradientPass:
     """Finds the loss's gradient at the networks' outputs, and pushes that through the networks."""
 
-    def __init__(self, task: Task, backend: Backend, plan: Plan, world: World) -> None:
+    def __init__(self, task: Task, backend: StepBackend, plan: Plan, world: World) -> None:
         self._task, self._backend, self._plan, self._world = task, backend, plan, world
         self._parts = micro_batch_slices(plan.train.batch_size, plan.train.micro_batch_size, world)
         repeats_forward = len(self._parts) > 1 or plan.train.activation_checkpointing
@@ -39,7 +37,11 @@ class GradientPass:
         """Leave the gradients with the back end, and return the loss terms and the outputs."""
         whole = len(self._parts) == 1
         with region("networks"):
-            outputs = self._backend.forward(*inputs) if whole else self._survey(inputs)
+            outputs = (
+                self._backend.forward(*inputs)
+                if whole
+                else self._forward_without_activations(inputs)
+            )
         self._statistics.take()
         with region("losses"):
             ends = {name: output.detach().requires_grad_() for name, output in outputs.items()}
@@ -69,7 +71,7 @@ class GradientPass:
         self._seed(part)
         return self._backend.forward(*(entries[self._parts[part]] for entries in inputs))
 
-    def _survey(self, inputs: list[Any]) -> Tensors:
+    def _forward_without_activations(self, inputs: list[Any]) -> Tensors:
         """The whole batch's outputs, with none of the activations behind them kept."""
         with torch.no_grad():
             parts = [self._forward(inputs, part) for part in range(len(self._parts))]
@@ -84,7 +86,7 @@ class GradientNorms:
         shards: Mapping[str, Shard],
         decayed: set[str],
         settings: OptimizerSettings,
-        backend: Backend,
+        backend: StepBackend,
         world: World,
     ) -> None:
         self._world = world if backend.zero_stage else World(device=world.device)
@@ -107,7 +109,7 @@ class GradientNorms:
         if gradients:
             norms = torch.stack(torch._foreach_norm(gradients + self._weights))
             squares.index_copy_(0, self._places, norms.square())
-        squares = self._world.sum(squares)
+        squares = self._world.all_reduce_sum(squares)
         if self._lars:
             of_weights = self._places[len(gradients) :]
             weight_norm, gradient_norm = (

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 
 from dcfast.artifacts.checkpoints import Checkpoint
-from dcfast.engine.learner import Learner
 from dcfast.engine.plan import Plan
 from dcfast.engine.profile import Profiler, region
-from dcfast.engine.reporter import Measures, Reporter
-from dcfast.engine.step_result import StepResult, bring_to_host
+from dcfast.engine.reporter import Measures, Reporter, StepResult, bring_to_host
 from dcfast.engine.task import Batches, Task
+from dcfast.engine.trainer import Trainer
 from dcfast.errors import UserError
 from dcfast.runtime.signals import Interrupted, StopRequest
 from dcfast.runtime.world import World
@@ -27,48 +26,48 @@ MAX_SKIPS_IN_A_ROW = 10
 # However rare the log lines are, a run that has gone wrong is noticed within this many steps.
 MAX_UNREAD_STEPS = 200
 
-Watcher = Callable[[Learner, StepResult], Measures]
+Callback = Callable[[Trainer, StepResult], Measures]
 """Called on every rank after each step. What it returns is logged."""
 
 
 def train(
-    task: Task, batches: Batches, plan: Plan, world: World, watchers: Sequence[Watcher] = ()
-) -> Learner:
+    task: Task, batches: Batches, plan: Plan, world: World, callbacks: Sequence[Callback] = ()
+) -> Trainer:
     """Train from the newest checkpoint to the plan's last step, which is then checkpointed."""
     with _explained(plan):
-        learner = Learner(task, plan, world, _starting_point(plan, world))
-        if learner.backend.zero_stage < plan.engine.zero_stage:
+        trainer = Trainer(task, plan, world, _starting_point(plan, world))
+        if trainer.backend.zero_stage < plan.engine.zero_stage:
             log.info("One GPU has nothing to shard, so DeepSpeed's engine is left out.")
         log.info(
             "%s: %d steps of %d images on %d × %s, ZeRO stage %d, %s%s.",
             plan.name,
             plan.total_steps,
             plan.train.batch_size,
-            learner.backend.world_size,
+            trainer.backend.world_size,
             world.device.type,
-            learner.backend.zero_stage,
-            learner.speed.summary,
-            f", resuming after step {learner.step}" if learner.step else "",
+            trainer.backend.zero_stage,
+            trainer.speed.summary,
+            f", resuming after step {trainer.step}" if trainer.step else "",
         )
-        _run(learner, batches, plan, world, watchers)
-    return learner
+        _run(trainer, batches, plan, world, callbacks)
+    return trainer
 
 
 def _run(
-    learner: Learner, batches: Batches, plan: Plan, world: World, watchers: Sequence[Watcher]
+    trainer: Trainer, batches: Batches, plan: Plan, world: World, callbacks: Sequence[Callback]
 ) -> None:
     skips, saved_at = 0, time.monotonic()
     unread: list[StepResult] = []
-    reporter = Reporter(plan, world, learner.step, batches.steps_per_epoch)
-    profiler = Profiler(plan.trace if world.is_main else None, plan.last_step - learner.step)
+    reporter = Reporter(plan, world, trainer.step, batches.steps_per_epoch)
+    profiler = Profiler(plan.trace if world.is_main else None, plan.last_step - trainer.step)
     with StopRequest() as stop, reporter, profiler:
-        upcoming = _remaining(batches, learner.step, plan.last_step)
+        upcoming = _remaining(batches, trainer.step, plan.last_step)
         batch = next(upcoming, None)
         while batch is not None:
-            result = learner.train_step(batch)
+            result = trainer.train_step(batch)
             step = result.step
             unread.append(result)
-            measures = _watch(watchers, learner, result, world)
+            measures = _run_callbacks(callbacks, trainer, result, world)
             reporter.advance(step)
             # Before the ranks confer, so that none is in the next step if a worker here is stuck.
             # That error comes only after a stop signal, which ends the loop below.
@@ -77,7 +76,7 @@ def _run(
 
             # Clocks and signals differ between ranks, which must all act on the same step.
             overdue = time.monotonic() - saved_at >= plan.saving.every_minutes * 60
-            signal_number, is_time = world.largest(stop.signal_number, int(overdue))
+            signal_number, is_time = world.all_reduce_max(stop.signal_number, int(overdue))
             is_step = plan.saving.every_steps and step % plan.saving.every_steps == 0
             saves = signal_number or is_time or is_step or step == plan.last_step
             logs = any(measures) or plan.logs(step)
@@ -94,30 +93,30 @@ def _run(
             reporter.flush(wait=bool(saves))
             profiler.step()
             if saves:
-                _save(learner, plan, world)
+                _save(trainer, plan, world)
                 saved_at = time.monotonic()
             if signal_number:
                 log.info("Stopped and saved at step %d. The same command resumes.", step)
                 raise Interrupted(signal_number)
     # A signal during the last save came too late for the loop, but must not be swallowed.
-    if signal_number := world.largest(stop.signal_number)[0]:
+    if signal_number := world.all_reduce_max(stop.signal_number)[0]:
         raise Interrupted(signal_number)
 
 
-def _watch(
-    watchers: Sequence[Watcher], learner: Learner, result: StepResult, world: World
+def _run_callbacks(
+    callbacks: Sequence[Callback], trainer: Trainer, result: StepResult, world: World
 ) -> list[Measures]:
     try:
-        return [watch(learner, result) for watch in watchers]
+        return [callback(trainer, result) for callback in callbacks]
     except StuckWorkerError:
-        if world.size > 1:  # The others wait in the watcher's collectives, and cannot save.
+        if world.size > 1:  # The others wait in the callback's collectives, and cannot save.
             raise
         return []
 
 
 def _starting_point(plan: Plan, world: World) -> Checkpoint | None:
     checkpoint = plan.checkpoints.newest_whole() if world.is_main else None
-    (step,) = world.largest(checkpoint.step if checkpoint else 0)
+    (step,) = world.all_reduce_max(checkpoint.step if checkpoint else 0)
     return plan.checkpoints.load(step) if step and not world.is_main else checkpoint
 
 
@@ -132,8 +131,8 @@ def _remaining(batches: Batches, step: int, last_step: int) -> Iterator[Any]:
         yield batch
 
 
-def _save(learner: Learner, plan: Plan, world: World) -> None:
-    checkpoint = learner.checkpoint()
+def _save(trainer: Trainer, plan: Plan, world: World) -> None:
+    checkpoint = trainer.checkpoint()
     if world.is_main:
         plan.checkpoints.save(checkpoint, keep=plan.saving.keep)
     world.barrier()

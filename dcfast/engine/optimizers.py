@@ -33,7 +33,7 @@ def decayed_names(network: nn.Module, settings: OptimizerSettings) -> set[str]:
         f"{path}.{pattern}".removeprefix(".")
         for path, module in network.named_modules()
         if hasattr(module, "no_weight_decay") and not settings.decay_embeddings
-        for pattern in module.no_weight_decay()  # type: ignore[operator]
+        for pattern in module.no_weight_decay()
     ]
     return {
         name

@@ -1,5 +1,6 @@
 """How one stage is trained, and where it keeps its work."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +32,7 @@ class Plan:
     engine: EngineSettings = EngineSettings()  # noqa: RUF009 - settings are frozen
     stop_after_steps: int = 0
     decay_to: float = 0.0
-    """Above 0, the rate falls exponentially to this share of its peak, in place of the cosine."""
+    """Above 0, the learning rate falls exponentially to this share of its peak."""
     static_shapes: bool = False
     """Whether every input is a tensor whose shape seldom changes, as compiling and graphs need."""
     trace: Path | None = None
@@ -48,3 +49,23 @@ class Plan:
     @property
     def last_step(self) -> int:
         return min(self.stop_after_steps or self.total_steps, self.total_steps)
+
+
+BASE_BATCH_SIZE = 256
+
+
+def learning_rate(plan: Plan, step: int) -> float:
+    """A linear rise, then half a cosine towards zero. `step` counts from 0."""
+    batches = plan.train.batch_size / BASE_BATCH_SIZE
+    peak = plan.optimizer.lr * batches**plan.optimizer.batch_power
+    warmup = plan.effective_warmup_steps
+    if step < warmup:
+        return peak * (step + 1) / warmup
+    if plan.decay_to:
+        return peak * plan.decay_to ** ((step - warmup) / max(1, plan.total_steps - warmup - 1))
+    return peak * cosine_fall((step - warmup) / (plan.total_steps - warmup))
+
+
+def cosine_fall(progress: float) -> float:
+    """From 1 to 0, as `progress` goes from 0 to 1."""
+    return (1 + math.cos(math.pi * progress)) / 2

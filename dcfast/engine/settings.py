@@ -46,10 +46,12 @@ class TrainSettings(Section):
         ge=SMALLEST_VIEW,
     )
     activation_checkpointing: bool = setting(
-        False, "Recompute the encoder's blocks in the backward pass, to save memory.", free=True
+        False,
+        "Recompute the encoder's blocks in the backward pass, to save memory.",
+        resumable=True,
     )
     precision: Literal["auto", "fp32", "bf16"] = setting(
-        "auto", "`auto` is bf16 autocast on a GPU that has it, and fp32 elsewhere.", free=True
+        "auto", "`auto` is bf16 autocast on a GPU that has it, and fp32 elsewhere.", resumable=True
     )
 
     @model_validator(mode="after")
@@ -98,30 +100,32 @@ class EngineSettings(Section):
     read_by = RUN | {"linear", "finetune"}
 
     zero_stage: int = setting(
-        0, "DeepSpeed's ZeRO stage.", RUN | UNFROZEN_EVALUATIONS, ge=0, le=3, free=True
+        0, "DeepSpeed's ZeRO stage.", RUN | UNFROZEN_EVALUATIONS, ge=0, le=3, resumable=True
     )
     kernels: Literal["auto", "triton", "torch", "reference"] = setting(
-        "auto", "The back end of the losses, E's accumulator and the augmentation.", free=True
+        "auto", "The back end of the losses, E's accumulator and the augmentation.", resumable=True
     )
     compile: bool | None = setting(
         None,
         "`torch.compile` the networks. Unset, it is on for a long stage on one GPU.",
-        free=True,
+        resumable=True,
     )
     cuda_graph: bool | None = setting(
-        None, "Hold the step in a CUDA graph. Unset, it is on for one GPU.", free=True
+        None, "Hold the step in a CUDA graph. Unset, it is on for one GPU.", resumable=True
     )
     rendezvous: OptionalLocation = setting(
         None,
         "A shared folder where several nodes meet. Unset, they meet at `MASTER_ADDR`.",
         RUN | EVALUATIONS,
-        free=True,
+        resumable=True,
     )
 
 
 class CheckpointSettings(Section):
     read_by = RUN | TRAINED_EVALUATIONS
 
-    every_minutes: Positive = setting(10.0, "The longest time between checkpoints.", free=True)
-    every_steps: int = setting(0, "Also save at multiples of this. 0 is never.", ge=0, free=True)
-    keep: int = setting(2, "How many are kept. The older ones are spares.", ge=2, free=True)
+    every_minutes: Positive = setting(10.0, "The longest time between checkpoints.", resumable=True)
+    every_steps: int = setting(
+        0, "Also save at multiples of this. 0 is never.", ge=0, resumable=True
+    )
+    keep: int = setting(2, "How many are kept. The older ones are spares.", ge=2, resumable=True)

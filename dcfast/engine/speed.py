@@ -1,16 +1,18 @@
-"""Which of the faster ways to take a step a stage uses, and why it leaves the others."""
+"""The faster ways to take a step: mixed precision, compiling and CUDA graphs, and their choice."""
 
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch._functorch.config
-from torch import nn
+from torch import Tensor, nn
 
 from dcfast.engine.plan import Plan
-from dcfast.engine.precision import resolve_precision
 from dcfast.engine.settings import EngineSettings, TrainSettings
+from dcfast.engine.task import Tensors
 from dcfast.errors import UserError
 from dcfast.runtime.launch import uses_deepspeed
 from dcfast.runtime.world import World
@@ -101,3 +103,82 @@ def _no_graph(train: TrainSettings, engine: EngineSettings, world: World) -> str
     if 0 < train.micro_batch_size < train.batch_size or train.activation_checkpointing:
         return "the forward pass is repeated"
     return None
+
+
+def resolve_precision(wanted: str, device: torch.device) -> str:
+    on_gpu = device.type == "cuda"
+    gpu_has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    if wanted == "bf16" and on_gpu and not gpu_has_bf16:
+        raise UserError("This GPU has no bf16. Use --train.precision fp32.")
+    if wanted == "auto":
+        return "bf16" if gpu_has_bf16 else "fp32"
+    return wanted
+
+
+class Autocast(nn.Module):
+    """Weights stay in fp32. A module, since DeepSpeed turns off any autocast entered around it."""
+
+    def __init__(self, inner: nn.Module, device: torch.device, precision: str) -> None:
+        super().__init__()
+        self.inner = inner
+        self._device_type = device.type
+        self._enabled = precision == "bf16"
+
+    def forward(self, *inputs: Any) -> Tensors:
+        with torch.autocast(self._device_type, torch.bfloat16, enabled=self._enabled):
+            return self.inner(*inputs)
+
+
+Result = TypeVar("Result")
+
+# Compiling, tuning and the libraries' first allocations cannot be captured. They happen in these
+# steps, which are real ones: a throwaway step would disturb BatchNorm and the optimiser.
+EAGER_STEPS = 3
+
+
+class GraphedStep(Generic[Result]):
+    """A whole step as one CUDA graph, and so one launch. Each replay overwrites the last result."""
+
+    def __init__(
+        self, step: Callable[[list[Tensor]], Result], optimizer: torch.optim.Optimizer
+    ) -> None:
+        self._step, self._optimizer = step, optimizer
+        self._stream = torch.cuda.Stream()
+        self._inputs: list[Tensor] = []
+        self._steps_taken = 0
+        self._captured: tuple[torch.cuda.CUDAGraph, Result] | None = None
+
+    def __call__(self, inputs: list[Tensor]) -> Result:
+        if [given.shape for given in inputs] != [held.shape for held in self._inputs]:
+            self._captured, self._steps_taken = None, 0
+            self._inputs = [torch.empty_like(given) for given in inputs]
+        for held, given in zip(self._inputs, inputs, strict=True):
+            held.copy_(given)
+        self._steps_taken += 1
+        if self._steps_taken <= EAGER_STEPS:
+            return self._run_eagerly()
+        graph, result = self._captured = self._captured or self._capture()
+        graph.replay()
+        return result
+
+    def _run_eagerly(self) -> Result:
+        """On the stream that will capture, because autograd remembers each weight's stream."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            result = self._step(self._inputs)
+        torch.cuda.synchronize()
+        return result
+
+    def _capture(self) -> tuple[torch.cuda.CUDAGraph, Result]:
+        graph = torch.cuda.CUDAGraph()
+        self._allow_capture(True)
+        # The loaders' threads go on allocating pinned memory meanwhile.
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            result = self._step(self._inputs)
+        self._allow_capture(False)
+        return graph, result
+
+    def _allow_capture(self, allowed: bool) -> None:
+        """AdamW refuses to be captured without this flag, and warns when it runs with it."""
+        for group in self._optimizer.param_groups:
+            group["capturable"] = allowed

@@ -13,7 +13,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
-from dcfast.engine.shards import Shard, SlicedShard, whole_shards
+from dcfast.engine.backend import Shard, SlicedShard, whole_shards
 from dcfast.engine.task import Tensors
 from dcfast.runtime.world import World
 

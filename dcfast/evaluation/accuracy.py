@@ -33,7 +33,7 @@ class Predictions:
             # Ties count against the label, or classes with no vote at all would fill up the five.
             place = (scores >= scores.gather(1, labels[:, None])).sum(1)
             rows.append(torch.stack([labels, predicted, (predicted == labels) | (place <= 5)], 1))
-        return cls(*world.gather_rows(torch.cat(rows)).unbind(1))
+        return cls(*world.all_gather_rows(torch.cat(rows)).unbind(1))
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -57,10 +57,10 @@ class Evaluation:
             loggers=self.loggers,
         )
         plan = replace(plan, **changes)
-        with train(task, batches, plan, self.world) as learner:
-            if learner.step < plan.total_steps:
-                raise Paused(f"Stopped and saved at step {learner.step} of {plan.total_steps}.")
-            weights = learner.weights()
+        with train(task, batches, plan, self.world) as trainer:
+            if trainer.step < plan.total_steps:
+                raise Paused(f"Stopped and saved at step {trainer.step} of {plan.total_steps}.")
+            weights = trainer.weights()
         if self.world.is_main:
             plan.checkpoints.prune(1)
         return weights

@@ -50,8 +50,8 @@ def embed_split(
     """The features and the paths of the readable images, on every rank."""
     found = _own_share(encoder, split, world)
     if world.size > 1:
-        indices, order = world.gather_rows(found.indices).sort()
-        found = Features(world.gather_rows(found.values)[order], indices)
+        indices, order = world.all_gather_rows(found.indices).sort()
+        found = Features(world.all_gather_rows(found.values)[order], indices)
     return found.values.numpy(), [split.names[index] for index in found.indices.tolist()]
 
 

@@ -30,7 +30,7 @@ from dcfast.evaluation.results import save_result, scores_in_words
 from dcfast.evaluation.settings import check_flags, deciding_settings, evaluation_config
 from dcfast.export.onnx_file import OnnxEncoder
 from dcfast.runs.folder import lock_folder
-from dcfast.runtime.kernels import require_kernels
+from dcfast.runtime.launch import require_kernels
 from dcfast.runtime.world import World
 from dcfast.settings import DETECTORS, TRAINED_EVALUATIONS
 from dcfast_loaders import Dataset

@@ -49,20 +49,20 @@ class Features:
 
     def total(self, world: World) -> int:
         """The number of rows on all ranks."""
-        return int(world.sum(torch.tensor(len(self), device=world.device)))
+        return int(world.all_reduce_sum(torch.tensor(len(self), device=world.device)))
 
     def blocks(self) -> Iterator["Features"]:
         return (self[start : start + BLOCK_ROWS] for start in range(0, len(self), BLOCK_ROWS))
 
     def gathered_blocks(self, world: World, rows: int) -> Iterator["Features"]:
         """Every rank's rows on the device, in the split's order. Every rank must read them all."""
-        (end,) = world.largest(int(self.indices[-1]) + 1 if len(self) else 0)
+        (end,) = world.all_reduce_max(int(self.indices[-1]) + 1 if len(self) else 0)
         for start in range(0, end, rows):
             bounds = torch.searchsorted(self.indices, torch.tensor([start, start + rows]))
             own = self[slice(*bounds.tolist())]
-            indices, order = world.gather_rows(own.indices).sort()
+            indices, order = world.all_gather_rows(own.indices).sort()
             if len(indices):
-                values = world.gather_rows(own.values.to(world.device))
+                values = world.all_gather_rows(own.values.to(world.device))
                 yield Features(values[order.to(world.device)], indices)
 
 

@@ -37,7 +37,7 @@ def knn_votes(
         similarities, labels = _nearest(
             torch.cat([similarities, found[0]], 1), torch.cat([labels, found[1]], 1)
         )
-    similarities, labels = _nearest(*(world.gather_rows(r.T).T for r in (similarities, labels)))
+    similarities, labels = _nearest(*(world.all_gather_rows(r.T).T for r in (similarities, labels)))
     weights = (similarities.cpu() / TEMPERATURE).exp()
     return torch.zeros(len(queries), classes).scatter_add_(1, labels.cpu(), weights)
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dcfast.engine.schedule import BASE_BATCH_SIZE
+from dcfast.engine.plan import BASE_BATCH_SIZE
 from dcfast.engine.settings import OptimizerSettings
 from dcfast.engine.task import Task, Tensors
 from dcfast.evaluation.accuracy import Predictions, classification_scores
@@ -59,7 +59,7 @@ class Standardise(nn.Module):
             sums[0] += len(block)
             sums[1] += block.sum(0)
             sums[2] += block.square().sum(0)
-        count, total, squares = world.sum(sums)
+        count, total, squares = world.all_reduce_sum(sums)
         mean = total / count
         std = (squares / count - mean.square()).clamp(min=0).sqrt().float()
         self.register_buffer("mean", mean.float())
@@ -252,7 +252,7 @@ def _choose(
             total[0] += len(labels)
             total[1] += (scores.argmax(1) == labels).sum()
             total[2] += F.cross_entropy(scores, labels, reduction="sum")
-    sums = world.sum(totals.to(world.device)).tolist()
+    sums = world.all_reduce_sum(totals.to(world.device)).tolist()
     trials = [
         {"rate": learning_rate, "top1": 100 * right / images, "loss": loss / images}
         for learning_rate, (images, right, loss) in zip(SWEPT_LEARNING_RATES, sums, strict=True)

@@ -17,7 +17,7 @@ from dcfast.runs.folder import prepare_output
 log = logging.getLogger(__name__)
 
 
-class Format(NamedTuple):
+class ExportWriter(NamedTuple):
     save: Callable[[Path, StoredEncoder, Mapping[str, Any]], None]
     suffix: str
     only_resnets: bool
@@ -29,10 +29,10 @@ def _save_safetensors(path: Path, encoder: StoredEncoder, record: Mapping[str, A
 
 
 FORMATS = {
-    "torchvision": Format(_save_safetensors, ".safetensors", only_resnets=True),
-    "timm": Format(_save_safetensors, ".safetensors", only_resnets=True),
-    "onnx": Format(save_onnx, ".onnx", only_resnets=False),
-    "detectron2": Format(save_detectron2, ".pkl", only_resnets=True),
+    "torchvision": ExportWriter(_save_safetensors, ".safetensors", only_resnets=True),
+    "timm": ExportWriter(_save_safetensors, ".safetensors", only_resnets=True),
+    "onnx": ExportWriter(save_onnx, ".onnx", only_resnets=False),
+    "detectron2": ExportWriter(save_detectron2, ".pkl", only_resnets=True),
 }
 
 

@@ -7,9 +7,9 @@ import torch
 from pydantic import AfterValidator
 from torch import Tensor, nn
 
-from dcfast.engine.schedule import cosine_fall
+from dcfast.engine.plan import cosine_fall
 from dcfast.engine.task import Tensors
-from dcfast.methods.method import Training
+from dcfast.methods.method import RunContext
 from dcfast.models.heads import MAX_WIDTH, HeadSettings, projection_head
 from dcfast.settings import RUN, OptionalLocation, setting
 from dcfast_kernels import ColoringTarget, coloring_loss
@@ -38,7 +38,9 @@ class ColoringSettings(HeadSettings):
     correlation: Literal["cross", "auto"] = setting(
         "cross", "C and E correlate two views, or one view with itself.", RUN
     )
-    target: OptionalLocation = setting(None, "A target file. Unset, the run builds one.", free=True)
+    target: OptionalLocation = setting(
+        None, "A target file. Unset, the run builds one.", resumable=True
+    )
 
     @property
     def view_count(self) -> int:
@@ -49,7 +51,7 @@ class Coloring(nn.Module):
     weight: Tensor
 
     def __init__(
-        self, channels: int, target: ColoringTarget, settings: ColoringSettings, run: Training
+        self, channels: int, target: ColoringTarget, settings: ColoringSettings, run: RunContext
     ) -> None:
         super().__init__()
         # A head for each view. Half of E's energy is antisymmetric, because two VAEs order their

@@ -66,6 +66,6 @@ class Dino(Method):
 
     def end_step(self, update: Update) -> None:
         self.teacher.update_ema(update)
-        total = self.world.sum(update.outputs["targets"].mean(1).sum(0))
+        total = self.world.all_reduce_sum(update.outputs["targets"].mean(1).sum(0))
         moved = self.centre.lerp(total / self.run.train.batch_size, 1 - CENTRE_MOMENTUM)
         self.centre.copy_(moved.where(update.taken, self.centre))

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from dcfast.engine.schedule import cosine_fall
+from dcfast.engine.plan import cosine_fall
 from dcfast.engine.task import Update
 
 EmaMomentum = Annotated[

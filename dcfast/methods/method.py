@@ -53,7 +53,7 @@ class MethodSettings(HeadSettings):
 
 
 @dataclass(frozen=True)
-class Training:
+class RunContext:
     """What a loss needs to know of the run that it is in."""
 
     train: TrainSettings
@@ -72,7 +72,7 @@ class Method(nn.Module, ABC):
 
     settings: MethodSettings
 
-    def __init__(self, encoder: Backbone, settings: MethodSettings, run: Training) -> None:
+    def __init__(self, encoder: Backbone, settings: MethodSettings, run: RunContext) -> None:
         super().__init__()
         self.settings, self.run, self.world = settings, run, run.world
         self.head = self.build_head(encoder)

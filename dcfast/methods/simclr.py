@@ -26,7 +26,7 @@ class Simclr(Method):
     def losses(self, outputs: Tensors) -> Tensors:
         world, batch_size = self.world, self.run.train.batch_size
         own = F.normalize(outputs["embeddings"].float(), dim=2)
-        candidates = world.whole_batch(own, batch_size).flatten(0, 1)
+        candidates = world.all_gather_batch(own, batch_size).flatten(0, 1)
         logits = own.flatten(0, 1) @ candidates.T / self.settings.temperature
         places = torch.arange(2 * batch_size, device=own.device).view(-1, 2)
         places = places[world.rank :: world.size]

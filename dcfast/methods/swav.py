@@ -53,6 +53,6 @@ class Swav(Method):
         scores = outputs["scores"][:, : self.settings.full_views].detach()
         codes = (scores / self.settings.target_temperature).exp()
         for _ in range(SINKHORN_ROUNDS):
-            codes /= self.world.sum(codes.sum(0))
+            codes /= self.world.all_reduce_sum(codes.sum(0))
             codes /= codes.sum(2, keepdim=True)
         return codes

@@ -41,7 +41,7 @@ class Wmse(Method):
 
     def losses(self, outputs: Tensors) -> Tensors:
         batch_size = self.run.train.batch_size
-        embeddings = self.world.whole_batch(outputs["embeddings"].float(), batch_size)
+        embeddings = self.world.all_gather_batch(outputs["embeddings"].float(), batch_size)
         views, width = embeddings.shape[1:]
         # The batch is already shuffled, so runs of rows are the random slices that W-MSE asks for.
         slices = embeddings.transpose(0, 1).tensor_split(batch_size // (2 * width), dim=1)

@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dcfast.models.rank import effective_rank
-
 # More rows add little to these estimates, and the spectrum's cost grows with their cube.
 MOST_ROWS = 512
 # A column is dead when it varies by less than this share of the features' typical size.
@@ -45,3 +43,13 @@ def collapse_warning(signs: Mapping[str, float], shape: torch.Size) -> str | Non
         f"{signs['dead_columns']} of {shape[1]} columns dead, spread {signs['spread']:.2g}. "
         "Look for too high a learning rate, or for images that are all alike."
     )
+
+
+def effective_rank(matrix: Tensor) -> float:
+    """exp of the entropy of the normalised singular values (Roy and Vetterli, 2007)."""
+    wide = (matrix if len(matrix) <= matrix.shape[1] else matrix.T).double()
+    # The Gram matrix's eigenvalues take a third of the time of an SVD.
+    spectrum = torch.linalg.eigvalsh(wide @ wide.T).clamp(min=0).sqrt()
+    if not spectrum.any():
+        return 0.0
+    return float(torch.special.entr(spectrum / spectrum.sum()).sum().exp())

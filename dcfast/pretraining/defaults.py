@@ -23,7 +23,8 @@ def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: Wor
     folder = RunFolder(Path(flags.get("run.dir", "runs/default")).expanduser())
     if folder.config.exists() and (folder.has_pretrained() or folder.has_target_work()):
         return read_recipe(folder.config)
-    tables = read_recipe(bundled_recipes()["small_cpu"]) | {"run": {"dir": str(folder.path)}}
+    tables = read_recipe(bundled_recipes()["small_cpu"])
+    tables["run"]["dir"] = str(folder.path)
     tables["data"] = {"eval_crop": 1.0}
     train = list_data(build_config(tables, flags), dataset).train
     side = int(np.median([min(extent) for extent in train.probe(train.store.extent)] or [32]))

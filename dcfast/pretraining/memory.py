@@ -22,7 +22,7 @@ from dcfast.config import Config
 from dcfast.config.keys import flatten
 from dcfast.data import view_specs
 from dcfast.engine.optimizers import SLOTS
-from dcfast.engine.precision import resolve_precision
+from dcfast.engine.speed import resolve_precision
 from dcfast.engine.task import Task
 from dcfast.errors import UserError
 from dcfast.models.recompute import recompute_blocks

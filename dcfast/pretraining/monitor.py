@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from dcfast.config import Config
-from dcfast.engine.learner import Learner
 from dcfast.engine.plan import Plan
-from dcfast.engine.reporter import Measures
-from dcfast.engine.step_result import StepResult
+from dcfast.engine.reporter import Measures, StepResult
+from dcfast.engine.trainer import Trainer
 from dcfast.models.collapse import MOST_ROWS, collapse_signs, collapse_warning
 from dcfast.pretraining.online import OnlineProbes
 from dcfast.pretraining.task import PretrainTask
@@ -32,18 +31,18 @@ class Monitor:
         self._thread = ThreadPoolExecutor(1, "dcfast-monitor")
         self._collapsed = False
 
-    def __call__(self, learner: Learner, result: StepResult) -> Measures:
+    def __call__(self, trainer: Trainer, result: StepResult) -> Measures:
         step, world = result.step, self._world
         probed = self._probes.is_due(step)
         if not (probed or self._plan.logs(step)):
             return {}
-        scores = self._probes.score(learner) if probed else {}
+        scores = self._probes.score(trainer) if probed else {}
         # The batch's first rows, which are the same on any number of ranks.
         count = min(MOST_ROWS, self._plan.train.batch_size)
-        own = learner.outputs["features"][: len(range(world.rank, count, world.size))]
-        rows = world.whole_batch(own.float(), count)
-        assert isinstance(learner.task, PretrainTask)
-        targets = learner.task.method.soft_targets(learner.outputs)
+        own = trainer.outputs["features"][: len(range(world.rank, count, world.size))]
+        rows = world.all_gather_batch(own.float(), count)
+        assert isinstance(trainer.task, PretrainTask)
+        targets = trainer.task.method.soft_targets(trainer.outputs)
         sharpness = None if targets is None else world.mean_of_rows(target_sharpness(targets))
         if not world.is_main or result.fault:
             return scores

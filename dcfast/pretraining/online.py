@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dcfast.config import Config
 from dcfast.data import hold_out
-from dcfast.engine.learner import Learner
+from dcfast.engine.trainer import Trainer
 from dcfast.evaluation.accuracy import Predictions
 from dcfast.evaluation.features import BLOCK_ROWS, extract_features
 from dcfast.evaluation.knn import knn_predictions
@@ -47,12 +47,12 @@ class OnlineProbes:
     def is_due(self, step: int) -> bool:
         return self._sample is not None and self._every > 0 and step % self._every == 0
 
-    def score(self, learner: Learner) -> dict[str, float]:
+    def score(self, trainer: Trainer) -> dict[str, float]:
         """Every rank must call it."""
         world, workers, sample = self._world, self._config.data.workers, self._sample
         assert sample is not None
         spec = self._config.encoder_spec
-        encoder = spec.restore(learner.weights("encoder."))
+        encoder = spec.restore(trainer.weights("encoder."))
         bank, queries = (
             extract_features(
                 encoder, spec, split, world, workers=workers, bar=False, keep_images=True
@@ -61,7 +61,9 @@ class OnlineProbes:
         )
         # A diagnostic must not end the run that it watches.
         blocks = (*bank.blocks(), *queries.blocks())
-        (broken,) = world.largest(int(not all(rows.values.isfinite().all() for rows in blocks)))
+        (broken,) = world.all_reduce_max(
+            int(not all(rows.values.isfinite().all() for rows in blocks))
+        )
         if broken or not (bank.total(world) and queries.total(world)):
             return {}
         ridge = fit_ridge(bank.values, bank.labels(sample.train), len(sample.classes), world)
@@ -83,8 +85,8 @@ def fit_ridge(
     for rows, known in zip(bank.split(BLOCK_ROWS), labels.split(BLOCK_ROWS), strict=True):
         rows = standardise(rows.to(device)).double()
         products.addmm_(rows.T, torch.cat([rows, F.one_hot(known, classes).to(rows)], 1))
-    gram, moments = world.sum(products).split([width, classes], 1)
-    counts = world.sum(labels.bincount(minlength=classes).to(products))
+    gram, moments = world.all_reduce_sum(products).split([width, classes], 1)
+    counts = world.all_reduce_sum(labels.bincount(minlength=classes).to(products))
     gram.diagonal().add_(RIDGE * counts.sum())
     weights, priors = torch.linalg.solve(gram, moments), counts / counts.sum()
     return lambda queries: (standardise(queries.to(device)).double() @ weights + priors).cpu()

@@ -12,11 +12,11 @@ from dcfast.config import Config
 from dcfast.config.keys import bound_settings
 from dcfast.config.loading import read_json
 from dcfast.data import GrowingViews, open_data, training_loader
-from dcfast.engine.learner import under
 from dcfast.engine.loggers import Logger, check_loggers, open_loggers
 from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.engine.speed import check_speed
+from dcfast.engine.trainer import under
 from dcfast.errors import UserError
 from dcfast.models.spec import EncoderSpec
 from dcfast.pretraining.fit import check_encoder
@@ -28,7 +28,7 @@ from dcfast.pretraining.scores import RunScores
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runs.encoder_file import save_encoder
 from dcfast.runs.folder import RunFolder, lock_folder
-from dcfast.runtime.kernels import require_kernels
+from dcfast.runtime.launch import require_kernels
 from dcfast.runtime.world import World
 from dcfast.targets.stage import given_target, provide_target
 from dcfast.targets.statistics import report
@@ -169,31 +169,31 @@ def pretrain(
         monitor = Monitor(config, run.data, plan, world)
         with (
             GrowingViews(config, run.loader, world) as batches,
-            train(task, batches, plan, world, [monitor]) as learner,
+            train(task, batches, plan, world, [monitor]) as trainer,
         ):
-            weights = learner.weights("encoder.")
+            weights = trainer.weights("encoder.")
         if world.is_main:
             save_encoder(
                 run.folder.encoder,
                 weights,
                 run.spec,
-                step=learner.step,
+                step=trainer.step,
                 total_steps=plan.total_steps,
             )
         summary = {
-            "finished": learner.step == plan.total_steps,
-            "step": learner.step,
+            "finished": trainer.step == plan.total_steps,
+            "step": trainer.step,
             "total_steps": plan.total_steps,
             **scores.after_training(run.spec.restore(weights)),
             **before,
-            "world_size": learner.backend.world_size,
-            "zero_stage": learner.backend.zero_stage,
+            "world_size": trainer.backend.world_size,
+            "zero_stage": trainer.backend.zero_stage,
             "target": statistics,
             "seconds": _report_time(run.folder),
         }
         if world.is_main:
             write_json(run.folder.summary, summary)
-        state = "Finished" if summary["finished"] else f"Stopped after step {learner.step}"
+        state = "Finished" if summary["finished"] else f"Stopped after step {trainer.step}"
         log.info("%s. The encoder is %s.", state, run.folder.encoder)
         return summary
 

@@ -10,7 +10,7 @@ from dcfast.engine.batchnorm import each_view
 from dcfast.engine.task import Task, Tensors, Update
 from dcfast.methods import METHODS
 from dcfast.methods.coloring import Coloring
-from dcfast.methods.method import Training
+from dcfast.methods.method import RunContext
 from dcfast.models.backbone import Tap
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
@@ -29,7 +29,7 @@ class PretrainTask(Task):
         torch.manual_seed(config.run.seed)
         spec = config.encoder_spec
         self.encoder = spec.build(weights)
-        run = Training(config.train, config.engine.kernels, world)
+        run = RunContext(config.train, config.engine.kernels, world)
         self.method = METHODS[config.method.name](self.encoder, config.method, run)
         twinned = config.has_twin_encoders
         self.second_encoder = spec.build(weights) if twinned else None

@@ -17,8 +17,7 @@ from dcfast.evaluation.results import read_results, scores_in_words
 from dcfast.pretraining import online
 from dcfast.pretraining.scores import share_seen_in_pretraining
 from dcfast.reports.confusion import Confusion
-from dcfast.reports.correlations import run_correlations
-from dcfast.reports.matrices import draw_matrices
+from dcfast.reports.matrices import draw_matrices, run_correlations
 from dcfast.reports.plots import Curve, draw_spectra
 from dcfast.reports.samples import Tile, nearest_neighbours, sample_views
 from dcfast.runs.encoder_file import load_encoder_file

@@ -72,7 +72,7 @@ class RunFolder:
         return self.target.exists() or bool(self.target_checkpoints.steps())
 
     def read_config(self) -> Config:
-        """The settings that the run was trained with, and the free ones of its `config.toml`."""
+        """The settings that the run was trained with, and the others of its `config.toml`."""
         bound = self.read_record().get("settings", {}) if self.record.exists() else {}
         return build_config(read_recipe(self.config), bound | {"run.dir": self.path})
 

@@ -1,5 +1,6 @@
-"""The ranks of a job, and the collectives that dcfast needs from them."""
+"""The ranks of a job, the collectives that dcfast needs from them, and their shared seeds."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,26 +36,26 @@ class World:
 
     def barrier(self) -> None:
         if self.size > 1:
-            self.largest(0)
+            self.all_reduce_max(0)
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce_sum(self, tensor: Tensor) -> Tensor:
         """The sum over ranks. Its gradient is summed too, which averaging over ranks undoes."""
-        return _Sum.apply(tensor) if self.size > 1 else tensor
+        return _AllReduceSum.apply(tensor) if self.size > 1 else tensor
 
     def mean_of_rows(self, rows: Tensor) -> Tensor:
         """The mean of a value for each sample, over the samples of every rank."""
-        total, count = self.sum(torch.stack([rows.sum(), rows.new_full((), len(rows))]))
+        total, count = self.all_reduce_sum(torch.stack([rows.sum(), rows.new_full((), len(rows))]))
         return total / count
 
-    def whole_batch(self, rows: Tensor, batch_size: int) -> Tensor:
+    def all_gather_batch(self, rows: Tensor, batch_size: int) -> Tensor:
         """Every rank's rows with their gradient, in the order that one process would have them."""
         if self.size == 1:
             return rows
         whole = rows.new_zeros(batch_size, *rows.shape[1:])
         whole[self.rank :: self.size] = rows
-        return self.sum(whole)
+        return self.all_reduce_sum(whole)
 
-    def largest(self, *numbers: int) -> list[int]:
+    def all_reduce_max(self, *numbers: int) -> list[int]:
         """The largest of each number over ranks, which is how they agree on a flag or a step."""
         if self.size == 1:
             return list(numbers)
@@ -62,11 +63,13 @@ class World:
         dist.all_reduce(agreed, dist.ReduceOp.MAX, self.host_group)
         return agreed.tolist()
 
-    def gather_rows(self, rows: Tensor) -> Tensor:
+    def all_gather_rows(self, rows: Tensor) -> Tensor:
         """Every rank's rows, in rank order and without a gradient. Their numbers may differ."""
         if self.size == 1:
             return rows
-        counts = self.largest(*(len(rows) * (rank == self.rank) for rank in range(self.size)))
+        counts = self.all_reduce_max(
+            *(len(rows) * (rank == self.rank) for rank in range(self.size))
+        )
         padded = rows.new_zeros((max(counts), *rows.shape[1:]), device=self.device)
         padded[: len(rows)] = rows.detach()
         parts = [torch.empty_like(padded) for _ in counts]
@@ -75,7 +78,7 @@ class World:
         return joined.to(rows.device)
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduceSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
@@ -84,4 +87,10 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _Sum.apply(gradient)
+        return _AllReduceSum.apply(gradient)
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A seed that is a pure function of where it is used, so no generator is ever saved."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1

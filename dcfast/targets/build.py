@@ -11,19 +11,17 @@ from dcfast.artifacts.files import stamp
 from dcfast.artifacts.metrics import add_seconds
 from dcfast.config import Config
 from dcfast.config.keys import decides, flatten
+from dcfast.config.schema import TargetSettings
 from dcfast.data import training_loader
 from dcfast.engine.loggers import Logger
 from dcfast.engine.loop import train
-from dcfast.engine.plan import Plan
-from dcfast.engine.schedule import BASE_BATCH_SIZE
+from dcfast.engine.plan import BASE_BATCH_SIZE, Plan
 from dcfast.engine.settings import OptimizerSettings
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.console import track
-from dcfast.runtime.world import World
-from dcfast.targets.inputs import should_standardize
-from dcfast.targets.spectrum import reshape
+from dcfast.runtime.world import World, derive_seed
 from dcfast.targets.statistics import describe
-from dcfast.targets.task import VaeTask
+from dcfast.targets.task import VaeTask, should_standardize
 from dcfast_kernels import ColoringTarget, CorrelationAccumulator
 from dcfast_loaders import Loader, Split
 
@@ -64,8 +62,8 @@ def vae_epochs(config: Config, loader: Loader) -> int:
     return max(config.target.epochs, -(-config.target.min_steps // loader.steps_per_epoch))
 
 
-def _vae_rate(config: Config, loader: Loader) -> float:
-    """A small batch's lower rate is made up for by its many steps, which small data lacks."""
+def _vae_learning_rate(config: Config, loader: Loader) -> float:
+    """Many steps make up for a small batch's lower learning rate, and small data has few."""
     target, batch_size = config.target, config.train.batch_size
     images = target.epochs * loader.steps_per_epoch * batch_size
     is_short = images < target.min_steps * BASE_BATCH_SIZE
@@ -88,7 +86,7 @@ def _learn_matrix(
         warmup_steps=round(WARMUP_SHARE * steps),
         train=config.train,
         optimizer=OptimizerSettings(
-            name="adamw", lr=_vae_rate(config, loader), weight_decay=0.0, loss_scale=1.0
+            name="adamw", lr=_vae_learning_rate(config, loader), weight_decay=0.0, loss_scale=1.0
         ),
         checkpoints=folder.target_checkpoints,
         metrics=folder.target_metrics,
@@ -99,8 +97,8 @@ def _learn_matrix(
         static_shapes=True,
         loggers=loggers,
     )
-    with train(VaeTask(config, world, standardize=standardize), loader, plan, world) as learner:
-        weights = learner.weights()
+    with train(VaeTask(config, world, standardize=standardize), loader, plan, world) as trainer:
+        weights = trainer.weights()
     started = time.monotonic()
     vaes = VaeTask(config, world, standardize=standardize)
     vaes.load_state_dict(weights)
@@ -129,7 +127,7 @@ def _every_sample(
     for batch in track(loader.epoch(epoch), "E", loader.steps_per_epoch):
         seen[batch.indices] = 1
         yield batch.views
-    order = np.argsort(world.sum(seen.to(world.device)).cpu().numpy() > 0, kind="stable")
+    order = np.argsort(world.all_reduce_sum(seen.to(world.device)).cpu().numpy() > 0, kind="stable")
     if missing := len(split) % config.train.batch_size:
         # Loaders give only full batches, so samples already seen fill this one and are dropped.
         filled = split.subset(order[: config.train.batch_size])
@@ -137,3 +135,21 @@ def _every_sample(
             for batch in last.epoch(epoch):
                 if (wanted := batch.indices < missing).any():
                     yield [view[wanted] for view in batch.views]
+
+
+def reshape(matrix: Tensor, settings: TargetSettings, seed: int) -> Tensor:
+    """Changes to E that are ours and not the paper's: a control, and two attempts to improve it."""
+    if settings.basis == "learnt" and settings.spectrum_power == 1:
+        return matrix
+    left, spectrum, right = torch.linalg.svd(matrix.cpu().double())
+    if settings.basis == "aligned":
+        right = left.T
+    elif settings.basis == "random":
+        generator = torch.Generator().manual_seed(derive_seed(seed, "basis"))
+        noise = torch.randn(2, *matrix.shape, generator=generator, dtype=torch.float64)
+        left, right = torch.linalg.qr(noise).Q
+    if spectrum.any():
+        # No correlation matrix has singular values that sum to more than its width.
+        raised = spectrum**settings.spectrum_power
+        spectrum = raised * spectrum.sum() / raised.sum()
+    return (left * spectrum @ right).to(matrix)

@@ -51,7 +51,7 @@ def provide_target(
     loggers: Sequence[Logger],
 ) -> ColoringTarget:
     """The run's target, which is in its folder by the time this returns."""
-    (present,) = world.largest(int(folder.target.exists()))
+    (present,) = world.all_reduce_max(int(folder.target.exists()))
     if not present:
         target = given or build_target(config, split, loader, folder, world, loggers)
         if not folder.checkpoints.steps():  # A copy that is put back keeps its run's verdict.

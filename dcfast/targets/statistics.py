@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dcfast.models.rank import effective_rank
+from dcfast.models.collapse import effective_rank
 from dcfast_kernels import ColoringTarget
 
 log = logging.getLogger(__name__)

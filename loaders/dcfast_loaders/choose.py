@@ -10,7 +10,7 @@ from dcfast_loaders import extras, memory
 from dcfast_loaders.backends.folder import FolderLoader
 from dcfast_loaders.backends.resident import ResidentLoader
 from dcfast_loaders.errors import DataError
-from dcfast_loaders.loader import Job, Loader
+from dcfast_loaders.loader import Loader, LoaderSpec
 from dcfast_loaders.packing.reading import PackStore
 from dcfast_loaders.split import Split
 from dcfast_loaders.views import ViewSpec
@@ -47,7 +47,7 @@ def make_loader(
         raise DataError(f"A batch of {batch_size} cannot be shared among {world_size} ranks.")
     workers = default_workers() if workers is None else workers
     device = torch.device(device)
-    job = Job(
+    job = LoaderSpec(
         split, tuple(views), batch_size, seed, mean, std, device, rank, world_size, workers, kernels
     )
     if name == "auto":
@@ -56,7 +56,7 @@ def make_loader(
     return _backend(name, split)(job)
 
 
-def _choose(job: Job) -> tuple[str, str]:
+def _choose(job: LoaderSpec) -> tuple[str, str]:
     if memory.is_small(job.split):
         return "resident", "the images are small, and all fit in memory"
     if isinstance(job.split.store, PackStore):

@@ -20,7 +20,7 @@ from dcfast_loaders.views import ViewSampler, ViewSpec
 
 
 @dataclass(frozen=True)
-class Job:
+class LoaderSpec:
     """What one rank's loader is asked for."""
 
     split: Split
@@ -54,7 +54,7 @@ class Job:
         return np.stack([sampler.boxes(epoch, indices, extents) for sampler in self.samplers])
 
 
-class Loaded(NamedTuple):
+class RawBatch(NamedTuple):
     """One step's uint8 images on the device."""
 
     indices: NDArray[np.int64]
@@ -70,13 +70,13 @@ class Loader(ABC):
 
     name: ClassVar[str]
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoaderSpec) -> None:
         self.job = job
         self.steps_per_epoch = len(job.split) // job.batch_size
-        self._running: Generator[Loaded, None, None] | None = None
+        self._running: Generator[RawBatch, None, None] | None = None
 
     @abstractmethod
-    def _load(self, epoch: int, steps: NDArray[np.int64]) -> Generator[Loaded, None, None]:
+    def _load(self, epoch: int, steps: NDArray[np.int64]) -> Generator[RawBatch, None, None]:
         """Read the samples in each row of `steps`."""
 
     def epoch(self, epoch: int, start_step: int = 0) -> Iterator[Batch]:
@@ -111,7 +111,7 @@ class Loader(ABC):
             self._running.close()
             self._running = None
 
-    def _augment(self, epoch: int, asked: NDArray[np.int64], loaded: Loaded) -> Batch:
+    def _augment(self, epoch: int, asked: NDArray[np.int64], loaded: RawBatch) -> Batch:
         # A stand-in takes the parameters of the sample it replaces, so no view appears twice.
         views = [
             augment(

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from dcfast import doctor
-from dcfast.reports.correlations import run_correlations
+from dcfast.reports.matrices import run_correlations
 from dcfast.runs.folder import RunFolder
 from support.runs import REPOSITORY, dcfast
 
@@ -37,7 +37,7 @@ def test_the_doctor_checks_the_kernels_against_the_formula():
 
 
 @pytest.mark.parametrize(
-    "where", ["dcfast.runtime.kernels.whitening_loss", "dcfast.doctor.parity_error"]
+    "where", ["dcfast.runtime.launch.whitening_loss", "dcfast.doctor.parity_error"]
 )
 def test_the_doctor_outlives_a_compiler_that_fails(monkeypatch, where):
     def fail(*arguments, **options):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.demo.images import digit_pictures, write_pictures
+from dcfast.demo import digit_pictures, write_pictures
 from dcfast.study.jobs import launch_command, visible_gpus
 from dcfast_kernels.backends import triton_obstacle
 from support.runs import dcfast, flags

@@ -83,7 +83,7 @@ def test_compiles_whole_at_two_batch_sizes(device, dtype):
         assert max(map(relative_error, actual, expected)) < 2 * torch.finfo(dtype).eps
 
 
-class Watcher(TorchDispatchMode):
+class Callback(TorchDispatchMode):
     """Records the torch operators that run, inside ours too."""
 
     def __init__(self):
@@ -109,7 +109,7 @@ class Watcher(TorchDispatchMode):
 def watch(name, backend, shape, device):
     z1, z2 = (z.bfloat16().requires_grad_() for z in views(*shape, device))
     loss = fused(name, shape[1], device, backend=backend)
-    with recorded_launches() as launches, Watcher() as watcher:
+    with recorded_launches() as launches, Callback() as watcher:
         torch.autograd.grad(loss(z1, z2), z1)
     return launches, watcher
 

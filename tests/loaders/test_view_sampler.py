@@ -9,8 +9,7 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 
 from dcfast_loaders import ViewSpec
-from dcfast_loaders.order import epoch_order
-from dcfast_loaders.randomness import _mix
+from dcfast_loaders.order import _mix, epoch_order
 from dcfast_loaders.views import ViewSampler
 
 SPEC = ViewSpec(32, blur=0.3, solarize=0.1)

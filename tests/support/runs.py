@@ -66,7 +66,7 @@ def tiny_config(images, folder, settings=None):
 
 
 def endless_plan(config):
-    """For a `Learner` that is stepped by hand, and never saves."""
+    """For a `Trainer` that is stepped by hand, and never saves."""
     return Plan(
         name="steps",
         total_steps=100_000,

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from dcfast.config import Config
 from dcfast.evaluation.detection.annotations import Pictures
-from dcfast.evaluation.detection.coco_ap import decode_masks
-from dcfast.runtime.seeds import derive_seed
-from dcfast.runtime.world import World
+from dcfast.evaluation.detection.coco import decode_masks
+from dcfast.runtime.world import World, derive_seed
 from dcfast_loaders.errors import BadImageError
 from dcfast_loaders.order import epoch_order, read_or_replace
 from dcfast_loaders.workers import default_workers, parallel_map

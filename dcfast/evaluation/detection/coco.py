@@ -1,22 +1,26 @@
-"""Reading COCO's instance annotations."""
+"""COCO's instance annotations, masks and scores. All that needs pycocotools is in this file."""
 
 import codecs
+import io
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any, NotRequired
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12.
 
 from dcfast.errors import UserError
 from dcfast.evaluation.detection.annotations import (
     Benchmark,
+    Detections,
     Picture,
     image_path,
     learnable,
     scorable,
 )
-from dcfast.evaluation.detection.coco_ap import coco_scores
 from dcfast_loaders.sources.files import ImageFinder
 
 MAX_SIDE = 65_535
@@ -145,3 +149,90 @@ def _picture(
         np.array([thing.get("iscrowd", False) for thing in things], bool),
         [thing["segmentation"] for thing in things],
     )
+
+
+def require_pycocotools() -> None:
+    try:
+        import pycocotools.mask  # noqa: F401
+    except ImportError:
+        raise UserError(
+            "COCO needs the `detection` extra. Install it with: pip install pycocotools"
+        ) from None
+
+
+def decode_masks(picture: Picture) -> NDArray[np.uint8]:
+    """(objects, height, width)."""
+    from pycocotools import mask as masks
+
+    encoded = []
+    for mask in picture.masks or ():
+        if isinstance(mask, list):
+            mask = masks.merge(masks.frPyObjects(mask, *picture.extent))
+        elif isinstance(mask["counts"], list):
+            mask = masks.frPyObjects(mask, *picture.extent)
+        encoded.append(mask)
+    try:
+        return np.ascontiguousarray(masks.decode(encoded).transpose(2, 0, 1))
+    except ValueError as error:
+        raise UserError(f"A mask of {picture.path} is malformed ({error}).") from None
+
+
+def encode_masks(bitmaps: NDArray[Any]) -> list[Any]:
+    from pycocotools import mask as masks
+
+    return [masks.encode(np.asfortranarray(bitmap, np.uint8)) for bitmap in bitmaps]
+
+
+def coco_scores(pictures: Sequence[Picture], found: Sequence[Detections]) -> dict[str, float]:
+    """Box and mask AP, in percent."""
+    from pycocotools.cocoeval import COCOeval
+
+    truth, guesses = [], []
+    for number, (picture, seen) in enumerate(zip(pictures, found, strict=True)):
+        truth += _rows(number, picture, "iscrowd", picture.ignored)
+        guesses += _rows(number, seen, "score", seen.scores)
+    scores = {}
+    with redirect_stdout(io.StringIO()):  # pycocotools prints as it goes.
+        for name, kind in (("box", "bbox"), ("mask", "segm")):
+            judge = COCOeval(_index(pictures, truth), _index(pictures, guesses), kind)
+            judge.evaluate()
+            judge.accumulate()
+            judge.summarize()
+            for figure, value in zip(("ap", "ap50", "ap75"), judge.stats, strict=False):
+                scores[f"{name}_{figure}"] = 100 * float(value)
+    return scores
+
+
+def _rows(
+    image: int, objects: Picture | Detections, key: str, values: NDArray
+) -> list[dict[str, Any]]:
+    columns = objects.boxes.tolist(), objects.labels.tolist(), objects.masks or (), values.tolist()
+    return [
+        {
+            "image_id": image,
+            "category_id": label,
+            "bbox": [left, top, right - left, bottom - top],
+            # The area only sorts objects into sizes, and no score by size is reported.
+            "area": (right - left) * (bottom - top),
+            "segmentation": mask,
+            key: value,
+        }
+        for (left, top, right, bottom), label, mask, value in zip(*columns, strict=True)
+    ]
+
+
+def _index(pictures: Sequence[Picture], rows: list[dict[str, Any]]) -> Any:
+    from pycocotools.coco import COCO
+
+    index = COCO()
+    index.dataset = {
+        "images": [
+            {"id": number, "height": picture.extent[0], "width": picture.extent[1]}
+            for number, picture in enumerate(pictures)
+        ],
+        "categories": [{"id": label} for label in {row["category_id"] for row in rows}],
+        # pycocotools miscounts objects whose id is 0 or is repeated, so the file's are not used.
+        "annotations": [{**row, "id": number} for number, row in enumerate(rows, start=1)],
+    }
+    index.createIndex()
+    return index

@@ -17,8 +17,7 @@ from dcfast.errors import UserError
 from dcfast.evaluation.context import Evaluation
 from dcfast.evaluation.detection.annotations import Benchmark, Detections, Pictures
 from dcfast.evaluation.detection.batches import Sample, TrainingBatches, readable_images
-from dcfast.evaluation.detection.coco import open_coco
-from dcfast.evaluation.detection.coco_ap import encode_masks, require_pycocotools
+from dcfast.evaluation.detection.coco import encode_masks, open_coco, require_pycocotools
 from dcfast.evaluation.detection.detector import build_detector
 from dcfast.evaluation.detection.voc import open_voc
 from dcfast.runtime.console import track

@@ -25,7 +25,7 @@ from dcfast_loaders.backends.folder import crop_alone, fill
 from dcfast_loaders.batch import to_device
 from dcfast_loaders.crop_pool import CropPool, Indices
 from dcfast_loaders.errors import BadImageError, DataError
-from dcfast_loaders.loader import Job, Loaded, Loader
+from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
 
 logger = logging.getLogger(__name__)
 
@@ -45,14 +45,14 @@ class Part(NamedTuple):
 class DaliLoader(Loader):
     name = "dali"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoaderSpec) -> None:
         super().__init__(job)
         # The workers are forked before DALI starts its threads.
         self._pool = CropPool(job.split, partial(_probe, job), job.sizes, job.rows, job.workers)
         self._pipeline = _build(job)
         self._thread = ThreadPoolExecutor(1, "dcfast-dali")
 
-    def _load(self, epoch: int, steps: Indices) -> Generator[Loaded, None, None]:
+    def _load(self, epoch: int, steps: Indices) -> Generator[RawBatch, None, None]:
         ahead: deque[tuple[Indices, Indices, Part, Future[list[Part]]]] = deque()
         try:
             for asked, (probed, crops) in zip(steps, self._pool.run(steps, epoch), strict=True):
@@ -105,7 +105,7 @@ class DaliLoader(Loader):
 
     def _join(
         self, epoch: int, asked: Indices, indices: Indices, done: Part, decoding: Future[list[Part]]
-    ) -> Loaded:
+    ) -> RawBatch:
         job = self.job
         parts = [
             Part(rows, [torch.from_dlpack(view.as_tensor()) for view in crops])
@@ -122,11 +122,11 @@ class DaliLoader(Loader):
         if len(parts) > 1:
             order = torch.from_numpy(np.concatenate([part.rows for part in parts]).argsort())
             views = [[torch.cat(pieces)[to_device(order, job.device)]] for pieces in views]
-        return Loaded(indices, [whole.permute(0, 3, 1, 2) for (whole,) in views])
+        return RawBatch(indices, [whole.permute(0, 3, 1, 2) for (whole,) in views])
 
 
 def _probe(
-    job: Job, crops: list[Tensor], asked: Indices, epoch: int
+    job: LoaderSpec, crops: list[Tensor], asked: Indices, epoch: int
 ) -> tuple[list[tuple[int, int, int]], dict[int, str]]:
     """Return each row's index, height and width. Rows that are cropped here have zero sides."""
     probed, faults = [], {}
@@ -146,7 +146,7 @@ def _probe(
     return probed, faults
 
 
-def _build(job: Job) -> Any:
+def _build(job: LoaderSpec) -> Any:
     on_gpu, gpu = job.device.type == "cuda", job.device.index
     pipeline = Pipeline(
         batch_size=job.rows,

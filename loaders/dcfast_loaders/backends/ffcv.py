@@ -17,7 +17,7 @@ from dcfast_loaders.backends.ffcv_decoder import BoxDecoder
 from dcfast_loaders.backends.folder import crop_alone
 from dcfast_loaders.batch import to_device
 from dcfast_loaders.crop_pool import Indices
-from dcfast_loaders.loader import Job, Loaded, Loader
+from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
 from dcfast_loaders.packing.reading import PackStore
 
 BATCHES_AHEAD = 1
@@ -41,7 +41,7 @@ OSCacheManager.compile_reader = lambda _: _read_allocation
 class FfcvLoader(Loader):
     name = "ffcv"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoaderSpec) -> None:
         super().__init__(job)
         assert isinstance(job.split.store, PackStore)
         self._file = job.split.store.file
@@ -57,7 +57,7 @@ class FfcvLoader(Loader):
         )
         torch.set_num_threads(threads)  # FFCV sets them to its own count of workers.
 
-    def _load(self, epoch: int, steps: Indices) -> Generator[Loaded, None, None]:
+    def _load(self, epoch: int, steps: Indices) -> Generator[RawBatch, None, None]:
         samples = steps.ravel()
         blocks = np.split(samples, range(PLAN_ROWS, len(samples), PLAN_ROWS))
         reader = _Reader(self._loader, np.concatenate([self._plan(epoch, b) for b in blocks]))
@@ -71,13 +71,13 @@ class FfcvLoader(Loader):
         rows = self.job.split.rows[indices]
         return np.column_stack([rows, *self.job.boxes(epoch, indices, self._file.extents(rows))])
 
-    def _unpack(self, epoch: int, asked: Indices, out: NDArray[np.uint8]) -> Loaded:
+    def _unpack(self, epoch: int, asked: Indices, out: NDArray[np.uint8]) -> RawBatch:
         job, indices, flat = self.job, asked.copy(), torch.from_numpy(out)
         for row in np.flatnonzero(out[:, -1] == 0):
             indices[row], crops = crop_alone(job, asked[row], epoch)
             flat[row, :-1] = torch.cat([crop.flatten() for crop in crops])
         views = to_device(flat, job.device)[:, :-1].split([3 * size**2 for size in job.sizes], 1)
-        return Loaded(
+        return RawBatch(
             indices,
             [
                 view.unflatten(1, (size, size, 3)).permute(0, 3, 1, 2)

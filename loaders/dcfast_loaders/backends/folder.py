@@ -11,7 +11,7 @@ from torch import Tensor
 from dcfast_kernels.augment import resized_crop
 from dcfast_loaders.batch import to_device
 from dcfast_loaders.crop_pool import CropPool
-from dcfast_loaders.loader import Job, Loaded, Loader
+from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
 from dcfast_loaders.order import read_or_replace
 
 # Boxes are drawn for several images at once, since one draw costs as much as a small decode.
@@ -21,20 +21,20 @@ GROUP_PIXELS = 2**20
 class FolderLoader(Loader):
     name = "folder"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoaderSpec) -> None:
         super().__init__(job)
         self._pool = CropPool(job.split, partial(fill, job), job.sizes, job.rows, job.workers)
 
-    def _load(self, epoch: int, steps: NDArray[np.int64]) -> Generator[Loaded, None, None]:
+    def _load(self, epoch: int, steps: NDArray[np.int64]) -> Generator[RawBatch, None, None]:
         for indices, crops in self._pool.run(steps, epoch):
-            yield Loaded(indices, [to_device(view, self.job.device) for view in crops])
+            yield RawBatch(indices, [to_device(view, self.job.device) for view in crops])
 
     def close(self) -> None:
         super().close()
         self._pool.close()
 
 
-def crop_alone(job: Job, asked: int, epoch: int) -> tuple[int, list[Tensor]]:
+def crop_alone(job: LoaderSpec, asked: int, epoch: int) -> tuple[int, list[Tensor]]:
     """Crop, in this process, a sample that DALI or FFCV could not: (1, size, size, 3) a view."""
     crops = [torch.empty(1, size, size, 3, dtype=torch.uint8) for size in job.sizes]
     (index,), faults = fill(job, [c.permute(0, 3, 1, 2) for c in crops], np.array([asked]), epoch)
@@ -43,7 +43,7 @@ def crop_alone(job: Job, asked: int, epoch: int) -> tuple[int, list[Tensor]]:
 
 
 def fill(
-    job: Job, crops: list[Tensor], asked: NDArray[np.int64], epoch: int
+    job: LoaderSpec, crops: list[Tensor], asked: NDArray[np.int64], epoch: int
 ) -> tuple[list[int], dict[int, str]]:
     """Write the crops of each view. Return the index read for each row, and the bad samples."""
     read: list[int] = []

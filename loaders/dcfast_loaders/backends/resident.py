@@ -11,14 +11,14 @@ from torch import Tensor
 from dcfast_loaders import memory
 from dcfast_loaders.batch import to_device
 from dcfast_loaders.errors import BadImageError, DataError
-from dcfast_loaders.loader import Job, Loaded, Loader
+from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
 from dcfast_loaders.order import read_or_replace
 
 
 class ResidentLoader(Loader):
     name = "resident"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoaderSpec) -> None:
         super().__init__(job)
         _check_room(job)
         found = memory.load(job.split, np.arange(len(job.split)), job.workers)
@@ -32,7 +32,7 @@ class ResidentLoader(Loader):
         else:
             self._images = [memory.as_tensor(image).to(job.device) for image in images]
 
-    def _load(self, epoch: int, steps: NDArray[np.int64]) -> Generator[Loaded, None, None]:
+    def _load(self, epoch: int, steps: NDArray[np.int64]) -> Generator[RawBatch, None, None]:
         job = self.job
         for asked in steps:
             indices = asked.copy()
@@ -42,7 +42,7 @@ class ResidentLoader(Loader):
                 )
             places = self._places[indices]
             boxes = job.boxes(epoch, asked, self._extents[places])
-            yield Loaded(indices, [self._gather(places)] * len(job.views), boxes)
+            yield RawBatch(indices, [self._gather(places)] * len(job.views), boxes)
 
     def _require(self, index: int) -> None:
         if self._places[index] < 0:
@@ -54,7 +54,7 @@ class ResidentLoader(Loader):
         return self._images.index_select(0, to_device(torch.from_numpy(places), self.job.device))
 
 
-def _check_room(job: Job) -> None:
+def _check_room(job: LoaderSpec) -> None:
     needed = 3 * memory.mean_pixels(job.split) * len(job.split)
     # The host holds the decoded images, their stack and its transpose at once.
     room = psutil.virtual_memory().available / 3

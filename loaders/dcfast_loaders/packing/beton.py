@@ -30,7 +30,7 @@ MAX_SIDE = 2**16 - 1
 PAGE_BYTES = 2**30
 
 
-class Stored(NamedTuple):
+class PackedImage(NamedTuple):
     """One image as the file holds it."""
 
     mode: int
@@ -39,11 +39,11 @@ class Stored(NamedTuple):
     data: bytes
 
 
-BAD = Stored(RAW, 0, 0, b"\0")
+BAD = PackedImage(RAW, 0, 0, b"\0")
 """Holds a bad image's place, so that the others keep their indices."""
 
 
-def write(path: Path, images: Iterable[Stored], labels: NDArray[np.int64]) -> None:
+def write(path: Path, images: Iterable[PackedImage], labels: NDArray[np.int64]) -> None:
     records, table = np.zeros(len(labels), _RECORD), np.zeros(len(labels), _ALLOCATION)
     with path.open("wb") as file:
         end = _RECORDS_START + records.nbytes
@@ -83,7 +83,7 @@ class Beton:
         images = self._images[rows]
         return np.stack([images["height"], images["width"]], -1).astype(np.int64)
 
-    def read(self, row: int) -> Stored:
+    def read(self, row: int) -> PackedImage:
         mode, width, height, start = self._images[row].item()
         data = self._bytes[start : start + int(self._table["size"][row])]
-        return Stored(mode, height, width, data.tobytes())
+        return PackedImage(mode, height, width, data.tobytes())

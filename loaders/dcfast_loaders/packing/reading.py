@@ -60,7 +60,7 @@ class PackStore(Store):
         as_packed, source = self._converted[rows].T
         return np.where(stored == as_packed, source, stored)
 
-    def _read(self, row: int) -> beton.Stored:
+    def _read(self, row: int) -> beton.PackedImage:
         if row in self._faults:
             raise BadImageError(self._faults[row])
         return self.file.read(row)

@@ -93,7 +93,7 @@ def _write_split(
 ) -> PackedSplit:
     faults, converted, sources = {}, {}, split.hashes
 
-    def images(results: Iterator[beton.Stored | str]) -> Iterator[beton.Stored]:
+    def images(results: Iterator[beton.PackedImage | str]) -> Iterator[beton.PackedImage]:
         for index, image in enumerate(results):
             if isinstance(image, str):
                 faults[index] = image
@@ -118,7 +118,7 @@ def _write_split(
     )
 
 
-def _encode(split: Split, row: int) -> beton.Stored | str:
+def _encode(split: Split, row: int) -> beton.PackedImage | str:
     """Keep a plain JPEG's own bytes and any other image's pixels, or say why it is bad."""
     try:
         pixels, plain = split.store.pixels(row), split.store.plain_jpeg(row)
@@ -128,5 +128,5 @@ def _encode(split: Split, row: int) -> beton.Stored | str:
     if max(height, width) > beton.MAX_SIDE:
         return f"Cannot pack {split.store.names[row]}: a side is over {beton.MAX_SIDE:,} pixels."
     if plain:
-        return beton.Stored(beton.JPEG, height, width, plain[0])
-    return beton.Stored(beton.RAW, height, width, pixels.tobytes())
+        return beton.PackedImage(beton.JPEG, height, width, plain[0])
+    return beton.PackedImage(beton.RAW, height, width, pixels.tobytes())

@@ -13,10 +13,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config import load_config
 from dcfast.data import GrowingViews, open_data, training_loader
-from dcfast.engine.learner import Learner
 from dcfast.engine.loop import train
 from dcfast.engine.profile import PARTS, time_by_part
-from dcfast.engine.step_result import StepResult
+from dcfast.engine.reporter import StepResult
+from dcfast.engine.trainer import Trainer
 from dcfast.methods import METHODS
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
@@ -113,9 +113,9 @@ def test_a_step_never_reads_a_tensor_s_value(name, optimizer):
     settings = {"method.name": name, "optimizer.name": optimizer, "train.batch_size": 8}
     config = load_config("small_cpu", flags(settings | {"coloring.width": 4, "method.width": 4}))
     task = PretrainTask(config, ColoringTarget(torch.eye(4)), World())
-    learner = Learner(task, endless_plan(config), World(), None)
+    trainer = Trainer(task, endless_plan(config), World(), None)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        result = learner.train_step(
+        result = trainer.train_step(
             SimpleNamespace(views=[torch.empty(8, 3, 32, 32)] * config.view_count)
         )
     assert result.term_names[0] == "loss"
@@ -228,13 +228,13 @@ def test_the_summary_gives_each_stage_s_time(finished_run):
 @pytest.mark.parametrize("steps", [400, pytest.param(12_480, marks=pytest.mark.long)])
 def test_memory_stays_flat(images, base, tmp_path, monkeypatch, steps):
     """The long form is ten times the steps of `small_cpu` on 20,000 images."""
-    resident, learn = [], Learner.train_step
+    resident, learn = [], Trainer.train_step
 
-    def measured(learner, batch):
+    def measured(trainer, batch):
         resident.append(psutil.Process().memory_info().rss / 2**20)
-        return learn(learner, batch)
+        return learn(trainer, batch)
 
-    monkeypatch.setattr(Learner, "train_step", measured)
+    monkeypatch.setattr(Trainer, "train_step", measured)
     settings = {"train.epochs": steps // 4, "run.log_every": 20, "checkpoint.every_steps": 20}
     assert train_tiny(images, tmp_path, base | settings).code == 0
     early, late = max(resident[: steps // 4]), max(resident[steps // 4 :])

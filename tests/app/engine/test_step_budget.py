@@ -9,7 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from dcfast.config import load_config
-from dcfast.engine.learner import Learner
+from dcfast.engine.trainer import Trainer
 from dcfast.methods import METHODS
 from dcfast.pretraining.task import PretrainTask
 from dcfast_kernels import ColoringTarget
@@ -43,15 +43,15 @@ def count_a_step(recipe, settings):
     batch = SimpleNamespace(views=list(torch.randn(config.view_count, rows, 3, 32, 32)))
     weights = sum(parameter.nbytes for parameter in task.parameters())
     drains, sent_before_the_end = [], []
-    with Learner(task, endless_plan(config), world, None) as learner, ExitStack() as stack:
-        learner.train_step(batch)
+    with Trainer(task, endless_plan(config), world, None) as trainer, ExitStack() as stack:
+        trainer.train_step(batch)
         if config.engine.zero_stage:
-            learner.backend._engine.optimizer.reduction_stream = MagicMock()
+            trainer.backend._engine.optimizer.reduction_stream = MagicMock()
             pretend_to_have_streams(stack, drains)
         counts = stack.enter_context(count_traffic())
         first = next(task.parameters())
         first.register_hook(lambda _: sent_before_the_end.append(counts["bytes"]))
-        learner.train_step(batch)
+        trainer.train_step(batch)
     return {
         "waits": counts["waits"] + len(drains),
         "collectives": counts["collectives"],

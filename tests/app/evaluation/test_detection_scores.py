@@ -8,10 +8,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from dcfast.evaluation.detection.annotations import Detections, Picture
-from dcfast.evaluation.detection.coco import open_coco
-from dcfast.evaluation.detection.coco_ap import decode_masks, encode_masks
-from dcfast.evaluation.detection.voc import open_voc
-from dcfast.evaluation.detection.voc_ap import voc_scores
+from dcfast.evaluation.detection.coco import decode_masks, encode_masks, open_coco
+from dcfast.evaluation.detection.voc import open_voc, voc_scores
 from support.objects import write_coco
 
 NOTHING = Detections(np.zeros((0, 4)), np.zeros(0, np.int64), np.zeros(0), [])

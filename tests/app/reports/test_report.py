@@ -10,7 +10,7 @@ from PIL import Image
 
 from dcfast.config.loading import read_json
 from dcfast.evaluation.accuracy import Predictions, classification_scores
-from dcfast.reports.correlations import run_correlations
+from dcfast.reports.matrices import run_correlations
 from dcfast.reports.samples import nearest_neighbours
 from dcfast.runs.encoder_file import open_encoder
 from dcfast.runs.folder import RunFolder

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from dcfast.engine.learner import Learner
+from dcfast.engine.trainer import Trainer
 from dcfast.methods import METHODS
 from dcfast.pretraining import memory
 from dcfast.pretraining.task import PretrainTask
@@ -40,10 +40,10 @@ def real_peak(config):
     gc.collect()  # Or freeing an earlier test's tensors would count against the total.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         task = PretrainTask(config, ColoringTarget(torch.eye(config.coloring.width)), World())
-        learner = Learner(task, endless_plan(config), World(), None)
+        trainer = Trainer(task, endless_plan(config), World(), None)
         rows, size = config.train.batch_size, config.data.image_size
         views = [torch.randn(rows, 3, size, size) for _ in range(config.view_count)]
-        learner.learn(Batch(views=views, labels=None, indices=torch.arange(rows)))
+        trainer.learn(Batch(views=views, labels=None, indices=torch.arange(rows)))
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()

@@ -10,7 +10,7 @@ import pytest
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.runs.folder import RunFolder
-from dcfast.runtime.rendezvous import meet
+from dcfast.runtime.launch import file_store_rendezvous
 from support.jobs import listening_addresses, logged_steps, start_ranks, wait_for
 from support.runs import REPOSITORY, SCRIPTS, tiny_flags
 
@@ -127,7 +127,7 @@ def test_a_fault_that_every_rank_meets_is_told_once(tmp_path):
 def test_a_killed_job_s_leftovers_do_not_mislead_the_next(tmp_path):
     def gather():
         with ThreadPoolExecutor(2) as pool:
-            return list(pool.map(lambda rank: meet(tmp_path, rank, 2), range(2)))
+            return list(pool.map(lambda rank: file_store_rendezvous(tmp_path, rank, 2), range(2)))
 
     dead = gather()
     dead[0].set("address", "dead")

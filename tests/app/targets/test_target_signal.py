@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.data import open_data, training_loader
 from dcfast.runtime.world import World
-from dcfast.targets.inputs import (
+from dcfast.targets.task import (
     VARIANCE_FLOOR,
     shared_energy,
     should_standardize,

@@ -3,7 +3,7 @@ import torch
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config.schema import TargetSettings
-from dcfast.targets.spectrum import reshape
+from dcfast.targets.build import reshape
 from dcfast_kernels import ColoringTarget
 from support.runs import dcfast, tiny_flags
 

@@ -6,7 +6,7 @@ import torch
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.data import open_data, training_loader
-from dcfast.models.rank import effective_rank
+from dcfast.models.collapse import effective_rank
 from dcfast.runtime.world import World
 from dcfast.targets.build import correlate
 from dcfast.targets.statistics import describe

@@ -11,9 +11,9 @@ from torch import nn
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config import load_config
 from dcfast.engine.batchnorm import each_view, synchronise_batchnorm
-from dcfast.engine.learner import Learner
 from dcfast.engine.loop import train
-from dcfast.engine.schedule import learning_rate
+from dcfast.engine.plan import learning_rate
+from dcfast.engine.trainer import Trainer
 from dcfast.errors import UserError
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
@@ -76,8 +76,8 @@ def by_engine(folder, settings, steps, stage=0, train_settings=None, poisoned=()
     if stage == 3:
         pytest.MonkeyPatch().setattr("dcfast.engine.zero.PERSISTENT_VALUES", 0)
     plan = toy_plan(folder / str(stage), steps, stage=stage, train=train_settings, **settings)
-    with train(ToyTask(world), ToyBatches(ROWS, world, poisoned), plan, world) as learner:
-        return learner.weights("network.")
+    with train(ToyTask(world), ToyBatches(ROWS, world, poisoned), plan, world) as trainer:
+        return trainer.weights("network.")
 
 
 def in_every_stage(folder, settings, steps, train_settings=None, poisoned=()):
@@ -130,8 +130,8 @@ def test_a_nan_on_one_rank_is_skipped_by_all(tmp_path):
 def test_a_gradient_that_is_not_finite_is_skipped_though_the_loss_is(tmp_path, caplog):
     task = ToyTask(World())
     task.network[3].weight.register_hook(lambda gradient: gradient * torch.inf)
-    with train(task, ToyBatches(ROWS, World()), toy_plan(tmp_path, 2, **LARS), World()) as learner:
-        assert largest_gap(learner.weights("network."), toy_network().state_dict()) == 0
+    with train(task, ToyBatches(ROWS, World()), toy_plan(tmp_path, 2, **LARS), World()) as trainer:
+        assert largest_gap(trainer.weights("network."), toy_network().state_dict()) == 0
     assert "the gradient of network.3.weight is not finite" in caplog.text
 
 
@@ -175,7 +175,7 @@ def normalise(dtype):
         own = values[:, world.rank :: world.size].clone().requires_grad_()
         output = torch.stack(each_view(norm, list(own)))
         (output * slopes[:, world.rank :: world.size]).sum().backward()
-        shared = [*(world.sum(p.grad) for p in norm.parameters()), *norm.buffers()]
+        shared = [*(world.all_reduce_sum(p.grad) for p in norm.parameters()), *norm.buffers()]
         found[name] = [output.detach(), own.grad], shared
     return found
 
@@ -201,7 +201,7 @@ def test_weight_decay_spares_what_timm_exempts(optimizer):
     views, ends = list(torch.randn(2, 4, 3, 32, 32)), []
     for decay in (0, 0.5):
         config = load_config("small_cpu", flags(settings | {"optimizer.weight_decay": decay}))
-        with Learner(
+        with Trainer(
             PretrainTask(config, None, World()), endless_plan(config), World(), None
         ) as it:
             it.train_step(SimpleNamespace(views=views))

@@ -24,7 +24,7 @@ MESSAGE_BYTES = 4096
 GOODBYE, SHARED, LOST = "g", "s", "l"
 
 
-class Lifeline:
+class Watchdog:
     def __init__(self, rank: int, size: int) -> None:
         self._rank = rank
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=365))

@@ -7,25 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from dcfast.artifacts.checkpoints import Checkpoint
-from dcfast.engine.backend import Backend, TorchBackend
+from dcfast.engine.backend import Shard, StepBackend, TorchBackend
 from dcfast.engine.batchnorm import StatisticsSnapshot, synchronise_batchnorm
-from dcfast.engine.cuda_graph import GraphedStep
 from dcfast.engine.gradients import GradientNorms, GradientPass
 from dcfast.engine.optimizers import SLOTS, build_optimizer, decayed_names
-from dcfast.engine.plan import Plan
-from dcfast.engine.precision import Autocast
+from dcfast.engine.plan import Plan, learning_rate
 from dcfast.engine.profile import region
-from dcfast.engine.schedule import learning_rate
-from dcfast.engine.shards import Shard
-from dcfast.engine.speed import choose_speed, compile_networks
-from dcfast.engine.step_result import StepResult
+from dcfast.engine.reporter import StepResult
+from dcfast.engine.speed import Autocast, GraphedStep, choose_speed, compile_networks
 from dcfast.engine.task import Task, Tensors, Update
 from dcfast.models.recompute import recompute_blocks
 from dcfast.runtime.launch import uses_deepspeed
 from dcfast.runtime.world import World
 
 
-class Learner:
+class Trainer:
     """A step never waits on the host, so in one process a CUDA graph can hold all of it."""
 
     def __init__(self, task: Task, plan: Plan, world: World, start: Checkpoint | None) -> None:
@@ -55,7 +51,7 @@ class Learner:
         self._learning_rate = torch.zeros((), device=world.device)
         decayed = decayed_names(task, plan.optimizer)
         self._optimizer = build_optimizer(task, decayed, plan.optimizer, self._learning_rate)
-        self.backend: Backend
+        self.backend: StepBackend
         if sharded:
             from dcfast.engine.zero import DeepSpeedBackend  # Importing DeepSpeed takes seconds.
 
