@@ -43,7 +43,7 @@ def real_peak(config):
         trainer = Trainer(task, endless_plan(config), World(), None)
         rows, size = config.train.batch_size, config.data.image_size
         views = [torch.randn(rows, 3, size, size) for _ in range(config.view_count)]
-        trainer.learn(Batch(views=views, labels=None, indices=torch.arange(rows)))
+        trainer.train_step(Batch(views=views, labels=None, indices=torch.arange(rows)))
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()

@@ -8,9 +8,9 @@ import time
 
 import psutil
 import pytest
-from dcfast.artifacts.run_folder import RunFolder
 
 from dcfast.cli import main
+from dcfast.runs.folder import RunFolder
 from dcfast.runtime.signals import ECHO_SECONDS, StopRequest
 from dcfast_loaders.backends import folder as folder_loader
 from support.jobs import logged_steps, wait_for
