@@ -20,6 +20,7 @@ from torchvision.io import decode_image
 from augment_peers import MEAN, STD, torchvision_view, two_views
 from dcfast_loaders import extras, make_loader, open_dataset, pack
 from dcfast_loaders.workers import default_workers
+from support.pictures import write_photos
 
 VIEWS = two_views(224)
 PEERS = {
@@ -34,11 +35,20 @@ def batch_size(device):
 
 
 @pytest.fixture(scope="module")
-def photos(tmp_path_factory, batch_size):
-    """Links to real photographs, repeated until each worker has several batches in an epoch."""
-    if not (data := os.environ.get("DCFAST_TEST_DATA")):
-        pytest.skip("DCFAST_TEST_DATA does not name a folder of real images")
-    sources = sorted(Path(data, "photos").resolve().glob("*/*/*"))
+def originals(tmp_path_factory):
+    """Real photographs if there are any, and otherwise generated ones, with the rows' note."""
+    if data := os.environ.get("DCFAST_TEST_DATA"):
+        if not (paths := sorted(Path(data, "photos").resolve().glob("*/*/*"))):
+            pytest.fail(f"DCFAST_TEST_DATA is set, but {data} has no photos/SPLIT/CLASS/IMAGE")
+        return paths, ""
+    generated = write_photos(tmp_path_factory.mktemp("generated"), 120)
+    return sorted(generated.glob("*/*")), "generated JPEGs, as DCFAST_TEST_DATA is unset"
+
+
+@pytest.fixture(scope="module")
+def photos(originals, tmp_path_factory, batch_size):
+    """Links to the originals, repeated until each worker has several batches in an epoch."""
+    sources, _ = originals
     root = tmp_path_factory.mktemp("photos")
     for number in range(batch_size * max(8, 3 * default_workers())):
         link = root / f"class{number % 2}" / f"{number}.jpg"
@@ -102,7 +112,7 @@ def measure_once_warm(measure):
 
 
 @pytest.mark.parametrize("name", ["folder", "dali", "ffcv", "resident", *PEERS])
-def test_loader(measure_once_warm, device, photos, batch_size, tmp_path, name):
+def test_loader(measure_once_warm, device, originals, photos, batch_size, tmp_path, name):
     if name in ("dali", "ffcv"):
         if not extras.is_installed(name):
             pytest.skip(f"{name} is not installed: {extras.install_command(name)}")
@@ -133,6 +143,7 @@ def test_loader(measure_once_warm, device, photos, batch_size, tmp_path, name):
             unit="images",
             peer=name in PEERS,
             peak=peak,
+            note=originals[1],
         )
 
 

@@ -1,10 +1,11 @@
 import os
 import tarfile
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+from support.needs import outside_data
 
 if not torch.cuda.is_available():
     # Triton reads this when it is first imported.
@@ -31,10 +32,14 @@ def device():
 
 @pytest.fixture(scope="session")
 def real_data():
-    folder = os.environ.get("DCFAST_TEST_DATA")
-    if not folder:
-        pytest.skip("DCFAST_TEST_DATA does not name a folder of real images")
-    return Path(folder).resolve()
+    return outside_data("photos").parent
+
+
+@pytest.fixture(scope="session")
+def generated_photos(tmp_path_factory):
+    from support.pictures import write_photos  # Here, since the kernels' tests need only torch.
+
+    return write_photos(tmp_path_factory.mktemp("photos"), 48)
 
 
 def unpack(archive, folder):
@@ -45,10 +50,10 @@ def unpack(archive, folder):
 
 
 @pytest.fixture(scope="session")
-def cifar10_subset(real_data, tmp_path_factory):
-    return unpack(real_data / "cifar10-subset.tar.gz", tmp_path_factory.mktemp("cifar"))
+def cifar10_subset(tmp_path_factory):
+    return unpack(outside_data("cifar10-subset.tar.gz"), tmp_path_factory.mktemp("cifar"))
 
 
 @pytest.fixture(scope="session")
-def tiny_imagenet(real_data, tmp_path_factory):
-    return unpack(real_data / "tiny-imagenet-slice.tar.gz", tmp_path_factory.mktemp("tiny"))
+def tiny_imagenet(tmp_path_factory):
+    return unpack(outside_data("tiny-imagenet-slice.tar.gz"), tmp_path_factory.mktemp("tiny"))

@@ -45,12 +45,6 @@ def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
-def _on_unit_scale(statistics: tuple[float, float, float]) -> tuple[float, float, float]:
-    if not all(0 <= value <= 1 for value in statistics):
-        raise ValueError("pixels run from 0 to 1 here, so divide statistics of 0 to 255 by 255")
-    return statistics
-
-
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Sigma = Annotated[float, Field(gt=0, le=8)]
 
@@ -124,12 +118,8 @@ class DataSettings(Section):
     eval_crop: Fraction = setting(
         0.875, "The share of the short side that evaluation keeps.", RUN | CLASSIFIERS
     )
-    mean: Annotated[tuple[float, float, float], AfterValidator(_on_unit_scale)] = setting(
-        (0.485, 0.456, 0.406), "Subtracted from RGB in 0–1."
-    )
-    std: Annotated[tuple[Positive, Positive, Positive], AfterValidator(_on_unit_scale)] = setting(
-        (0.229, 0.224, 0.225), "Divides RGB next."
-    )
+    mean: tuple[float, float, float] = setting((0.485, 0.456, 0.406), "Subtracted from RGB in 0–1.")
+    std: tuple[Positive, Positive, Positive] = setting((0.229, 0.224, 0.225), "Divides RGB next.")
 
 
 class ViewSettings(Section):

@@ -8,10 +8,12 @@ from dcfast.errors import UserError
 from dcfast.models.backbone import Backbone, Layer, Tap
 from dcfast.models.recompute import recompute_blocks
 from dcfast.models.resnet import LAYOUTS
+from dcfast.runs.folder import RunFolder
 
 
 @torch.no_grad()
 def check_encoder(config: Config) -> None:
+    _require_unit_scale(config)
     spec = config.encoder_spec
     if spec.is_custom:  # Building it tries it.
         encoder = spec.build()
@@ -54,6 +56,19 @@ def check_encoder(config: Config) -> None:
             f"{' and '.join(map(str, sorted(sizes)))} pixels: {reason}. Choose another "
             "model.backbone or data.image_size."
         ) from None
+
+
+def _require_unit_scale(config: Config) -> None:
+    """Only of a new encoder: one that has been trained needs the statistics that it has known."""
+    folder = RunFolder(config.run.dir)
+    if config.model.weights or folder.has_pretrained() or folder.has_target_work():
+        return
+    for key, statistics in {"data.mean": config.data.mean, "data.std": config.data.std}.items():
+        if not all(0 <= value <= 1 for value in statistics):
+            raise UserError(
+                f"{key} cannot be {list(statistics)}. Pixels run from 0 to 1 here, so divide "
+                "statistics of 0 to 255 by 255."
+            )
 
 
 def _require_tap_when_recomputed(encoder: Backbone, layer: Layer, images: Tensor) -> None:

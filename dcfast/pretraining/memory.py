@@ -5,14 +5,10 @@ what a step is certain to hold at one time is counted, so a run that would fit i
 """
 
 import logging
-import os
-import resource
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,6 +24,7 @@ from dcfast.errors import UserError
 from dcfast.models.recompute import recompute_blocks
 from dcfast.models.resnet import LAYOUTS
 from dcfast.pretraining.task import PretrainTask
+from dcfast.runtime.process import memory_limit
 from dcfast.runtime.world import World
 from dcfast.targets.task import VaeTask
 from dcfast_kernels import ColoringTarget
@@ -104,31 +101,6 @@ def target_memory(config: Config, world: World) -> StageMemory:
     noise = torch.empty(len(views[0]), len(views), width, device=META)
     training = _measure(task, [noise, *views], len(SLOTS["adamw"]), config, world)
     return replace(training, correlation=correlation)
-
-
-def memory_limit(device: torch.device) -> int:
-    """All that this rank could be given, however much of it others are using just now."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    node = min([psutil.virtual_memory().total, *_cgroup_limits()]) + psutil.swap_memory().total
-    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return node if address_space == resource.RLIM_INFINITY else min(node, address_space)
-
-
-def _cgroup_limits(root: Path = Path("/")) -> list[int]:
-    """What Docker and Slurm allow, which psutil does not see."""
-    membership = root / "proc/self/cgroup"
-    files = []
-    for line in os.fsdecode(membership.read_bytes()).splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            own = Path(group.lstrip("/"))
-            files += [
-                root / "sys/fs/cgroup" / controllers / up / name for up in (own, *own.parents)
-            ]
-    texts = [file.read_bytes().strip() for file in files if os.access(file, os.R_OK)]
-    return [int(text) for text in texts if text.isdigit()]
 
 
 def _views(config: Config, count: int, world: World) -> list[Tensor]:

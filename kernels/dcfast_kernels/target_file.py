@@ -58,7 +58,8 @@ def read(path: Path) -> Contents:
     if not path.is_file():
         raise ValueError("it is a folder" if path.is_dir() else "there is no such file")
     try:
-        with safe_open(path, framework="pt") as file:
+        # safetensors takes only UTF-8 names.
+        with path.open("rb") as opened, safe_open(f"/dev/fd/{opened.fileno()}", "pt") as file:
             metadata = file.metadata() or {}
             _check_format(metadata)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

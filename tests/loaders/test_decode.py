@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile
 
 from dcfast_loaders import DataError, open_images
 from dcfast_loaders.decode import plain_jpeg_extent, read_file
@@ -16,8 +16,37 @@ def read(path):
     return open_images(path).read(0).permute(1, 2, 0).numpy().astype(int)
 
 
+# By the EXIF standard, the sides of the scene that the stored first row and first column lie along.
+FIRST_ROW_AND_COLUMN = {
+    1: ("top", "left"),
+    2: ("top", "right"),
+    3: ("bottom", "right"),
+    4: ("bottom", "left"),
+    5: ("left", "top"),
+    6: ("right", "top"),
+    7: ("right", "bottom"),
+    8: ("left", "bottom"),
+}
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
+@pytest.mark.parametrize("orientation", FIRST_ROW_AND_COLUMN)
+def test_exif_orientations_come_out_upright(tmp_path, orientation, suffix):
+    upright = np.asarray(Image.open(write_picture(tmp_path / "upright.png")))
+    sides = FIRST_ROW_AND_COLUMN[orientation]
+    stored = upright[:: -1 if "bottom" in sides else 1, :: -1 if "right" in sides else 1]
+    if sides[0] in ("left", "right"):
+        stored = stored.swapaxes(0, 1)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    options = {"jpg": {"quality": 100, "subsampling": 0}, "webp": {"lossless": True}}
+    path = tmp_path / f"turned.{suffix}"
+    Image.fromarray(stored).save(path, exif=exif, **options.get(suffix, {}))
+    assert np.abs(read(path) - upright).mean() <= (suffix == "jpg")
+
+
 @pytest.mark.parametrize("orientation", range(9))
-def test_exif_orientations_come_out_upright(real_data, orientation):
+def test_real_exif_orientations_come_out_upright(real_data, orientation):
     upright = read(real_data / "formats/exif/Portrait_1.jpg")
     picture = read(real_data / f"formats/exif/Portrait_{orientation}.jpg")
     # The files differ only in a printed digit. A mirrored one is many times further off.

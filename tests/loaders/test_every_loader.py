@@ -8,10 +8,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
 from dcfast_loaders import DataError, ViewSpec, open_dataset
-from support.pictures import LOADERS, build, level_gap, split_for, write_pictures
+from support.needs import outside_data
+from support.pictures import LOADERS, build, level_gap, split_for, write_picture, write_pictures
 
 
 @pytest.fixture(scope="module", params=LOADERS)
@@ -162,28 +163,49 @@ def test_a_fine_checkerboard_turns_gray_and_any_views_work(name, tmp_path):
     assert max((view - 127.5).abs().max() for view in batch.views) < 3
 
 
-def test_every_format_gives_the_same_picture(name, real_data, caplog):
-    split = split_for(name, real_data / "formats")
+def left_out_of_the_same_pictures(name, root, count):
+    split = split_for(name, root)
     views = [ViewSpec(24, crop_scale=(1, 1), flip=0, jitter=0, gray=0)]
-    assert len(split) == 224
+    assert len(split) == count
     with (
-        build(name, split, views, batch_size=224) as loader,
-        build("folder", open_dataset(real_data / "formats").train, views, batch_size=224) as other,
+        build(name, split, views, batch_size=count) as loader,
+        build("folder", open_dataset(root).train, views, batch_size=count, workers=0) as other,
     ):
         (ours,), (theirs,) = loader.epoch(0), other.epoch(0)
     assert torch.equal(ours.indices, theirs.indices)
     assert level_gap(ours, theirs) < 1
-    left_out = {split.names[i] for i in set(range(224)) - set(ours.indices.tolist())}
+    return {split.names[i] for i in set(range(count)) - set(ours.indices.tolist())}
+
+
+def test_every_format_and_orientation_gives_the_same_picture(name, tmp_path):
+    picture = Image.open(write_picture(tmp_path / "plain.png", size=(61, 47)))
+    modes = {"jpg": ["RGB", "L", "CMYK"], "png": ["1", "P", "LA", "RGBA"], "tif": ["RGB", "CMYK"]}
+    for suffix, own in (modes | {"bmp": ["RGB", "P"], "gif": ["P"], "webp": ["RGB"]}).items():
+        for mode in own:
+            picture.convert(mode).save(tmp_path / f"{mode}.{suffix}")
+    picture.save(tmp_path / "progressive.jpg", progressive=True, subsampling=0)
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        picture.save(tmp_path / f"turned{orientation}.jpg", exif=exif)
+    assert not left_out_of_the_same_pictures(name, tmp_path, 23)
+
+
+def test_every_real_format_gives_the_same_picture(name, real_data, caplog):
+    left_out = left_out_of_the_same_pictures(name, real_data / "formats", 224)
     assert left_out <= {str(real_data / "formats/bmpsuite/rgb32bf.bmp")}
     assert all(path in caplog.text for path in left_out)
 
 
-def test_real_photographs_give_the_same_views(name, real_data):
+@pytest.mark.parametrize("kind", ["generated", "real"])
+def test_photographs_give_the_same_views(name, kind, generated_photos):
+    root = outside_data("photos") if kind == "real" else generated_photos
     views = [ViewSpec(224, blur=1.0), ViewSpec(96, blur=0.1, solarize=0.2)]
     with (
-        build(name, split_for(name, real_data / "photos"), views, batch_size=24) as loader,
-        build("folder", open_dataset(real_data / "photos").train, views, batch_size=24) as other,
+        build(name, split_for(name, root), views, batch_size=24) as loader,
+        build("folder", open_dataset(root).train, views, batch_size=24, workers=0) as other,
     ):
-        ours, theirs = next(loader.epoch(0, 4)), next(other.epoch(0, 4))
+        last = loader.steps_per_epoch - 1
+        ours, theirs = next(loader.epoch(0, last)), next(other.epoch(0, last))
     assert torch.equal(ours.indices, theirs.indices)
     assert level_gap(ours, theirs) < 1

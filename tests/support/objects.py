@@ -1,6 +1,7 @@
 """Tiny data sets in the layouts of PASCAL VOC and COCO."""
 
 import json
+import re
 
 import numpy as np
 from PIL import Image
@@ -76,4 +77,48 @@ def write_coco(root, count=5):
             "categories": [{"id": 3, "name": "car"}, {"id": 18, "name": "dog"}],
         }
         (root / "annotations" / f"instances_{split}.json").write_text(json.dumps(instances))
+    return root
+
+
+def write_scenes(root):
+    """Both layouts, with up to six overlapping objects of two classes in each image.
+
+    Some objects are difficult or crowds, and the last two images of a split have none.
+    """
+    random = np.random.RandomState(0)
+    voc, coco = write_voc(root / "voc", sets={"train": 2, "val": 30}), write_coco(root / "coco", 25)
+    names = {3: "car", 18: "dog"}
+
+    def scene():
+        for number in range(random.randint(1, 7)):
+            corner, extent = random.randint(0, 20, 2), random.randint(10, 29, 2)
+            category = int(random.choice(list(names)))
+            yield category, [*corner.tolist(), *extent.tolist()], int(number == 4)
+
+    for number in range(28):
+        things = "".join(
+            f"<object><name>{names[category]}</name><difficult>{hard}</difficult><bndbox>"
+            f"<xmin>{x + 1}</xmin><ymin>{y + 1}</ymin><xmax>{x + w}</xmax><ymax>{y + h}</ymax>"
+            "</bndbox></object>"
+            for category, (x, y, w, h), hard in scene()
+        )
+        path = voc / f"VOCdevkit/VOC2012/Annotations/val{number}.xml"
+        path.write_text(re.sub("<object>.*</object>", things, path.read_text()))
+
+    path = coco / "annotations/instances_val2017.json"
+    instances = json.loads(path.read_text())
+    things = [
+        {
+            "image_id": number,
+            "category_id": category,
+            "bbox": [x, y, w, h],
+            "segmentation": [[x, y + h / 2, x + w / 3, y, x + w, y + h / 4, x + w / 2, y + h]],
+            "area": w * h / 2,
+            "iscrowd": crowd,
+        }
+        for number in range(23)
+        for category, (x, y, w, h), crowd in scene()
+    ]
+    instances["annotations"] = [{"id": id, **thing} for id, thing in enumerate(things, 1)]
+    path.write_text(json.dumps(instances | {"info": {}}))
     return root

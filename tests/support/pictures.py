@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from dcfast_loaders import ViewSpec, extras, make_loader, open_dataset, pack
+from support.needs import give_up
 
 LOADERS = ["resident", "folder", "dali", "ffcv"]
 IN_LEVELS = {"mean": (0.0,) * 3, "std": (1 / 255,) * 3}
@@ -29,10 +29,26 @@ def write_pictures(root, names):
     return root
 
 
+def write_photos(root, count):
+    """JPEGs of ImageNet's usual sizes in two classes, with sharp edges and detail at each scale."""
+    random = np.random.RandomState(0)
+    for number in range(count):
+        size = [(500, 375), (375, 500), (500, 333)][number % 3]
+        picture = Image.fromarray(random.randint(0, 256, (3, 4, 3), np.uint8)).resize(size)
+        for corner in random.randint(0, 400, (12, 2)):
+            box = [*corner, *(corner + random.randint(20, 150, 2))]
+            ImageDraw.Draw(picture).ellipse(box, tuple(random.randint(0, 256, 3)))
+        for side in (16, 64, 256):
+            grain = Image.fromarray(random.randint(0, 256, (side, side), np.uint8))
+            picture = Image.blend(picture, grain.resize(size).convert("RGB"), 0.12)
+        (root / f"class{number % 2}").mkdir(parents=True, exist_ok=True)
+        picture.save(root / f"class{number % 2}/{number}.jpg", quality=95)
+    return root
+
+
 def need(loader):
     """Skip where an extra is absent, except in CI, which must run them all."""
     if loader in ("dali", "ffcv") and not extras.is_installed(loader):
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up(f"{loader} is not installed: {extras.install_command(loader)}")
 
 

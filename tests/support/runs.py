@@ -117,8 +117,11 @@ def assert_refused(outcome, *phrases):
     assert " steps of " not in outcome.out, "it was refused only after training began"
 
 
-def train_tiny(images, folder, settings=None):
-    return dcfast("train", "--cfg", "small_cpu", *tiny_flags(images, folder, settings))
+def train_tiny(images, folder, settings=None, *, fails=False):
+    """A run must succeed unless `fails`, or two refused runs could pass for two equal ones."""
+    outcome = dcfast("train", "--cfg", "small_cpu", *tiny_flags(images, folder, settings))
+    assert outcome.code == int(fails), f"fails={fails}, but it ended with {outcome}"
+    return outcome
 
 
 def last_checkpoint(folder):

@@ -23,6 +23,7 @@ from dcfast.evaluation.detection.annotations import Benchmark
 from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.models.backbone import Backbone
 from dcfast.models.recompute import recompute_blocks
+from dcfast.runtime.process import memory_limit
 from dcfast.runtime.world import World
 
 # With a ResNet, these give the usual levels of stride 4 to 64, anchors of 32 to 512 pixels,
@@ -98,7 +99,8 @@ def check_detector_memory(
     """A GPU that runs out of memory says so, but Linux ends a process without a word."""
     if world.device.type != "cpu":
         return
-    train, available = config.train, psutil.virtual_memory().available
+    train = config.train
+    available = min(psutil.virtual_memory().available, memory_limit(world.device))
     images = train.micro_batch_size or train.batch_size
     each = training_bytes_per_image(task, encoder, data, config)
     on_node = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)

@@ -98,6 +98,6 @@ def leveldb_records(data, header=7, block=32768):
 
 def test_a_logger_that_is_not_installed_is_refused_before_any_work(images, tmp_path, monkeypatch):
     monkeypatch.setattr(loggers, "find_spec", lambda name: None)
-    outcome = train_tiny(images, tmp_path / "run", {"run.loggers": "wandb"})
+    outcome = train_tiny(images, tmp_path / "run", {"run.loggers": "wandb"}, fails=True)
     assert "pip install wandb" in outcome.err
     assert not (tmp_path / "run").exists()

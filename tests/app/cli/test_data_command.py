@@ -79,13 +79,3 @@ def test_only_labelled_images_are_held_out_and_none_of_them_pre_trains(images, h
     assert list(joined.val.names) == list(alone.val.names)
     assert joined.val.labels.min() >= 0
     assert not set(joined.val.names) & set(joined.train.names)
-
-
-@pytest.mark.parametrize("key", ["data.mean", "data.std"])
-def test_statistics_on_the_scale_of_255_are_refused(images, key):
-    outcome = dcfast(
-        "preview", "--cfg", "small_cpu", "--data.root", images, f"--{key}", "[123, 116, 103]"
-    )
-    assert outcome.code == 1
-    assert key in outcome.err
-    assert "by 255" in outcome.err

@@ -35,7 +35,7 @@ def start_tiny(images, folder, settings):
 @pytest.fixture(scope="module")
 def uninterrupted(images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("uninterrupted")
-    assert train_tiny(images, folder, TWENTY_STEPS).code == 0
+    train_tiny(images, folder, TWENTY_STEPS)
     assert [step for step, *_ in history(folder)] == list(range(1, 21))
     return folder
 
@@ -77,7 +77,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(
 def test_a_run_with_no_whole_checkpoint_is_not_silently_restarted(images, stopped):
     for step in (6, 7):
         stopped.checkpoints.path(step).write_bytes(b"no")
-    outcome = train_tiny(images, stopped.path, TWENTY_STEPS)
+    outcome = train_tiny(images, stopped.path, TWENTY_STEPS, fails=True)
     assert outcome.code == 1
     assert "No earlier checkpoint is whole" in outcome.err
     assert logged_steps(stopped.path) == 7
@@ -92,12 +92,14 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(images, stopped, uninterrupt
 
     with monkeypatch.context() as patch:
         patch.setattr("dcfast.artifacts.files.partial_path", on_a_full_disk)
-        outcome = train_tiny(images, stopped.path, TWENTY_STEPS | {"checkpoint.every_steps": 3})
+        outcome = train_tiny(
+            images, stopped.path, TWENTY_STEPS | {"checkpoint.every_steps": 3}, fails=True
+        )
     assert outcome.code == 1
     assert "The disk is full" in outcome.err
     assert f"{stopped.checkpoints.path(7)}, is kept" in outcome.err
     assert len(list(stopped.checkpoint_folder.iterdir())) == 2
-    assert train_tiny(images, stopped.path, TWENTY_STEPS).code == 0
+    train_tiny(images, stopped.path, TWENTY_STEPS)
     assert_same_run(stopped.path, uninterrupted)
 
 
@@ -114,7 +116,7 @@ def test_a_signal_saves_the_step_and_a_second_run_is_kept_out(images, tmp_path, 
     process = start_tiny(images, folder.path, endless)
     try:
         wait_for(lambda: logged_steps(folder.path) >= 2)
-        rival = train_tiny(images, folder.path, endless)
+        rival = train_tiny(images, folder.path, endless, fails=True)
     finally:
         os.kill(process.pid, number)
         process.join()
@@ -127,7 +129,7 @@ def test_a_signal_saves_the_step_and_a_second_run_is_kept_out(images, tmp_path, 
 @pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.long)])
 def test_a_run_survives_being_killed_at_any_moment(images, tmp_path, kills):
     settings = {"train.epochs": kills, "target.epochs": 2, "eval.knn": False}
-    assert train_tiny(images, tmp_path / "whole", settings).code == 0
+    train_tiny(images, tmp_path / "whole", settings)
     folder = RunFolder(tmp_path / "killed")
     chance = random.Random(0)
 
@@ -148,6 +150,6 @@ def test_a_run_survives_being_killed_at_any_moment(images, tmp_path, kills):
         assert process.exitcode == -signal.SIGKILL
         torn_saves += bool(files(".*.partial"))
     print(f"{torn_saves} of {kills} kills fell during a save")
-    assert train_tiny(images, folder.path, settings).code == 0
+    train_tiny(images, folder.path, settings)
     assert_same_run(folder.path, tmp_path / "whole")
     assert not files(".*.partial")

@@ -70,8 +70,7 @@ def test_a_speed_setting_gives_the_plain_losses_and_resumes(images, base, tmp_pa
         ("parts", faster | {"run.stop_after_steps": 3}),
         ("parts", faster),
     ]:
-        outcome = train_tiny(images, tmp_path / folder, settings)
-        assert outcome.code == 0, outcome.err
+        train_tiny(images, tmp_path / folder, settings)
     assert losses(tmp_path / "whole")[:5] == pytest.approx(losses(tmp_path / "plain")[:5], rel=0.02)
     plain, whole, parts = (last_checkpoint(tmp_path / n) for n in ("plain", "whole", "parts"))
     for key in (key for key in plain if key.endswith("num_batches_tracked")):
@@ -99,8 +98,7 @@ def test_every_method_runs_in_a_cuda_graph(images, base, tmp_path, name, optimiz
     settings |= {"train.epochs": 8, "optimizer.name": optimizer, "optimizer.lr": 1e-4}
     settings |= {"train.precision": "bf16"}
     for folder, graphed in [("plain", False), ("graph", True)]:
-        outcome = train_tiny(images, tmp_path / folder, settings | {"engine.cuda_graph": graphed})
-        assert outcome.code == 0, outcome.err
+        train_tiny(images, tmp_path / folder, settings | {"engine.cuda_graph": graphed})
     assert losses(tmp_path / "graph") == pytest.approx(
         losses(tmp_path / "plain"), rel=0.02, abs=1e-3
     )
@@ -151,7 +149,7 @@ def test_the_loop_reads_results_only_at_log_lines(tmp_path, monkeypatch):
 def test_a_setting_that_cannot_run_is_an_error(images, tmp_path, monkeypatch, settings, message):
     for variable in ("CC", "CXX"):
         monkeypatch.setenv(variable, "no-such-compiler")
-    assert message in train_tiny(images, tmp_path / "run", settings).err
+    assert message in train_tiny(images, tmp_path / "run", settings, fails=True).err
     assert not (tmp_path / "run").exists()
 
 
@@ -187,8 +185,7 @@ def test_growing_views_keep_the_samples_and_resume_exactly(images, base, tmp_pat
             assert batch.views[1].shape[-1] == size
             assert torch.equal(batch.indices, next(loader.epoch(epoch, 1)).indices)
     for folder, steps in [("whole", 0), ("parts", 9), ("parts", 0)]:
-        outcome = train_tiny(images, tmp_path / folder, settings | {"run.stop_after_steps": steps})
-        assert outcome.code == 0, outcome.err
+        train_tiny(images, tmp_path / folder, settings | {"run.stop_after_steps": steps})
     assert losses(tmp_path / "parts") == pytest.approx(losses(tmp_path / "whole"), rel=1e-3)
 
 
@@ -236,7 +233,7 @@ def test_memory_stays_flat(images, base, tmp_path, monkeypatch, steps):
 
     monkeypatch.setattr(Trainer, "train_step", measured)
     settings = {"train.epochs": steps // 4, "run.log_every": 20, "checkpoint.every_steps": 20}
-    assert train_tiny(images, tmp_path, base | settings).code == 0
+    train_tiny(images, tmp_path, base | settings)
     early, late = max(resident[: steps // 4]), max(resident[steps // 4 :])
     print(f"resident: {early:.1f} MiB in the first quarter, and {late:.1f} MiB after it")
     assert late < early + 10

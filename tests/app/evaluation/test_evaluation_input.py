@@ -86,7 +86,7 @@ def test_a_renamed_key_is_an_error(images, tmp_path):
 
 def test_an_unfinished_run_is_refused(images, tmp_path):
     settings = {"run.stop_after_steps": 2, "coloring.weight": 0, "eval.knn": False}
-    assert train_tiny(images, tmp_path / "run", settings).code == 0
+    train_tiny(images, tmp_path / "run", settings)
     assert "has not finished" in refusal(run_eval("knn", tmp_path / "run", tmp_path))
     export = dcfast("export", tmp_path / "run", "--format", "onnx", "--out", tmp_path / "a.onnx")
     assert "has not finished" in refusal(export)

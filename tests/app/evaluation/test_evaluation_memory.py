@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from dcfast.runtime import process
 from support.evaluating import refusal, run_eval, write_encoder
 from support.feature_memory import peak_over_features
 from support.objects import write_voc
@@ -17,8 +18,14 @@ def test_features_are_held_once(task):
     assert 0.9 < ratio < 1.5
 
 
-def test_a_detector_too_large_for_memory_is_refused_before_any_work(tmp_path, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=8e9))
+@pytest.mark.parametrize(("free", "cgroup"), [(8e9, []), (1e12, [8e9])], ids=["node", "container"])
+def test_a_detector_too_large_for_memory_is_refused_before_any_work(
+    tmp_path, monkeypatch, free, cgroup
+):
+    node = SimpleNamespace(available=free, total=1e12)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: node)
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=0))
+    monkeypatch.setattr(process, "_cgroup_limits", lambda: cgroup)
     encoder = write_encoder(tmp_path / "r18.safetensors", "resnet18")
     voc = write_voc(tmp_path / "voc", sets={"train": 20, "val": 2})
     message = refusal(run_eval("detect", encoder, tmp_path / "eval", {"data.root": voc}))

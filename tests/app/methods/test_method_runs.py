@@ -102,20 +102,22 @@ def test_a_switch_brings_the_method_s_heads_and_keeps_the_recipe(name, width, we
 
 
 def test_another_method_s_key_is_refused_by_name(images, tmp_path):
-    outcome = train_tiny(images, tmp_path / "run", {"method.name": "simclr", "method.alpha": 1})
+    outcome = train_tiny(
+        images, tmp_path / "run", {"method.name": "simclr", "method.alpha": 1}, fails=True
+    )
     assert "alpha is a setting of barlow, but the method is simclr" in outcome.err
     assert not (tmp_path / "run").exists()
 
 
 def test_another_method_cannot_take_over_a_run(images, finished_run):
-    outcome = train_tiny(images, finished_run, {"method.name": "simclr"})
+    outcome = train_tiny(images, finished_run, {"method.name": "simclr"}, fails=True)
     assert "method.name is barlow there and simclr here" in outcome.err
 
 
 def test_wmse_fits_its_width_to_a_small_batch_unless_it_is_given(images, tmp_path):
     config = load_config("small_cpu", ["--method.name=wmse", "--train.batch_size=32"])
     assert (config.method.width, config.view_count) == (16, 4)
-    outcome = train_tiny(images, tmp_path, {"method.name": "wmse", "method.width": 9})
+    outcome = train_tiny(images, tmp_path, {"method.name": "wmse", "method.width": 9}, fails=True)
     assert "twice as many samples" in outcome.err
 
 

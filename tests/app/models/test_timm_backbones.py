@@ -50,7 +50,7 @@ def test_a_tap_is_timm_s_own_stage_and_its_vae_uses_every_weight(name):
 def test_an_encoder_that_does_not_fit_is_refused_before_any_work(
     images, tmp_path, settings, message
 ):
-    outcome = train_tiny(images, tmp_path / "run", settings)
+    outcome = train_tiny(images, tmp_path / "run", settings, fails=True)
     assert (outcome.code, message in outcome.err) == (1, True), outcome.err
     assert not (tmp_path / "run").exists()
 
@@ -58,7 +58,7 @@ def test_an_encoder_that_does_not_fit_is_refused_before_any_work(
 def test_an_exported_transformer_opens_in_plain_timm(images, tmp_path):
     run, out = tmp_path / "run", tmp_path / "vit.safetensors"
     settings = {"model.backbone": "test_vit", "train.activation_checkpointing": True}
-    assert train_tiny(images, run, settings).code == 0
+    train_tiny(images, run, settings)
     assert dcfast("export", run, "--format", "timm", "--out", out).code == 0
     with safe_open(out, "pt") as file:
         plain = timm.create_model(**json.loads(file.metadata()["dcfast"])["timm"]).eval()

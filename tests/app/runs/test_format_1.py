@@ -3,9 +3,11 @@
 import json
 import shutil
 import tarfile
+import tomllib
 
 import numpy as np
 import pytest
+import tomli_w
 import torch
 from safetensors.torch import load_file
 
@@ -84,6 +86,23 @@ def test_the_finished_run_is_left_as_it_is_and_can_be_scored_and_gone_on_from(ol
     shown = by_its_settings(old, "finished", "--train.epochs", 3).err.partition(": dcfast ")[2]
     assert dcfast(*shown.split()).code == 0
     assert RunFolder(old / "finished-2").is_finished()
+
+
+def test_a_run_with_statistics_on_the_scale_of_255_resumes_and_its_encoder_serves(old):
+    """That release took them. The run is edited to be one of those, which E's record shows too."""
+    run, mean = RunFolder(old / "stopped"), [123.0, 116.0, 103.0]
+    settings = tomllib.loads(run.config.read_text())
+    settings["data"]["mean"] = mean
+    run.config.write_text(tomli_w.dumps(settings))
+    target = ColoringTarget.load(run.target)
+    target.provenance["settings"]["data.mean"] = mean
+    target.save(run.target)
+    assert "resuming after step 4" in by_its_settings(old, "stopped").out
+    assert run.is_finished()
+    assert dcfast("eval", "knn", run.encoder, "--data.root", "images").code == 0
+    anew = ["--run.dir", "new", "--run.stop_after_steps", 1]
+    assert_refused(by_its_settings(old, "stopped", *anew), "data.mean", "by 255")
+    assert by_its_settings(old, "stopped", *anew, "--model.weights", run.path).code == 0
 
 
 def test_the_target_starts_the_run_that_it_started_then(old):

@@ -170,8 +170,10 @@ def test_a_target_of_the_other_correlation_is_refused(images, tmp_path, built, w
     settings = {"coloring.correlation": built, "target.epochs": 1}
     with_default_stage("target", images, tmp_path / "built", settings)
     given = {"coloring.target": tmp_path / "built/target.safetensors"}
-    outcome = train_tiny(images, tmp_path / "run", given | {"coloring.correlation": wanted})
+    outcome = train_tiny(
+        images, tmp_path / "run", given | {"coloring.correlation": wanted}, fails=True
+    )
     assert outcome.code == 1
     assert f"holds {built}-correlations, but coloring.correlation is {wanted}" in outcome.err
     assert not (tmp_path / "run").exists()
-    assert train_tiny(images, tmp_path / "run", given | {"coloring.correlation": built}).code == 0
+    train_tiny(images, tmp_path / "run", given | {"coloring.correlation": built})

@@ -31,7 +31,9 @@ def test_the_stage_runs_alone_and_says_what_made_the_target(images, finished_run
     assert not (tmp_path / "metrics.jsonl").exists()
 
     # Settings that had no part in the target may still change, and the others may not.
-    assert "target.kl_weight" in train_tiny(images, tmp_path, {"target.kl_weight": 1}).err
+    assert (
+        "target.kl_weight" in train_tiny(images, tmp_path, {"target.kl_weight": 1}, fails=True).err
+    )
     outcome = train_tiny(images, tmp_path, {"train.epochs": 1})
     assert outcome.code == 0
     assert "target 1/" not in outcome.out
@@ -84,7 +86,7 @@ def test_e_covers_every_image_once(images, tmp_path):
 
 
 def test_a_target_can_be_stored_as_factors(images, tmp_path):
-    assert train_tiny(images, tmp_path, {"target.rank": 3}).code == 0
+    train_tiny(images, tmp_path, {"target.rank": 3})
     target = ColoringTarget.load(tmp_path / "target.safetensors")
     assert target.rank == 3
     assert 0 < target.truncation_error < 1
@@ -96,10 +98,12 @@ def test_a_run_keeps_to_the_target_that_it_started_with(images, finished_run, tm
     folder = shutil.copytree(finished_run, tmp_path / "run")
     ColoringTarget(torch.eye(20)).save(tmp_path / "other.safetensors")
     before = snapshot(folder)
-    outcome = train_tiny(images, folder, {"coloring.target": tmp_path / "other.safetensors"})
+    outcome = train_tiny(
+        images, folder, {"coloring.target": tmp_path / "other.safetensors"}, fails=True
+    )
     assert "holds a different run: its target is not the one in coloring.target" in outcome.err
     assert snapshot(folder) == before
 
     for name in ("target.safetensors", "summary.json"):
         (folder / name).unlink()
-    assert "a new one would change the run" in train_tiny(images, folder).err
+    assert "a new one would change the run" in train_tiny(images, folder, fails=True).err

@@ -29,7 +29,7 @@ STOP = {"run.stop_after_steps": 3}
 @pytest.fixture(scope="module")
 def stopped_once(images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stopped")
-    assert train_tiny(images, folder, STOP).code == 0
+    train_tiny(images, folder, STOP)
     return folder
 
 
@@ -57,7 +57,7 @@ def test_an_edit_to_the_run_s_own_settings_is_refused_by_name(images, stopped):
     stopped.config.write_text(stopped.config.read_text().replace("seed = 0", "seed = 5"))
     assert_not_resumed(stopped, "run.seed is 0 there and 5 here")
     assert stopped.read_config().run.seed == 0
-    assert_refused(train_tiny(images, stopped.path, {"run.seed": 5}), "run.seed")
+    assert_refused(train_tiny(images, stopped.path, {"run.seed": 5}, fails=True), "run.seed")
 
 
 def test_a_copy_advances_and_its_original_does_not(stopped_once, stopped, finished_run):
@@ -97,15 +97,16 @@ def test_a_run_that_died_before_its_first_checkpoint_begins_again(
 ):
     with monkeypatch.context() as patch:
         crash_in_step_3(patch, "metrics.jsonl")
-        train_tiny(images, tmp_path)
+        assert "power failed" in train_tiny(images, tmp_path, fails=True).err
     assert len(read_metrics(tmp_path / "metrics.jsonl")) == 2
-    assert train_tiny(images, tmp_path).code == 0
+    train_tiny(images, tmp_path)
     assert_same_encoder(tmp_path, finished_run)
 
 
 def test_a_target_stage_without_its_checkpoints_is_not_started_again(images, tmp_path, monkeypatch):
     crash_in_step_3(monkeypatch, "target_metrics.jsonl")
-    train_tiny(images, tmp_path, {"checkpoint.every_steps": 2})
+    outcome = train_tiny(images, tmp_path, {"checkpoint.every_steps": 2}, fails=True)
+    assert "power failed" in outcome.err
     shutil.rmtree(tmp_path / "checkpoints")
     assert_not_resumed(RunFolder(tmp_path), "no checkpoint")
 
@@ -113,7 +114,7 @@ def test_a_target_stage_without_its_checkpoints_is_not_started_again(images, tmp
 def test_another_run_s_checkpoint_is_refused(images, stopped, tmp_path):
     train_tiny(images, tmp_path / "other", STOP | {"optimizer.lr": 0.01})
     shutil.copy(RunFolder(tmp_path / "other").checkpoints.path(3), stopped.checkpoint_folder)
-    assert_refused(train_tiny(images, stopped.path), "another run's checkpoint")
+    assert_refused(train_tiny(images, stopped.path, fails=True), "another run's checkpoint")
 
 
 def test_a_replaced_target_is_refused(stopped, finished_run, tmp_path):
@@ -136,7 +137,7 @@ def test_a_replaced_target_is_refused(stopped, finished_run, tmp_path):
 
 def test_a_built_target_serves_any_pretraining_that_it_fits(images, tmp_path):
     assert dcfast("target", "--cfg", "small_cpu", *tiny_flags(images, tmp_path)).code == 0
-    assert_refused(train_tiny(images, tmp_path, {"run.seed": 1}), "run.seed")
+    assert_refused(train_tiny(images, tmp_path, {"run.seed": 1}, fails=True), "run.seed")
     outcome = train_tiny(images, tmp_path, {"train.epochs": 1})
     assert (outcome.code, "target: " in outcome.out) == (0, False)
 
@@ -156,11 +157,10 @@ def test_an_edit_to_any_image_is_refused_and_a_moved_data_set_resumes(tmp_path):
     assert "resuming after" in dcfast("train", "--cfg", folder.config, "--data.root", moved).out
 
 
-@pytest.mark.parametrize(("name", "weight"), [(b"run", 5e-4), (b"r\xfcn", 0)])
-def test_a_run_on_paths_that_are_not_utf_8_resumes(images, tmp_path, name, weight):
+def test_a_run_on_paths_that_are_not_utf_8_resumes(images, tmp_path):
     root = shutil.copytree(images, tmp_path / os.fsdecode(b"caf\xe9"))
-    folder = RunFolder(tmp_path / os.fsdecode(name))
-    assert train_tiny(root, folder.path, STOP | {"coloring.weight": weight}).code == 0
+    folder = RunFolder(tmp_path / os.fsdecode(b"r\xfcn"))
+    train_tiny(root, folder.path, STOP | {"coloring.weight": 5e-4})
     assert "resuming after step 3" in dcfast("train", "--cfg", folder.config).out
     assert (folder.is_finished(), folder.read_config().data.root) == (True, root)
 

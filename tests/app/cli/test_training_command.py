@@ -52,7 +52,7 @@ def test_weight_0_turns_coloring_off_and_leaves_the_rest_alike(images, finished_
 @pytest.mark.parametrize("sections", [["coloring"], ["method"], ["coloring", "method"]], ids=str)
 def test_auto_correlation_is_a_setting_for_each_matrix(images, tmp_path, sections):
     settings = {f"{section}.correlation": "auto" for section in sections}
-    assert train_tiny(images, tmp_path, settings).code == 0
+    train_tiny(images, tmp_path, settings)
     matrix = ColoringTarget.load(tmp_path / "target.safetensors").dense()
     assert torch.allclose(matrix, matrix.T, atol=1e-5) == ("coloring" in sections)
 
@@ -80,23 +80,23 @@ def test_a_finished_run_is_left_as_it_is_though_its_data_has_moved(images, finis
 def test_a_different_run_is_refused_by_name(images, finished_run, tmp_path):
     folder = shutil.copytree(finished_run, tmp_path / "run")
     before = snapshot(folder)
-    outcome = train_tiny(images, folder, {"train.epochs": 3, "run.seed": 1})
+    outcome = train_tiny(images, folder, {"train.epochs": 3, "run.seed": 1}, fails=True)
     assert_refused(outcome, "train.epochs is 2 there and 3 here", "run.seed", "--run.dir")
     other = write_images(tmp_path / "other", train=15)
-    assert_refused(train_tiny(other, folder), "other training images")
+    assert_refused(train_tiny(other, folder, fails=True), "other training images")
     assert snapshot(folder) == before
 
 
 def test_another_program_s_files_are_not_overwritten(images, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("mine")
-    assert_refused(train_tiny(images, tmp_path), "already holds metrics.jsonl")
+    assert_refused(train_tiny(images, tmp_path, fails=True), "already holds metrics.jsonl")
     assert (tmp_path / "metrics.jsonl").read_text() == "mine"
 
 
 def test_a_run_in_a_newer_format_is_not_touched(images, finished_run, tmp_path):
     record = shutil.copytree(finished_run, tmp_path / "run") / "run.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
-    assert_refused(train_tiny(images, record.parent), "format 99", "upgrade dcfast")
+    assert_refused(train_tiny(images, record.parent, fails=True), "format 99", "upgrade dcfast")
 
 
 def test_bad_input_is_refused_before_anything_is_written(images, tmp_path):
@@ -113,11 +113,13 @@ def test_bad_input_is_refused_before_anything_is_written(images, tmp_path):
         (images, {"coloring.target": text}, [text, "safetensors"]),
         (images, {"coloring.tap": 9}, ["coloring.tap", "1 to 4"]),
         (images, RECOMPUTED, ["train.activation_checkpointing", "train.micro_batch_size"]),
+        (images, {"data.mean": "123,116,103"}, ["data.mean", "by 255"]),
+        (images, {"data.std": "58,57,57"}, ["data.std", "by 255"]),
         (images, {"train.epoch": 9}, ["train.epochs"]),
     ]:
-        assert_refused(train_tiny(root, folder, settings), *phrases)
+        assert_refused(train_tiny(root, folder, settings, fails=True), *phrases)
         assert not folder.exists()
-    assert_refused(train_tiny(images, text / "run"), text)
+    assert_refused(train_tiny(images, text / "run", fails=True), text)
 
 
 def test_the_imagenet_recipe_says_how_to_set_its_data(tmp_path, monkeypatch):

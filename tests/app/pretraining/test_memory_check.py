@@ -10,6 +10,7 @@ from dcfast.engine.trainer import Trainer
 from dcfast.methods import METHODS
 from dcfast.pretraining import memory
 from dcfast.pretraining.task import PretrainTask
+from dcfast.runtime import process
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import Batch
@@ -29,9 +30,11 @@ from support.runs import assert_refused, endless_plan, tiny_config, train_tiny
 def test_a_run_too_large_is_refused_before_anything_is_written(
     images, tmp_path, monkeypatch, settings, phrases
 ):
-    monkeypatch.setattr(memory, "_cgroup_limits", lambda: [16 * 10**9])
-    monkeypatch.setattr(memory.psutil, "swap_memory", lambda: type("Swap", (), {"total": 0}))
-    assert_refused(train_tiny(images, tmp_path / "run", settings), "GB of memory", *phrases)
+    monkeypatch.setattr(process, "_cgroup_limits", lambda: [16 * 10**9])
+    monkeypatch.setattr(process.psutil, "swap_memory", lambda: type("Swap", (), {"total": 0}))
+    assert_refused(
+        train_tiny(images, tmp_path / "run", settings, fails=True), "GB of memory", *phrases
+    )
     assert not (tmp_path / "run").exists()
 
 
@@ -79,4 +82,4 @@ def test_the_limits_of_a_cgroup_and_its_parents_are_read(tmp_path):
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert memory._cgroup_limits(tmp_path) == [7000, 5000]
+    assert process._cgroup_limits(tmp_path) == [7000, 5000]

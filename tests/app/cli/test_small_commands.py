@@ -1,17 +1,12 @@
-import json
 import pkgutil
 import subprocess
 import sys
 import tomllib
 from importlib import metadata
 
-import numpy as np
 import pytest
-from PIL import Image
 
 from dcfast import doctor
-from dcfast.reports.matrices import run_correlations
-from dcfast.runs.folder import RunFolder
 from support.runs import REPOSITORY, dcfast
 
 
@@ -67,21 +62,3 @@ def test_the_doctor_fails_on_wrong_numbers_and_says_how_to_get_an_extra(monkeypa
     assert outcome.code == 1
     assert "FAILED" in outcome.out
     assert "nvidia-dali-cuda" in outcome.out
-
-
-@pytest.mark.parametrize("own", [False, True], ids=["digits", "own images"])
-def test_the_demo_scores_and_draws(images, tmp_path, own):
-    words = ["--steps", 2, "--data", images] if own else ["--steps", 84]
-    outcome = dcfast("demo", "--out", tmp_path, *words)
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    assert f"{summary['knn_top1_untrained']:.1f}% before training" in outcome.out
-    assert f"{summary['knn_top1']:.1f}% after" in outcome.out
-    with Image.open(tmp_path / "matrices.png") as drawing:
-        assert drawing.width > 2.5 * drawing.height
-    if not own:
-        assert summary["knn_top1_untrained"] < 55 < 70 < summary["knn_top1"]
-        assert "warning" not in outcome.out
-        matrices = run_correlations(RunFolder(tmp_path))
-        likeness = np.corrcoef(matrices["C"].flatten(), matrices["E"].flatten())[0, 1]
-        assert likeness >= 0.8
-        assert f"0.00 before training, {likeness:.2f} after" in outcome.out

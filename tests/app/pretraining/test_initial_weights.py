@@ -38,7 +38,7 @@ def test_the_command_shown_for_more_epochs_works(images, finished_run, tmp_path)
     run = shutil.copytree(finished_run, tmp_path / "my run")
     before = snapshot(run)
     moved = shutil.copytree(images, tmp_path / "it's moved")
-    outcome = train_tiny(moved, run, {"train.epochs": 3})
+    outcome = train_tiny(moved, run, {"train.epochs": 3}, fails=True)
     assert_refused(outcome, "has finished", "--model.weights")
     outcome = dcfast(*shlex.split(outcome.err.partition(": dcfast ")[2]))
     assert outcome.code == 0, outcome.err
@@ -58,7 +58,7 @@ def test_every_copy_of_the_encoder_starts_from_the_weights(
     images, finished_run, tmp_path, method, copies
 ):
     still = {"model.weights": finished_run, "optimizer.lr": 1e-12, "run.stop_after_steps": 1}
-    assert train_tiny(images, tmp_path, PLAIN | still | method).code == 0
+    train_tiny(images, tmp_path, PLAIN | still | method)
     name = "blocks.3.conv.weight"
     found = {key: value for key, value in last_checkpoint(tmp_path).items() if key.endswith(name)}
     starts = [key for key in found if key.startswith(("model/encoder", f"model/{copies}"))]
@@ -89,7 +89,7 @@ def test_a_conflict_with_the_weights_is_refused(images, finished_run, tmp_path):
         (finished_run / "target.safetensors", {}, "not a dcfast encoder"),
         (text, {}, "safetensors"),
     ]:
-        outcome = train_tiny(images, folder, settings | {"model.weights": source})
+        outcome = train_tiny(images, folder, settings | {"model.weights": source}, fails=True)
         assert_refused(outcome, "model.weights", phrase)
         assert not folder.exists()
 
@@ -100,12 +100,16 @@ def test_a_run_is_bound_to_its_weights_and_outlives_their_source(images, finishe
     train_tiny(images, tmp_path / "whole", settings)
     train_tiny(images, folder, settings | {"run.stop_after_steps": 3})
     before = snapshot(folder)
-    assert_refused(train_tiny(images, folder, PLAIN), "model.weights is", "unset here")
+    assert_refused(train_tiny(images, folder, PLAIN, fails=True), "model.weights is", "unset here")
     write_encoder(source, images, {})
-    assert_refused(train_tiny(images, folder, settings), "other weights than it began with")
+    assert_refused(
+        train_tiny(images, folder, settings, fails=True), "other weights than it began with"
+    )
     source.unlink()
-    assert_refused(train_tiny(images, folder, PLAIN | {"model.weights": "typo"}), "typo")
+    assert_refused(
+        train_tiny(images, folder, PLAIN | {"model.weights": "typo"}, fails=True), "typo"
+    )
     assert snapshot(folder) == before
-    assert train_tiny(images, folder, settings | {"run.stop_after_steps": 5}).code == 0
+    train_tiny(images, folder, settings | {"run.stop_after_steps": 5})
     assert "resuming after step 5" in dcfast("train", "--cfg", folder / "config.toml").out
     assert largest_gap(last_checkpoint(folder), last_checkpoint(tmp_path / "whole")) == 0

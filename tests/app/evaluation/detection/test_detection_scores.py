@@ -10,19 +10,26 @@ from pycocotools.cocoeval import COCOeval
 from dcfast.evaluation.detection.annotations import Detections, Picture
 from dcfast.evaluation.detection.coco import decode_masks, encode_masks, open_coco
 from dcfast.evaluation.detection.voc import open_voc, voc_scores
-from support.objects import write_coco
+from support.objects import write_coco, write_scenes
 
 NOTHING = Detections(np.zeros((0, 4)), np.zeros(0, np.int64), np.zeros(0), [])
 
 
-@pytest.fixture(scope="module")
-def voc(real_data):
-    return open_voc(real_data / "voc")
+@pytest.fixture(scope="module", params=["generated", "real"])
+def scenes(request, tmp_path_factory):
+    if request.param == "real":
+        return request.getfixturevalue("real_data")
+    return write_scenes(tmp_path_factory.mktemp("scenes"))
 
 
 @pytest.fixture(scope="module")
-def coco(real_data):
-    return open_coco(real_data / "coco")
+def voc(scenes):
+    return open_voc(scenes / "voc")
+
+
+@pytest.fixture(scope="module")
+def coco(scenes):
+    return open_coco(scenes / "coco")
 
 
 def truth(picture, shift=0.0):
@@ -110,8 +117,8 @@ def test_a_box_in_a_crowd_is_ignored_and_one_in_an_empty_image_is_wrong(tmp_path
         assert (scores["box_ap"], scores["mask_ap"]) == pytest.approx((expected, expected))
 
 
-def test_coco_scores_equal_pycocotools_on_the_original_file(coco, real_data):
-    path = real_data / "coco" / "annotations" / "instances_val2017.json"
+def test_coco_scores_equal_pycocotools_on_the_original_file(coco, scenes):
+    path = scenes / "coco" / "annotations" / "instances_val2017.json"
     original = json.loads(path.read_text())
     ids = {category["name"]: category["id"] for category in original["categories"]}
     images = {image["file_name"]: image["id"] for image in original["images"]}
