@@ -53,9 +53,11 @@ class Trainer:
         self._optimizer = build_optimizer(task, decayed, plan.optimizer, self._learning_rate)
         self.backend: StepBackend
         if sharded:
-            from dcfast.engine.zero import DeepSpeedBackend  # Importing DeepSpeed takes seconds.
+            from dcfast.engine import zero  # Importing DeepSpeed takes seconds.
 
-            self.backend = DeepSpeedBackend(network, self._optimizer, world, plan.engine.zero_stage)
+            stage = plan.engine.zero_stage
+            kind = zero.ScatteringBackend if stage in (1, 2) else zero.DeepSpeedBackend
+            self.backend = kind(network, self._optimizer, world, stage)
         else:
             self.backend = TorchBackend(network, self._optimizer)
         self._shards = {shard.name.removeprefix("inner."): shard for shard in self.backend.shards}

@@ -3,25 +3,24 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 import torch
-from deepspeed.accelerator import get_accelerator
+import torch.distributed as dist
+from deepspeed.runtime.zero import stage_1_and_2
 from torch import Tensor, nn
 
 from dcfast.engine.backend import Shard, SlicedShard, whole_shards
+from dcfast.engine.reducer import FlatGroup, GradientReducer
 from dcfast.engine.task import Tensors
 from dcfast.runtime.world import World
 
-# Stages 1 and 2 reduce one bucket while the backward pass fills the next. With three to the whole
-# network, most of the traffic overlaps that pass, and the host makes only a few collectives.
-BUCKETS = 3
-# DeepSpeed's default buckets take 2 GB each. These hold a head 4096 wide, or one of its layers.
-BUCKET_VALUES, STAGE_3_BUCKET_VALUES = 40_000_000, 20_000_000
+# DeepSpeed's default buckets take 2 GB each. These hold a 4096×4096 layer, and take 80 MB.
+BUCKET_VALUES = 20_000_000
 # Stage 3 keeps tensors up to this size whole: gathering them costs more time than it saves memory.
 PERSISTENT_VALUES = 100_000
 
@@ -42,10 +41,10 @@ class DeepSpeedBackend:
         )
         self.world_size: int = self._engine.world_size
         self.zero_stage = int(self._engine.zero_optimization_stage())
-        locate = _parameter_slice if stage == 3 else _optimizer_slice
+        self._network, self._zero = network, zero
         self.shards: list[Shard] = whole_shards(network)
-        if stage:
-            self.shards = [locate(zero, s.name, s.holder, world) for s in self.shards]
+        if stage == 3:
+            self.shards = [_parameter_slice(zero, s.name, s.holder, world) for s in self.shards]
 
     def forward(self, *inputs: Any) -> Tensors:
         return self._engine(*inputs)
@@ -55,8 +54,7 @@ class DeepSpeedBackend:
         pairs = zip(outputs, gradients, strict=True)
         loss = torch.stack([(output * slope).sum(dtype=torch.float32) for output, slope in pairs])
         self._engine.set_gradient_accumulation_boundary(last)
-        with self._waiting_on_the_device():
-            self._engine.backward(loss.sum())
+        self._engine.backward(loss.sum())
         if not last:
             self._engine.step()  # Off the boundary this only counts the micro-batch.
 
@@ -67,28 +65,68 @@ class DeepSpeedBackend:
         # ZeRO's hooks form cycles through autograd, which the garbage collector cannot see.
         self._engine.destroy()
 
-    @contextmanager
-    def _waiting_on_the_device(self) -> Iterator[None]:
-        """Stages 1 and 2 drain the whole device around each overlapped reduction.
 
-        All that they need is for later work to follow the reductions, which a stream can see to.
-        """
-        if self.zero_stage not in (1, 2):
-            yield
-            return
-        accelerator, reductions = get_accelerator(), self._engine.optimizer.reduction_stream
-        accelerator.synchronize = lambda: accelerator.current_stream().wait_stream(reductions)
-        try:
-            yield
-        finally:
-            del accelerator.synchronize
+class ScatteringBackend(DeepSpeedBackend):
+    """Stages 1 and 2. DeepSpeed slices, steps and gathers the weights, and we reduce gradients."""
+
+    def __init__(
+        self, network: nn.Module, optimizer: torch.optim.Optimizer, world: World, stage: int
+    ) -> None:
+        super().__init__(network, optimizer, world, stage)
+        zero = self._zero
+        for hook in zero._grad_acc_hooks:
+            hook.remove()
+        layouts = zero.round_robin_bit16_groups, zero.round_robin_bit16_offsets, zero.partition_size
+        groups = [FlatGroup(p, offsets, int(n)) for p, offsets, n in zip(*layouts, strict=True)]
+        order = [shard.holder for shard in self.shards]
+        # DeepSpeed's group is a connection of its own, so no norm waits behind a bucket.
+        self._reducer = GradientReducer(groups, order, zero.dp_process_group)
+        self.shards = [self._slice_of(shard.name, shard.holder) for shard in self.shards]
+
+    def forward(self, *inputs: Any) -> Tensors:
+        return self._network(*inputs)
+
+    def backward(self, outputs: list[Tensor], gradients: list[Tensor], *, last: bool) -> None:
+        shares = [gradient / self.world_size for gradient in gradients]
+        self._reducer.backward(outputs, shares, sends=last or self.zero_stage == 2)
+
+    def step(self) -> None:
+        for group, flat in enumerate(self._reducer.slices):
+            self._zero.averaged_gradients[group] = SimpleNamespace(flat_partition=flat)
+        by_broadcasts = patch.object(stage_1_and_2, "all_gather_dp_groups", _gather_by_broadcasts)
+        with by_broadcasts if self._engine.device.type == "cpu" else nullcontext():
+            self._zero.step()
+        self._reducer.end_step()
+
+    def close(self) -> None:
+        self._reducer.close()
+        super().close()
+
+    def _slice_of(self, name: str, parameter: Any) -> SlicedShard:
+        """A group's tensors are joined and the result is cut, so a rank may hold none of one."""
+        group = start = start_in_parameter = count = 0
+        if (mapping := parameter._hp_mapping) is not None:
+            group, start = mapping.param_group_index, mapping.hp_fragment_address.start
+            start_in_parameter = mapping.lp_fragment_address.start
+            count = mapping.lp_fragment_address.numel
+        holder = self._zero.single_partition_of_fp32_groups[group]
+        gradient = self._reducer.slices[group].narrow(0, start, count)
+        return SlicedShard(
+            name, holder, parameter.shape, lambda: gradient, start, start_in_parameter, count
+        )
+
+
+def _gather_by_broadcasts(
+    partitioned_param_groups: list[list[Tensor]], dp_process_group: list[Any], **_: Any
+) -> None:
+    """gloo's all-gather goes through a new copy of all the weights, and takes six times as long."""
+    for slices, group in zip(partitioned_param_groups, dp_process_group, strict=True):
+        for owner, weights in enumerate(slices):
+            dist.broadcast(weights.detach(), owner, group)
 
 
 def _settings(network: nn.Module, stage: int) -> dict[str, Any]:
-    values = sum(parameter.numel() for parameter in network.parameters())
-    bucket = min(BUCKET_VALUES, -(-values // BUCKETS))
-    if stage == 3:
-        bucket = min(STAGE_3_BUCKET_VALUES, values)
+    bucket = min(BUCKET_VALUES, sum(parameter.numel() for parameter in network.parameters()))
     return {
         # The loop owns the batch, the accumulation and the precision.
         "train_micro_batch_size_per_gpu": 1,
@@ -100,33 +138,12 @@ def _settings(network: nn.Module, stage: int) -> dict[str, Any]:
         "zero_optimization": {
             "stage": stage,
             "reduce_bucket_size": bucket,
-            "overlap_comm": True,
-            # Each slice of a bucket goes to its owner alone, which is half an all-reduce's traffic.
-            "reduce_scatter": True,
-            "use_multi_rank_bucket_allreduce": False,
             "stage3_prefetch_bucket_size": bucket,
             "stage3_param_persistence_threshold": PERSISTENT_VALUES,
             # The loop has its own norms already. Stage 3 cannot be told so.
             "compute_grad_norm": stage not in (1, 2),
         },
     }
-
-
-def _optimizer_slice(zero: Any, name: str, parameter: Any, world: World) -> SlicedShard:
-    """Stages 1 and 2 join a group's tensors and cut the result, so a rank may hold none of one."""
-    mapping = parameter._hp_mapping
-    if mapping is None:
-        holder = zero.single_partition_of_fp32_groups[0]
-        return SlicedShard(name, holder, parameter.shape, partial(holder.new_zeros, 0), 0, 0, 0)
-    return SlicedShard(
-        name,
-        holder=zero.single_partition_of_fp32_groups[mapping.param_group_index],
-        shape=parameter.shape,
-        gradient=lambda: mapping.get_lp_grad_fragment(parameter._index_in_param_group).view(-1),
-        start_in_holder=mapping.hp_fragment_address.start,
-        start_in_parameter=mapping.lp_fragment_address.start,
-        count=mapping.lp_fragment_address.numel,
-    )
 
 
 def _parameter_slice(zero: Any, name: str, parameter: Any, world: World) -> SlicedShard:

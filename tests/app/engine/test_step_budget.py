@@ -1,12 +1,10 @@
 """What one step on several ranks may cost in waits, collectives and bytes."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from types import SimpleNamespace
-from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
-from deepspeed.accelerator import get_accelerator
 
 from dcfast.config import load_config
 from dcfast.engine.trainer import Trainer
@@ -21,20 +19,6 @@ from support.traffic import count_traffic
 MOST_COLLECTIVES = 65 - 1
 
 
-def pretend_to_have_streams(stack, drains):
-    """On a CPU DeepSpeed skips its handling of streams, and with it its waits for the device."""
-    accelerator = type(get_accelerator())
-    for name, stand_in in {
-        "resolves_data_dependency": lambda _: False,
-        "current_stream": lambda *_: MagicMock(),
-        "stream": lambda *_: nullcontext(),
-        "Event": MagicMock(),
-        "synchronize": lambda *_: drains.append(1),
-    }.items():
-        stack.enter_context(patch.object(accelerator, name, stand_in))
-    stack.enter_context(patch.object(torch.Tensor, "record_stream", lambda *_: None))
-
-
 def count_a_step(recipe, settings):
     world, config = this_world(), load_config(recipe, flags(settings))
     target = ColoringTarget.from_factors(*torch.randn(2, config.coloring.width, 2))
@@ -42,18 +26,15 @@ def count_a_step(recipe, settings):
     rows = config.train.batch_size // world.size
     batch = SimpleNamespace(views=list(torch.randn(config.view_count, rows, 3, 32, 32)))
     weights = sum(parameter.nbytes for parameter in task.parameters())
-    drains, sent_before_the_end = [], []
+    sent_before_the_end = []
     with Trainer(task, endless_plan(config), world, None) as trainer, ExitStack() as stack:
         trainer.train_step(batch)
-        if config.engine.zero_stage:
-            trainer.backend._engine.optimizer.reduction_stream = MagicMock()
-            pretend_to_have_streams(stack, drains)
         counts = stack.enter_context(count_traffic())
         first = next(task.parameters())
         first.register_hook(lambda _: sent_before_the_end.append(counts["bytes"]))
         trainer.train_step(batch)
     return {
-        "waits": counts["waits"] + len(drains),
+        "waits": counts["waits"],
         "collectives": counts["collectives"],
         "copies": counts["bytes"] / weights,
         "copies sent during the backward pass": sent_before_the_end[0] / weights,
