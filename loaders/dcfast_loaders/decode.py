@@ -21,6 +21,14 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".bmp", ".gif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
+UNREADABLE_SUFFIXES = (
+    *(".heic", ".heif", ".jxl", ".jp2", ".j2k", ".exr", ".tga", ".psd", ".svg", ".dcm", ".fits"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
+)
+CLUTTER = {
+    *("__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information"),
+    *("lost+found", "__pycache__"),
+}
 DEPTHS = {
     "1": "1-bit",
     "L": "8-bit gray",
@@ -38,6 +46,11 @@ DEPTHS = {
 # A file's contents decide its format, but only among these: others start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+
+
+def is_clutter(name: str) -> bool:
+    """Whether an operating system or an editor left this file or folder behind."""
+    return name.startswith((".", "~$")) or name.lower() in CLUTTER
 
 
 def read_file(name: str) -> bytes:

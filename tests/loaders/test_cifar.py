@@ -7,9 +7,9 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from torchvision.datasets import CIFAR10
 
 from dcfast_loaders import DataError, open_dataset, open_images
-from dcfast_loaders.sources import cifar
 from support.pictures import build, class_names, level_gap
 
 
@@ -51,8 +51,8 @@ def write_edition(root, source, classes, pickled):
 @pytest.mark.parametrize("classes", [10, 100])
 def test_each_edition_gives_the_images_and_labels(source, tmp_path, monkeypatch, classes, pickled):
     folder = write_edition(tmp_path / "cifar-edition", source, classes, pickled)
-    for path in folder.iterdir() if pickled else ():
-        monkeypatch.setitem(cifar.PICKLE_MD5, path.name, hashlib.md5(path.read_bytes()).hexdigest())
+    sums = [[path.name, hashlib.md5(path.read_bytes()).hexdigest()] for path in folder.iterdir()]
+    monkeypatch.setattr(CIFAR10, "train_list", sums)
     archive = shutil.make_archive(tmp_path / "download", "gztar", tmp_path, folder.name)
     rows, labels, names = source
     for root in (folder, tmp_path, archive):
@@ -64,16 +64,6 @@ def test_each_edition_gives_the_images_and_labels(source, tmp_path, monkeypatch,
         assert np.array_equal([images.read(i).flatten().numpy() for i in range(60)], rows)
     with build("auto", dataset.train) as resident, build("folder", dataset.train) as streamed:
         assert level_gap(next(resident.epoch(0)), next(streamed.epoch(0))) < 1
-
-
-def test_the_checksums_are_torchvisions():
-    from torchvision.datasets import CIFAR10, CIFAR100
-
-    published = {}
-    for kind in (CIFAR10, CIFAR100):
-        published |= dict(kind.train_list + kind.test_list)
-        published[kind.meta["filename"]] = kind.meta["md5"]
-    assert published == cifar.PICKLE_MD5
 
 
 def test_another_pickle_is_never_opened(tmp_path, monkeypatch):

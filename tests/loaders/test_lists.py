@@ -26,6 +26,9 @@ SAVED = {
     "titles and blanks": f"My images,\n,\n{CLEAN},\n\n# The end\n".encode(),
     "padding": SEMICOLONS.replace(";", " ; ").replace("\n", " ;;\n").encode(),
     "pandas": PANDAS.encode(),
+    "no quotes": SEMICOLONS.replace("\n", "\r\n").encode(),
+    "row commented out": f"{SEMICOLONS}# im/e.jpg;ant\n".encode(),
+    "note of two lines": CLEAN.replace("label", "label,note").replace("dog", 'dog,"a\nb"').encode(),
     "repeated header": CLEAN.replace("im/d", "path,label\nim/d").encode(),
 }
 
@@ -72,7 +75,7 @@ def test_what_is_passed_over_is_reported(listed, caplog):
     dataset = open_dataset(listed(CLEAN.replace("label", "breed") + "im/e,épi\n"))
     assert (len(dataset.train), dataset.classes) == (3, ())
     assert "no column headed 'label'" in caplog.text
-    assert "line 5: 'im/e,épi'" in caplog.text
+    assert "row 5: 'im/e,épi'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -82,9 +85,9 @@ def test_what_is_passed_over_is_reported(listed, caplog):
         (b"PK\x03\x04\x00\x00\x81\x8d", "not a text file"),
         (CLEAN.replace("im/", "other/"), "list's own folder"),
         ("x" * 5000 + ".jpg", "None of the first images"),
-        (CLEAN.replace("hot dog", "hot, dog"), "line 3: more cells than the header"),
+        (CLEAN.replace("hot dog", "hot, dog"), "row 3: more cells than the header"),
         (BARE.replace("\n", ",7\n"), "several columns"),
-        ("path,split\nim/d.jpg,spare", "line 2: the split is 'spare'"),
+        ("path,split\nim/d.jpg,spare", "row 2: the split is 'spare'"),
         ("path,split\nim/d.jpg,val", "no image whose split is train"),
         (CLEAN.replace('PNG"', "PNG"), "quot"),
     ],

@@ -106,6 +106,7 @@ def test_an_ambiguous_folder_is_refused(tmp_path, folders, message):
         ("JPEGImages/#", "SegmentationClass/#"),
         ("#_images", "#_masks"),
         ("#", "#_gt"),
+        ("img_dir/#", "ann_dir/#"),
         ("#", None),
     ],
 )
@@ -118,6 +119,15 @@ def test_masks_are_left_out_and_counted(tmp_path, pictures, masks, caplog):
     assert understood(data) == BARE_SPLIT
     assert {*data.train.names, *data.val.names} == {str(tmp_path / n) for n in names(pictures)}
     assert "Left out 8 images" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("picture", "mask"), [("#", "mask_#"), ("#_sat", "#_mask"), ("image_#", "label_#")]
+)
+def test_a_mask_beside_its_picture_is_left_out(tmp_path, picture, mask):
+    pictures, masks = ([f"{p.replace('#', n)}.png" for n in "01"] for p in (picture, mask))
+    data = open_dataset(write_pictures(tmp_path, pictures + masks))
+    assert [Path(name).name for name in data.train.names] == pictures
 
 
 def test_images_beside_the_splits_are_counted_and_named(tmp_path, caplog):
@@ -160,6 +170,8 @@ def rows(pattern, numbers=NUMBERS):
     ("tables", "expected"),
     [
         ({"metadata.csv": "file_name,label\n" + rows("batch{batch}/{n}.png,{pet}")}, None),
+        ({"meta/pets.csv": "file,label\n" + rows("{n}.png,{pet}")}, None),
+        ({"labels.txt": rows("batch{batch}/{n}.png {pet}")}, None),
         ({"pets.tsv": "id\tclass\n" + rows("{n}\t{pet}")}, None),
         (
             {"metadata.jsonl": rows('{{"file_name": "batch{batch}/{n}.png", "label": "{pet}"}}')},
@@ -188,6 +200,7 @@ def rows(pattern, numbers=NUMBERS):
 def test_a_table_in_the_folder_outranks_the_subfolders(tmp_path, tables, expected):
     write_pictures(tmp_path, [f"batch{n // 4}/{n}.png" for n in NUMBERS])
     for name, text in tables.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     assert understood(open_dataset(tmp_path)) == (expected or (pets(NUMBERS), {}))
 
@@ -249,10 +262,11 @@ def test_the_header_says_what_each_column_is_and_a_file_is_one_sample(listed, he
         ("path,label\n0.png,cat\n1.png,dog\n./0.png,dog", "two labels, 'cat' and 'dog'"),
         ("path,split\n0.png,train\n1.png,val\nROOT/0.png,val", "two splits"),
         ("path,label\n0.png,cat\n1.png,dog\n2.png,CAT\n3.png,dog", "'CAT' and 'cat'"),
-        ("path,label,split\n0.png,cat,train\n1.png,dog,", "line 3: the split is ''"),
-        ('image,label\n0,"cat\n1,dog\n2,cat\n', "quotation mark"),
+        ("path,label,split\n0.png,cat,train\n1.png,dog,", "row 3: the split is ''"),
+        ('image,label\n0,"cat\n1,dog\n2,cat\n', "Check its quotes"),
+        ("path,label,mode\n0.png,cat,train\n1.png,dog,query", "'query'.*'mode'"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_an_ambiguous_list_is_refused(listed, text, message):
     with pytest.raises(DataError, match=message):
@@ -291,7 +305,7 @@ def test_unicode_is_never_taken_for_something_else(listed, encoding, classes):
 def test_leading_rows_in_an_unread_format_are_counted(listed, caplog):
     data = open_dataset(listed("a.heic,cat\nb.npy,dog\n" + rows("{n}.png,{pet}")))
     assert understood(data) == (pets(NUMBERS), {})
-    assert "(2 in all). They are left out, from line 1: 'a.heic,cat'" in caplog.text
+    assert "(2 in all). They are left out, from row 1: 'a.heic,cat'" in caplog.text
 
 
 @pytest.mark.parametrize(

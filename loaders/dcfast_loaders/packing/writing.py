@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
+from dcfast_loaders.decode import is_clutter
 from dcfast_loaders.errors import BadImageError, DataError
 from dcfast_loaders.hashing import content_hash
 from dcfast_loaders.packing import beton, manifest
 from dcfast_loaders.packing.manifest import Manifest, PackedSplit
-from dcfast_loaders.sources.listing import is_clutter
 from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.workers import default_workers, parallel_map
 

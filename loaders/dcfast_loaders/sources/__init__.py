@@ -1,26 +1,21 @@
 """Open data as people keep it."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse, islice
 from pathlib import Path
 
-from dcfast_loaders.decode import SUFFIXES
+from dcfast_loaders.decode import SUFFIXES, is_clutter
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.packing.reading import is_pack, open_pack
-from dcfast_loaders.sources.cifar import open_cifar, open_cifar_archive
+from dcfast_loaders.sources.cifar import open_cifar
 from dcfast_loaders.sources.classes import keep_classes
 from dcfast_loaders.sources.file_list import listed_images, read_list
 from dcfast_loaders.sources.files import report_left_out
 from dcfast_loaders.sources.folders import read_folder
-from dcfast_loaders.sources.listing import is_clutter, list_images
-from dcfast_loaders.sources.splits import (
-    HELD_OUT,
-    TRAIN,
-    UNLABELLED,
-    SourceSplit,
-    build_dataset,
-    join_unlabelled,
-)
+from dcfast_loaders.sources.listing import list_images
+from dcfast_loaders.sources.splits import join_unlabelled
 from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.stores import FileStore, JoinedStore, Names
 
@@ -36,16 +31,15 @@ def open_dataset(
     `classes` is a file that lists the classes to keep. The training images of each root in
     `unlabelled` join the training split, with the label -1.
     """
-    with _opening(root) as root:
-        source, others = _read(root, labels=True), []
-        if isinstance(source, Dataset):
-            dataset = source
-        else:
-            dataset, others = build_dataset(source), _splits(source, [UNLABELLED])
-        if classes is not None:
-            dataset = keep_classes(dataset, Path(classes).expanduser())
+    dataset, others = _read(root, labels=True), []
+    if classes is not None:
+        with _opening(classes) as classes:
+            dataset = keep_classes(dataset, classes)
     for other in unlabelled:
-        others += _open_unlabelled(other)
+        further = _read(other, labels=False)
+        others.append(further.train)
+        if further.val:
+            report_left_out(len(further.val), further.val.names[0], f"{other} holds them out")
     return join_unlabelled(dataset, others)
 
 
@@ -53,7 +47,7 @@ def open_images(path: Path) -> Split:
     """Every image under a folder, in a list or in one file, with no labels."""
     with _opening(path) as path:
         if _is_list(path):
-            return Split(path, listed_images(path))
+            return listed_images(path)
         if path.is_file() and path.suffix.lower() in SUFFIXES:
             return Split(path, FileStore(Names([path.name], f"{path.parent}/")))
         if bundle := _open_bundle(path):
@@ -61,28 +55,16 @@ def open_images(path: Path) -> Split:
         return Split(path, FileStore(Names(list_images(path), f"{path}/")))
 
 
-def _read(root: Path, *, labels: bool) -> Dataset | dict[str, SourceSplit]:
-    if _is_list(root):
-        return read_list(root, labels=labels)
-    root = _unwrap(root)
-    return _open_bundle(root) or read_folder(root, labels=labels)
-
-
-def _open_unlabelled(root: Path) -> list[Split]:
-    """Labels play no part here, but a root's own held-out images stay held out."""
+def _read(root: Path, *, labels: bool) -> Dataset:
+    """Without `labels`, nothing that is wrong with the classes is an error."""
     with _opening(root) as root:
-        source = _read(root, labels=False)
-    if isinstance(source, Dataset):
-        used, held_out = [source.train], [source.val] if source.val else []
-    else:
-        used, held_out = _splits(source, [TRAIN, UNLABELLED]), _splits(source, HELD_OUT)
-    for split in held_out:
-        report_left_out(len(split), split.names[0], f"{root} holds them out")
-    return used
-
-
-def _splits(parts: dict[str, SourceSplit], sides: Sequence[str]) -> list[Split]:
-    return [Split(parts[side].path, parts[side].store) for side in sides if side in parts]
+        if _is_list(root):
+            return read_list(root, labels=labels)
+        # Step into the only folder, which is what unpacking an archive leaves.
+        names = filterfalse(is_clutter, os.listdir(root) if root.is_dir() else ())  # noqa: PTH208
+        if len(first := list(islice(names, 2))) == 1 and (root / first[0]).is_dir():
+            root /= first[0]
+        return _open_bundle(root) or read_folder(root, labels=labels)
 
 
 @contextmanager
@@ -103,21 +85,9 @@ def _is_list(path: Path) -> bool:
 
 def _open_bundle(path: Path) -> Dataset | None:
     """Open data that keeps many images in one file. Return None for any other folder."""
-    if path.is_dir():
+    if path.is_dir() or path.suffix.lower() in ARCHIVE_SUFFIXES:
         return open_pack(path) if is_pack(path) else open_cifar(path)
-    if path.suffix.lower() in ARCHIVE_SUFFIXES:
-        return open_cifar_archive(path)
     raise DataError(
         f"{path} is not a folder or a file list. Unpack an archive, save a spreadsheet as CSV, "
         "or name the folder that holds the images."
     )
-
-
-def _unwrap(root: Path) -> Path:
-    """Step into the only folder, which is what unpacking an archive leaves."""
-    if root.is_dir():
-        entries = (entry for entry in root.iterdir() if not is_clutter(entry.name))
-        first, second = next(entries, None), next(entries, None)
-        if first and not second and first.is_dir():
-            return first
-    return root

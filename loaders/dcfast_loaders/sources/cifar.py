@@ -6,15 +6,14 @@ import pickle
 import tarfile
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dcfast_loaders.errors import DataError
-from dcfast_loaders.sources.listing import subfolders
 from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.stores import ArrayStore, Names
 
@@ -23,23 +22,9 @@ logger = logging.getLogger(__name__)
 IMAGE_BYTES = 3 * 32 * 32
 # The largest real file, CIFAR-100's training set, has 155 MB.
 MAX_FILE_BYTES = 2**29
-# The published checksums, as torchvision records them. Nothing else is ever unpickled.
-PICKLE_MD5 = {
-    "data_batch_1": "c99cafc152244af753f735de768cd75f",
-    "data_batch_2": "d4bba439e000b95fd0a9bffe97cbabec",
-    "data_batch_3": "54ebc095f3ab1f0389bbae665268c751",
-    "data_batch_4": "634d18415352ddfa80567beed471001a",
-    "data_batch_5": "482c414d41f54cd18b22e5b47cb7c3cb",
-    "test_batch": "40351d587109b95175f43aff81a1287e",
-    "batches.meta": "5ff9c542aee3614f3951f8cda6e48888",
-    "train": "16019d7e3df5f24257cddd939b257f8d",
-    "test": "f0ef6b0ae62326f3e7ffdfab6717acfc",
-    "meta": "7973b15100ade9c7d40fb424638fde48",
-}
 
 
-@dataclass(frozen=True)
-class Edition:
+class Edition(NamedTuple):
     classes: int
     train: tuple[str, ...]
     test: str
@@ -61,8 +46,10 @@ EDITIONS = (
 
 
 def open_cifar(root: Path) -> Dataset | None:
-    """Open the CIFAR files in `root` or in a cifar folder within it, if there are any."""
-    folders = [root, *(f for f in subfolders(root) if f.name.lower().startswith("cifar"))]
+    """Open an archive, or the CIFAR files in a folder or in a cifar folder within it, if any."""
+    if root.is_file():
+        return _open_archive(root)
+    folders = [root, *sorted(root.glob("[Cc][Ii][Ff][Aa][Rr]*"))]
     found = [(e, f) for e in EDITIONS for f in folders if (f / e.train[0]).is_file()]
     if len({edition.classes for edition, _ in found}) > 1:
         raise DataError(f"{root} holds both CIFAR-10 and CIFAR-100. Name the folder of one.")
@@ -70,35 +57,25 @@ def open_cifar(root: Path) -> Dataset | None:
         return None
     edition, folder = found[0]
     present = [folder / name for name in edition.files if (folder / name).is_file()]
-    _check_sizes((path.stat().st_size for path in present), folder)
+    if max(path.stat().st_size for path in present) > MAX_FILE_BYTES:
+        raise DataError(f"{folder} is not CIFAR: it holds a file of over {MAX_FILE_BYTES:,} bytes.")
     return _read(edition, folder, {path.name: path.read_bytes() for path in present})
 
 
-def open_cifar_archive(path: Path) -> Dataset:
-    """Read the archive in memory. Nothing is extracted."""
-    wanted = {name for edition in EDITIONS for name in edition.files}
-    not_cifar = DataError(f"{path} is not a CIFAR archive. Unpack it, and name the folder.")
-    files = {}
+def _open_archive(path: Path) -> Dataset:
+    """Read the archive in memory, and give up early on another one. Nothing is extracted."""
+    wanted, files = {name for edition in EDITIONS for name in edition.files}, {}
     try:
         with tarfile.open(path) as archive:
-            for count, member in enumerate(archive):
-                _check_sizes([member.size], path)
-                if count > 100:
-                    raise not_cifar
+            for member in takewhile(lambda m: m.size <= MAX_FILE_BYTES, islice(archive, 100)):
                 name = member.name.rpartition("/")[2]
                 if name in wanted and member.isfile() and (file := archive.extractfile(member)):
                     files[name] = file.read()
     except (tarfile.TarError, EOFError, zlib.error) as error:
         raise DataError(f"{path} is damaged or incomplete. Download it again.") from error
-    for edition in EDITIONS:
-        if edition.train[0] in files:
-            return _read(edition, path, files)
-    raise not_cifar
-
-
-def _check_sizes(sizes: Iterable[int], path: Path) -> None:
-    if max(sizes) > MAX_FILE_BYTES:
-        raise DataError(f"{path} is not CIFAR: it holds a file of over {MAX_FILE_BYTES:,} bytes.")
+    if edition := next((edition for edition in EDITIONS if edition.train[0] in files), None):
+        return _read(edition, path, files)
+    raise DataError(f"{path} is not a CIFAR archive. Unpack it, and name the folder.")
 
 
 def _read(edition: Edition, place: Path, files: dict[str, bytes]) -> Dataset:
@@ -122,9 +99,9 @@ def _read(edition: Edition, place: Path, files: dict[str, bytes]) -> Dataset:
 
 
 def _records(edition: Edition, path: Path, data: bytes) -> tuple[NDArray, NDArray]:
-    if path.name in PICKLE_MD5:
+    if path.suffix != ".bin":
         batch = _unpickle(path, data)
-        return batch["data"], np.array(batch["labels" if edition.classes == 10 else "fine_labels"])
+        return batch["data"], np.array(batch["labels"])
     # A record starts with its label. CIFAR-100 puts a coarse label before that.
     width = IMAGE_BYTES + (1 if edition.classes == 10 else 2)
     if data and len(data) % width == 0:
@@ -137,19 +114,26 @@ def _records(edition: Edition, path: Path, data: bytes) -> tuple[NDArray, NDArra
 
 def _classes(edition: Edition, place: Path, files: dict[str, bytes]) -> tuple[str, ...]:
     path, data = place / edition.meta, files.get(edition.meta, b"")
-    if data and path.name in PICKLE_MD5:
-        names = _unpickle(path, data)[
-            "label_names" if edition.classes == 10 else "fine_label_names"
-        ]
+    if data and path.suffix != ".txt":
+        names = _unpickle(path, data)["label_names"]
     else:
         names = data.decode(errors="replace").split()
     return (*names, *map(str, range(len(names), edition.classes)))
 
 
 def _unpickle(path: Path, data: bytes) -> dict[str, Any]:
-    if hashlib.md5(data, usedforsecurity=False).hexdigest() != PICKLE_MD5[path.name]:
+    """Only a file with one of the published checksums, which torchvision records, is opened."""
+    from torchvision.datasets import CIFAR10, CIFAR100  # It takes seconds to import.
+
+    checksum = hashlib.md5(data, usedforsecurity=False).hexdigest()
+    if not any(
+        [path.name, checksum] in kind.train_list + kind.test_list
+        or (path.name, checksum) == (kind.meta["filename"], kind.meta["md5"])
+        for kind in (CIFAR10, CIFAR100)
+    ):
         raise DataError(
             f"{path} does not have CIFAR's published checksum, and a pickle can run code, so it "
             "is not opened. Download it again, or use the binary version."
         )
-    return pickle.loads(data, encoding="latin1")
+    contents = pickle.loads(data, encoding="latin1")
+    return {key.removeprefix("fine_"): value for key, value in contents.items()}

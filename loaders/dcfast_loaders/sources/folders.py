@@ -3,28 +3,28 @@
 import logging
 import os
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable
+from itertools import groupby, product
 from pathlib import Path
 
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.sources.classes import ClassIndex
-from dcfast_loaders.sources.file_list import apply_tables
+from dcfast_loaders.sources.file_list import apply_tables, stem_of
 from dcfast_loaders.sources.files import read_lines, report_left_out
-from dcfast_loaders.sources.listing import list_folder, subfolders
+from dcfast_loaders.sources.listing import list_folder
 from dcfast_loaders.sources.splits import (
     HELD_OUT,
     IMAGE_WORDS,
     MASK_WORDS,
     TRAIN,
     UNLABELLED,
-    SourceSplit,
-    into_parts,
+    Samples,
+    build_dataset,
     qualifiers,
     side_of,
     words,
 )
-from dcfast_loaders.sources.table import Table
+from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.stores import FileStore, Names
 
 logger = logging.getLogger(__name__)
@@ -33,79 +33,64 @@ Folder = tuple[str, ...]
 """The names on the way from the root to a folder."""
 
 KAGGLE_IMAGENET = "ILSVRC/Data/CLS-LOC"
-# What the pictures' own folder is called where masks lie beside it.
-PICTURE_WORDS = {
-    *IMAGE_WORDS,
-    "jpegimages",
-    "photos",
-    "pictures",
-    "rgb",
-    "frames",
-    "input",
-    "inputs",
-}
 NEVER_CLASSES = {*IMAGE_WORDS, "jpegimages", "fold", "split"}
-MASK_FILE = re.compile(r"(.+)[ _.-](mask|seg|segmentation|gt|label)([_-]?\d+)?\.\w+", re.I)
+# What the pictures' own folder is called where masks lie beside it.
+PICTURES = {*IMAGE_WORDS, "jpegimages", "photos", "pictures", "rgb", "frames", "input", "inputs"}
+_MASK = "(mask|seg|segmentation|gt|label)"
+MASK_AFFIX = re.compile(rf"[ _.-]{_MASK}([_-]?\d+)?$|^{_MASK}[_-]", re.I)
+PICTURE_AFFIX = re.compile(r"[ _.-][a-z]+$|^(image|img)[_-]", re.I)
 
 
-def read_folder(root: Path, *, labels: bool) -> dict[str, SourceSplit]:
+def read_folder(root: Path, *, labels: bool) -> Dataset:
     base = root / KAGGLE_IMAGENET if (root / KAGGLE_IMAGENET).is_dir() else root
-    listing = list_folder(base)
-    images = {tuple(prefix.split("/")[:-1]): names for prefix, names in listing.images.items()}
-    for link in subfolders(base):
-        if side_of(link.name):
-            link.stat()  # A split may be a link to a disk that is not mounted.
-    images = _without_masks(base, images)
+    listed, tables = list_folder(base)
+    images = _without_masks(base, {tuple(f.split("/")[:-1]): names for f, names in listed.items()})
     splits = _split_folders(base, images)
     sides = _sides(base, images, splits)
     classes = _classes(base, images, sides, splits) if labels else {}
 
-    found = Table([], [], [])
+    found = Samples([], [], [])
     for folder, side in sides.items():
         found.names.extend(map(_prefix(folder).__add__, images[folder]))
         found.labels.extend([classes.get(folder, "")] * len(images[folder]))
         found.sides.extend([side] * len(images[folder]))
-    # Tables are looked for in the folders above the images, down to the splits or the classes.
-    depth = len(_common(images)) + 1
-    near = {_prefix(folder[:n]) for folder in sides for n in range(depth + 1)}
-    near |= set(map(_prefix, splits))
-    tables = [table for table in listing.tables if table[: table.rfind("/") + 1] in near]
+    # Tables are looked for down to the splits or the classes. A text file in a folder without
+    # images is more likely one image's boxes than a list.
+    depth = max(len(_common(images)) + 1, len(next(iter(splits), ())))
+    above = {_prefix(folder[:n]) for folder in sides for n in range(depth + 1)}
+    tables = [t for t in tables if t.count("/") <= depth]
+    tables = [t for t in tables if t[-4:].lower() != ".txt" or t[: t.rfind("/") + 1] in above]
     found = apply_tables(base, tables, found, labels=labels)
     if TRAIN not in found.sides:
         raise DataError(
             f"{base} holds out images such as {found.names[0]}, but has no training split beside "
             "them. Add a folder named train, or name the one folder to train on."
         )
+    for folder in (folder for folder in splits if labels and splits[folder] == "val"):
+        _label_imagenet_val(found, base.joinpath(*folder), root)
 
-    def place(side: str, names: list[str]) -> tuple[Path, FileStore]:
+    def place(side: str, names: list[str]) -> Split:
         own = [_prefix(folder) for folder in splits if splits[folder] == side]
         top = own[0] if own and all(n.startswith(own[0]) for n in (min(names), max(names))) else ""
-        return base / top, FileStore(Names((name[len(top) :] for name in names), f"{base / top}/"))
+        store = FileStore(Names((name[len(top) :] for name in names), f"{base / top}/"))
+        return Split(base / top, store)
 
-    parts = into_parts(found.names, found.labels, found.sides, place)
-    if labels and "val" in parts and not any(parts["val"].classes):
-        parts["val"] = _with_imagenet_labels(parts["val"], root)
-    return parts
+    return build_dataset(found, place)
 
 
 def _without_masks(root: Path, images: dict[Folder, list[str]]) -> dict[Folder, list[str]]:
-    """Masks lie in a folder beside the pictures' own, or beside each picture as NAME_mask."""
+    """Masks lie in a folder beside the pictures' own, or beside each picture."""
     mask_folders = set()
     for parent, names in _children(images).items():
         masks = {name for name in names if MASK_WORDS & set(words(name))}
-        others = [name for name in names if name not in masks]
-        paired = any(
-            PICTURE_WORDS & set(words(n)) and qualifiers(n) <= PICTURE_WORDS for n in others
-        )
-        for name in masks:
-            if paired or (side_of(name) and side_of(name) in map(side_of, others)):
+        for name, other in product(masks, names.keys() - masks):
+            is_pictures = PICTURES & set(words(other)) and qualifiers(other) <= {*PICTURES, "dir"}
+            if side_of(name) == side_of(other) and (side_of(name) or is_pictures):
                 mask_folders.add((*parent, name))
     kept, dropped = {}, []
     for folder, files in images.items():
-        if mask_folders and any(folder[: n + 1] in mask_folders for n in range(len(folder))):
-            masks = set(files)
-        else:
-            masks = _mask_files(files)
+        whole = any(folder[: n + 1] in mask_folders for n in range(len(folder)))
+        masks = set(files) if whole else _mask_files(files)
         dropped += [_prefix(folder) + name for name in sorted(masks)]
         if len(masks) < len(files):
             kept[folder] = [name for name in files if name not in masks] if masks else files
@@ -115,11 +100,14 @@ def _without_masks(root: Path, images: dict[Folder, list[str]]) -> dict[Folder, 
 
 
 def _mask_files(files: list[str]) -> set[str]:
+    """1_mask.png and mask_1.png are masks beside 1.png, 1_image.png or image_1.png."""
     text = "".join(files).lower()
     if not any(word in text for word in ("mask", "seg", "gt", "label")):
         return set()
-    stems = {name.rpartition(".")[0] for name in files}
-    return {name for name in files if (match := MASK_FILE.fullmatch(name)) and match[1] in stems}
+    stems = {name: name.rpartition(".")[0] for name in files}
+    pictures = {stem for stem in stems.values() if not MASK_AFFIX.search(stem)}
+    known = pictures | {PICTURE_AFFIX.sub("", stem) for stem in pictures}
+    return {n for n, s in stems.items() if s not in pictures and MASK_AFFIX.sub("", s) in known}
 
 
 def _split_folders(root: Path, folders: Collection[Folder]) -> dict[Folder, str]:
@@ -181,23 +169,17 @@ def _sides(
         )
     depth = len(next(iter(splits)))
     sides = {f: splits.get(f[:depth]) or (UNLABELLED if _is_unlabelled(f) else "") for f in images}
-    training = defaultdict(list)
-    for folder in (folder for folder in images if sides[folder] == TRAIN):
-        training[folder[:depth]].append(folder[depth:])
-    for split, within in training.items():
-        for inner, side in _split_folders(root.joinpath(*split), within).items():
-            if side != TRAIN:
-                raise DataError(
-                    f"{root.joinpath(*split, *inner)} looks like a held-out split, but lies in the "
-                    "training split. Move or rename it."
-                )
-    beside = defaultdict(list)
-    for folder in (folder for folder in images if not sides[folder]):
-        beside[folder[:1]].append(folder)
-    for folders in beside.values():
-        example = root.joinpath(*folders[0], images[folders[0]][0])
-        count = sum(len(images[folder]) for folder in folders)
-        report_left_out(count, example, "they lie outside the split folders")
+    for top, group in groupby(images, lambda folder: folder[:depth]):
+        within = [folder[depth:] for folder in group]
+        inner = _split_folders(root.joinpath(*top), within) if splits.get(top) == TRAIN else {}
+        if held_out := next((folder for folder in inner if inner[folder] != TRAIN), None):
+            raise DataError(
+                f"{root.joinpath(*top, *held_out)} looks like a held-out split, but lies in the "
+                "training split. Move or rename it."
+            )
+    for _, group in groupby((f for f in images if not sides[f]), lambda folder: folder[:1]):
+        names = [_prefix(folder) + name for folder in group for name in images[folder]]
+        report_left_out(len(names), root / names[0], "they lie outside the split folders")
     return {folder: side for folder, side in sides.items() if side}
 
 
@@ -258,17 +240,17 @@ def _check_class_names(root: Path, names: Collection[str]) -> None:
             )
 
 
-def _with_imagenet_labels(val: SourceSplit, root: Path) -> SourceSplit:
+def _label_imagenet_val(found: Samples, val: Path, root: Path) -> None:
     """Tiny ImageNet and Kaggle's ImageNet start each line of a table with a name and its class."""
-    tables = [val.path / "val_annotations.txt", root / "LOC_val_solution.csv"]
-    if not (table := next(filter(Path.is_file, tables), None)):
-        return val
-    rows = (re.findall(r'[^\s,;"]+', line) for line in read_lines(table))
-    classes = {_stem(row[0]): row[1] for row in rows if len(row) > 1}
-    names = val.store.names.relative()
-    if missing := next((name for name in names if _stem(name) not in classes), None):
-        raise DataError(f"{table} gives no class for {missing}.")
-    return SourceSplit(val.path, val.store, [classes[_stem(name)] for name in names])
+    tables = [val / "val_annotations.txt", root / "LOC_val_solution.csv"]
+    if table := next(filter(Path.is_file, tables), None):
+        rows = (re.findall(r'[^\s,;"]+', line) for line in read_lines(table))
+        classes = {stem_of(row[0]): row[1] for row in rows if len(row) > 1}
+        for row, (name, label, side) in enumerate(zip(*found, strict=True)):
+            if side == "val" and not label:
+                if stem_of(name) not in classes:
+                    raise DataError(f"{table} gives no class for {Path(name).name}.")
+                found.labels[row] = classes[stem_of(name)]
 
 
 def _children(folders: Iterable[Folder]) -> dict[Folder, dict[str, None]]:
@@ -289,7 +271,3 @@ def _is_unlabelled(folder: Folder) -> bool:
 
 def _prefix(folder: Folder) -> str:
     return "".join(f"{name}/" for name in folder)
-
-
-def _stem(name: str) -> str:
-    return name.rpartition("/")[2].partition(".")[0].lower()

@@ -5,60 +5,30 @@ import logging
 import os
 import time
 from pathlib import Path
-from typing import NamedTuple
 
-from dcfast_loaders.decode import SUFFIXES
+from dcfast_loaders.decode import SUFFIXES, UNREADABLE_SUFFIXES, is_clutter
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.hashing import SETTLE_NS, cache_file, write_cache
 from dcfast_loaders.sources.files import report_left_out
+from dcfast_loaders.sources.splits import qualifiers, side_of
 
 logger = logging.getLogger(__name__)
 
 # Fewer files are listed faster than anyone notices.
 MIN_CACHED_FILES = 1000
-CLUTTER = {
-    *("__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information"),
-    *("lost+found", "__pycache__"),
-}
-UNREADABLE_SUFFIXES = (
-    *(".heic", ".heif", ".jxl", ".jp2", ".j2k", ".exr", ".tga", ".psd", ".svg", ".dcm", ".fits"),
-    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
-)
-
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
 
 Entry = tuple[list[int] | None, list[str], list[str], list[str]]
 """A folder's stamp, its images, its folders, and its tables and images in other formats."""
 
 
-class Listing(NamedTuple):
-    images: dict[str, list[str]]
-    """The files in each folder that has any. A folder's path is empty or ends in a slash."""
-    tables: list[str]
-
-
-def is_clutter(name: str) -> bool:
-    """Whether an operating system or an editor left this behind."""
-    return name.startswith((".", "~$")) or name.lower() in CLUTTER
-
-
-def subfolders(folder: Path) -> list[Path]:
-    """Broken links count, so that a split on a disk that is not mounted is missed aloud."""
-    with os.scandir(folder) as entries:
-        return sorted(
-            folder / entry.name
-            for entry in entries
-            if (entry.is_dir(follow_symlinks=False) or _may_link_to_folder(entry))
-            and not is_clutter(entry.name)
-        )
-
-
 def list_images(root: Path) -> list[str]:
     """Return the images' paths relative to `root`, in an order that depends on names alone."""
-    return [folder + name for folder, names in list_folder(root).images.items() for name in names]
+    return [folder + name for folder, names in list_folder(root)[0].items() for name in names]
 
 
-def list_folder(root: Path) -> Listing:
+def list_folder(root: Path) -> tuple[dict[str, list[str]], list[str]]:
+    """The images in each folder that has any, by its path with a final slash; and the tables."""
     real = root.resolve()
     cache = cache_file("listings", real, ".json")
     known = _read_cache(cache)
@@ -86,12 +56,7 @@ def list_folder(root: Path) -> Listing:
         report_left_out(len(unread), root / unread[0], reason)
     if not images:
         raise DataError(f"{root} holds no images.")
-    return Listing(images, [name for name in others if name.lower().endswith(TABLE_SUFFIXES)])
-
-
-def _may_link_to_folder(entry: os.DirEntry) -> bool:
-    is_image = entry.name.lower().endswith(SUFFIXES)
-    return entry.is_symlink() and not is_image and not Path(entry).is_file()
+    return images, [name for name in others if name.lower().endswith(TABLE_SUFFIXES)]
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
@@ -113,6 +78,8 @@ def _scan(folder: Path, stamp: tuple[int, ...]) -> Entry:
                 is_folder = entry.is_dir(follow_symlinks=False)
                 (folders if is_folder else files).append(entry.name)
             elif entry.is_symlink() and not Path(entry).exists():
+                if side_of(entry.name) and not qualifiers(entry.name):
+                    entry.stat()  # A split on a disk that is not mounted is an error.
                 logger.warning("%s is a broken link. It is left out.", entry.path)
                 trusted = False
             elif entry.is_dir():

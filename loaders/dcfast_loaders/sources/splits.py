@@ -4,11 +4,11 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import compress
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from dcfast_loaders.hashing import UNREADABLE
 from dcfast_loaders.sources.classes import ClassIndex, class_order
 from dcfast_loaders.sources.files import report_left_out
 from dcfast_loaders.split import Dataset, Split
-from dcfast_loaders.stores import JoinedStore, Store
+from dcfast_loaders.stores import JoinedStore
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +35,10 @@ SIDES = {
     **dict.fromkeys(("train", "training", "trainval"), TRAIN),
 }
 IMAGE_WORDS = {"image", "images", "img", "imgs"}
-FILLERS = {*IMAGE_WORDS, "set", "data", "dataset", "split", "files", "labeled", "labelled"}
-MASK_WORDS = {
-    *("mask", "label", "annotation", "segmentation", "trimap"),
-    *("masks", "labels", "annotations", "segmentations", "trimaps", "gt", "groundtruth"),
-}
+FILLERS = {*IMAGE_WORDS, "set", "data", "dataset", "split", "files", "list", "labeled", "labelled"}
+_MASKS = ("mask", "label", "annotation", "ann", "segmentation", "seg", "trimap")
+MASK_WORDS = {*_MASKS, *(f"{word}s" for word in _MASKS), "gt", "groundtruth"}
+NO_LABELS = "they are held out without labels"
 _JOINED = re.compile(rf"\b({'|'.join(SIDES)})({'|'.join(FILLERS | MASK_WORDS)})\b")
 _PAIRS = re.compile(r"\b(ground|hold|held|no|un) (truth|out|labels?|labell?ed)\b")
 
@@ -63,61 +62,49 @@ def qualifiers(name: str) -> frozenset[str]:
     return frozenset(words(name)) - FILLERS - SIDES.keys()
 
 
-@dataclass(frozen=True)
-class SourceSplit:
-    """One split as a source found it."""
+class Samples(NamedTuple):
+    """The images that a source found. An empty label or side is one that it does not give."""
 
-    path: Path
-    store: Store
-    classes: Sequence[str]
-    """Each image's class by name, or an empty string."""
+    names: list[str]
+    labels: list[str]
+    sides: list[str]
 
 
-def into_parts(
-    names: list[str],
-    classes: list[str],
-    sides: list[str],
-    place: Callable[[str, list[str]], tuple[Path, Store]],
-) -> dict[str, SourceSplit]:
-    """Sort images by their sides. `place` makes a side's names into a store."""
-    parts = {}
-    for side in dict.fromkeys(sides):
-        chosen = list(map(side.__eq__, sides))
-        path, store = place(side, list(compress(names, chosen)))
-        parts[side] = SourceSplit(path, store, list(compress(classes, chosen)))
-    return parts
+def build_dataset(samples: Samples, place: Callable[[str, list[str]], Split]) -> Dataset:
+    """Number the classes, and validate on the first held-out split that has labels.
 
-
-def build_dataset(parts: Mapping[str, SourceSplit]) -> Dataset:
-    """Number the classes, and validate on the first held-out split that has labels."""
-    train, names = parts[TRAIN], set(parts[TRAIN].classes) - {""}
-    held_out = [parts[side] for side in HELD_OUT if side in parts]
-    val = next((part for part in held_out if any(part.classes) or len(names) < 2), None)
-    for part in (part for part in held_out if part is not val):
-        count, example = len(part.classes), part.store.names[0]
-        if val:
-            report_left_out(count, example, "another split is used to validate", logging.INFO)
-        else:
-            report_left_out(count, example, "they are held out without labels")
+    `place` makes a side's names into a split.
+    """
+    splits, labels = {}, {}
+    for side in set(samples.sides):
+        chosen = list(map(side.__eq__, samples.sides))
+        splits[side] = place(side, list(compress(samples.names, chosen)))
+        labels[side] = list(compress(samples.labels, chosen))
+    train, names = splits[TRAIN], set(labels[TRAIN]) - {""}
+    held_out = [side for side in HELD_OUT if side in splits]
+    scored = next((side for side in held_out if any(labels[side]) or len(names) < 2), "")
+    reason = f"{scored} is the held-out split in use" if scored else NO_LABELS
+    for unused in (splits[side] for side in held_out if side != scored):
+        level = logging.INFO if scored else logging.WARNING
+        report_left_out(len(unused), unused.names[0], reason, level)
+    val = splits.get(scored)
     # A folder or an id for each image is no labelling, unless another split shares the names.
-    if len(names) < 2 or (len(names) == len(train.classes) and not val):
-        train = replace(train, classes=[])
-        names = set(val.classes if val else ()) - {""}
-        if len(names) < 2:
-            bare = Split(val.path, val.store) if val else None
-            return Dataset(Split(train.path, train.store), bare, ())
+    learnable = len(names) > 1 and (len(names) < len(train) or val is not None)
+    names = names if learnable else set(labels.get(scored, ())) - {""}
+    index = ClassIndex(class_order(names, train.path) if len(names) > 1 else ())
+    if learnable:
+        train.labels = index.numbers(labels[TRAIN], train.path)
+    elif index.classes:
         logger.warning(
             "The validation images have labels, but %s has no two classes to learn them from, "
             "so nothing can be scored.",
             train.path,
         )
-    index = ClassIndex(class_order(names, train.path))
-
-    def numbered(part: SourceSplit) -> Split:
-        labels = index.numbers(part.classes, part.path) if part.classes else None
-        return Split(part.path, part.store, labels)
-
-    return Dataset(numbered(train), _with_labels(numbered(val)) if val else None, index.classes)
+    if val and index.classes:
+        val.labels = index.numbers(labels[scored], val.path)
+        val = _without(val, val.labels < 0, NO_LABELS)
+    others = [splits[UNLABELLED]] if UNLABELLED in splits else []
+    return join_unlabelled(Dataset(train, val, index.classes), others)
 
 
 def join_unlabelled(data: Dataset, others: Sequence[Split]) -> Dataset:
@@ -125,20 +112,13 @@ def join_unlabelled(data: Dataset, others: Sequence[Split]) -> Dataset:
 
     Images are compared by content, so no link to a validation image gets in, and no copy of one.
     """
-    if not others:
-        return data
-    splits, seen = [data.train], data.train.hashes
+    splits = [data.train]
     for other in others:
-        new = ~np.isin(other.hashes, seen)
-        if not new.all():
-            example = other.names[new.argmin()]
-            report_left_out(int((~new).sum()), example, "they already pre-train", logging.INFO)
-        if data.val and (leaked := new & _among(other, data.val)).any():
-            example = other.names[leaked.argmax()]
-            report_left_out(int(leaked.sum()), example, "they are validation images")
-            new &= ~leaked
-        splits.append(other.subset(np.flatnonzero(new)))
-        seen = np.concatenate([seen, splits[-1].hashes])
+        seen = np.concatenate([split.hashes for split in splits])
+        other = _without(other, np.isin(other.hashes, seen), "they already pre-train", logging.INFO)
+        if data.val:
+            other = _without(other, _among(other, data.val), "they are validation images")
+        splits.append(other)
     if not any(splits[1:]):
         return data
     store = JoinedStore([split.store for split in splits])
@@ -175,13 +155,14 @@ def _among(split: Split, val: Split) -> NDArray[np.bool_]:
     if not val.store.holds_files:
         # The earliest packs kept no hash of a file that they converted, but they kept its path.
         paths = set(map(os.path.abspath, val.names))
-        found |= np.array([os.path.abspath(name) in paths for name in split.names])  # noqa: PTH100
+        found |= np.array([path in paths for path in map(os.path.abspath, split.names)], bool)
     return found
 
 
-def _with_labels(val: Split) -> Split:
-    assert val.labels is not None
-    if not (bare := val.labels < 0).any():
-        return val
-    report_left_out(int(bare.sum()), val.names[bare.argmax()], "they are held out without labels")
-    return val.subset(np.flatnonzero(~bare))
+def _without(
+    split: Split, dropped: NDArray[np.bool_], reason: str, level: int = logging.WARNING
+) -> Split:
+    if not dropped.any():
+        return split
+    report_left_out(int(dropped.sum()), split.names[dropped.argmax()], reason, level)
+    return split.subset(np.flatnonzero(~dropped))
