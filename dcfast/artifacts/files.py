@@ -21,6 +21,7 @@ FORMAT_VERSIONS = {
     "run": 2,
     "checkpoint": 1,
     "encoder": 1,
+    "classifier": 1,
     "target": 1,
     "features": 1,
     "evaluation": 1,

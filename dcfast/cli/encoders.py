@@ -64,6 +64,22 @@ def embed(
         embed_images(run, images, out, world, force=force)
 
 
+def predict(
+    classifier: Annotated[
+        Path, typer.Argument(help="The .safetensors file that `eval linear` or `finetune` left.")
+    ],
+    images: Annotated[Path, typer.Argument(help="A folder of images, a list of them, or one.")],
+    out: Annotated[Path, typer.Option(help="The CSV file, of path, label and confidence.")],
+    force: Force = False,
+) -> None:
+    """Label any images with a classifier."""
+    from dcfast.evaluation.predict import predict_images
+    from dcfast.runtime.launch import join_world
+
+    with join_world() as world:
+        predict_images(classifier, images, out, world, force=force)
+
+
 class ExportFormat(StrEnum):
     torchvision = "torchvision"
     timm = "timm"
@@ -72,22 +88,31 @@ class ExportFormat(StrEnum):
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A run folder, or an encoder file.")],
+    run: Annotated[Path, typer.Argument(help="A run folder, an encoder file or a classifier.")],
     form: Annotated[ExportFormat, typer.Option("--format", help="The library that will load it.")],
     out: Annotated[Path, typer.Option(help="The file: .safetensors, .onnx or .pkl.")],
     force: Force = False,
 ) -> None:
-    """Write an encoder for torchvision, timm, ONNX Runtime or detectron2."""
-    from dcfast.export.formats import export_encoder
+    """Write an encoder or a classifier for torchvision, timm, ONNX Runtime or detectron2."""
+    from dcfast.export.formats import export_model
 
-    export_encoder(run, form.value, out, force=force)
+    export_model(run, form.value, out, force=force)
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="One run folder, or several to compare.")],
+    runs: Annotated[
+        list[Path], typer.Argument(help="Run folders, exported files and timm models to compare.")
+    ],
     out: Annotated[Path, typer.Option(help="The HTML file.")],
     root: Annotated[
-        Path | None, typer.Option("--data.root", help="The runs' images, if they have moved.")
+        Path | None,
+        typer.Option("--data.root", help="The images to compare on, or the runs' own if moved."),
+    ] = None,
+    size: Annotated[
+        int | None,
+        typer.Option(
+            "--data.image_size", min=16, help="Compare at this size. Unset, each at its own."
+        ),
     ] = None,
     force: Force = False,
 ) -> None:
@@ -97,4 +122,4 @@ def report(
 
     with join_world() as world:
         if world.is_main:
-            write_report(runs, out, root=root, device=world.device, force=force)
+            write_report(runs, out, root=root, image_size=size, device=world.device, force=force)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from dcfast.artifacts.checkpoints import Checkpoints
 from dcfast.config import Config
 from dcfast.engine.loggers import Logger
@@ -12,6 +14,7 @@ from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.engine.task import Batches, Task, Tensors
 from dcfast.evaluation.encoders import EvalEncoder
+from dcfast.export.classifier_file import Classifier
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.world import World
 
@@ -34,6 +37,10 @@ class Evaluation:
     def spec(self) -> EncoderSpec:
         feeding = self.config.data.model_dump(include={"image_size", "eval_crop"})
         return self.encoder.spec.model_copy(update=feeding)
+
+    def classifier(self, head: nn.Linear, classes: tuple[str, ...]) -> Classifier:
+        encoder = self.encoder
+        return Classifier(encoder.network, head, classes, self.spec, encoder.spec.image_size)
 
     def total_steps(self, batches: Batches) -> int:
         return self.config.eval.steps or self.config.train.epochs * batches.steps_per_epoch

@@ -4,12 +4,13 @@ import os
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import torch
 from torch import nn
 
 from dcfast.artifacts.files import digest
 from dcfast.errors import UserError
+from dcfast.export.classifier_file import stock_timm_arguments
 from dcfast.export.onnx_file import OnnxEncoder, load_onnx
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import open_encoder
@@ -84,19 +85,25 @@ def _from_timm(source: str, image_size: int | None) -> EvalEncoder:
     try:
         card = timm.get_pretrained_cfg(name)
         assert card is not None
-        size: dict[str, Any] = (
-            {"img_size": image_size} if image_size and card.fixed_input_size else {}
-        )
-        network = timm.create_model(name, pretrained=True, num_classes=0, **size)
+        size = image_size if image_size and card.fixed_input_size else card.input_size[-1]
+        network = timm.create_model(name, pretrained=True, **stock_timm_arguments(name, size))
     # The hub's client raises errors of many families, from several libraries.
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"timm could not load {name}: {reason}") from None
+    if image_size:
+        try:
+            with torch.no_grad():
+                network.eval()(torch.zeros(1, 3, image_size, image_size))
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise UserError(
+                f"{name} does not take images of {image_size} pixels: {error}"
+            ) from None
     spec = EncoderSpec.model_validate(
         {
             "backbone": name,
             "small_stem": False,
-            "image_size": card.input_size[-1],
+            "image_size": size,
             "eval_crop": min(1.0, card.crop_pct),
             "mean": card.mean,
             "std": card.std,

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from dcfast.artifacts.files import digest, stamp
+from dcfast.artifacts.files import stamp
 from dcfast.config import Config
 from dcfast.config.loading import changed
 from dcfast.engine.loggers import Logger, check_loggers, open_loggers
@@ -26,7 +26,7 @@ from dcfast.evaluation.finetune import evaluate_finetune
 from dcfast.evaluation.knn import evaluate_knn
 from dcfast.evaluation.labelled import Labelled, open_labelled
 from dcfast.evaluation.linear import evaluate_linear
-from dcfast.evaluation.results import save_result, scores_in_words
+from dcfast.evaluation.results import result_id, save_result, scores_in_words
 from dcfast.evaluation.settings import check_flags, deciding_settings, evaluation_config
 from dcfast.export.onnx_file import OnnxEncoder
 from dcfast.runs.folder import lock_folder
@@ -83,7 +83,7 @@ def evaluate(
         check_detector_memory(task, encoder, data, config, world)
 
     folder, settings = out or encoder.results, deciding_settings(task, config)
-    identity = digest(task, encoder.digest, data.digest, settings)
+    identity = result_id(task, encoder.digest, data.digest, settings)
     work = folder / "work" / f"{task}-{identity}"
     with ExitStack() as stack:
         if world.is_main:
@@ -98,6 +98,7 @@ def evaluate(
         except Paused as pause:
             log.info("%s The same command resumes, without run.stop_after_steps.", pause)
             return None
+        classifier = outcome.pop("classifier", None)
         result = {
             "task": task,
             "train_images": len(data.train),
@@ -110,10 +111,12 @@ def evaluate(
             **outcome,
         }
         if world.is_main:
-            path = save_result(folder, result)
+            path = save_result(folder, result, classifier)
             log.info("%s, on %d images.", scores_in_words(result), result["images"])
             log.info("Protocol: %s. Scored on %s.", result["protocol"], result["scored_on"])
             log.info("The result is %s.", path)
+            if classifier:
+                log.info("The classifier is %s.", path.with_suffix(".safetensors"))
         world.barrier()
         if task in FROZEN:  # On every rank, since each node may have a disk of its own.
             shutil.rmtree(evaluation.work, ignore_errors=True)

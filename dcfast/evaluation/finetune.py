@@ -50,13 +50,15 @@ def evaluate_finetune(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
         weights = evaluation.train(task, loader, warmup_steps=warmup, static_shapes=True)
     Finetuning(encoder, head, world).load_state_dict(weights)
 
-    scores = _test_scores(nn.Sequential(encoder, head), data.test, evaluation)
+    classifier = evaluation.classifier(head, data.classes)
+    scores = _test_scores(classifier.network, data.test, evaluation)
     predictions = Predictions.from_scores(scores, world)
     if not len(predictions):
         raise UserError(f"None of the test images in {data.test.path} can be read.")
     return {
         "protocol": f"fine-tuning, nothing frozen: {steps} steps of {config.optimizer.name}",
         **classification_scores(predictions, data.classes),
+        "classifier": classifier,
     }
 
 

@@ -21,6 +21,7 @@ from dcfast.evaluation.features import (
     reload_in_half_precision,
 )
 from dcfast.evaluation.labelled import Labelled, share_of_each_class
+from dcfast.export.classifier_file import linear_layer
 from dcfast.runtime.world import World
 from dcfast_loaders import Split
 from dcfast_loaders.batch import to_device
@@ -110,6 +111,15 @@ class Probes(Task):
         chosen = int(twin), classifier
         scores = F.linear(rows, self.weight[chosen], self.bias[chosen])
         return (scores * self.gains[classifier]).cpu()
+
+    @torch.no_grad()
+    def folded(self, classifier: int, standardise: Standardise) -> nn.Linear:
+        """One layer that gives this classifier's scores from features as the encoder gives them."""
+        gain = self.gains[classifier].double()
+        weight = (gain * self.weight[0, classifier] / standardise.std).float()
+        # From the rounded weight, so that a large mean cancels against the same numbers.
+        bias = gain * self.bias[0, classifier] - weight.double() @ standardise.mean.double()
+        return linear_layer(weight, bias.float())
 
 
 class FeatureBatches:
@@ -210,9 +220,10 @@ def evaluate_linear(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
     trials: dict[str, Any] = {}
     if len(learning_rates) > 1:
         best, trials = _choose(probes, train, data.train, held_out, world)
+    # The layer that is stored is the one that is scored.
+    head = probes.folded(best, standardise)
     scores = (
-        (probes.scores(standardise(rows.values.to(world.device)), best), rows.labels(data.test))
-        for rows in test.blocks()
+        (head(rows.values.to(world.device)), rows.labels(data.test)) for rows in test.blocks()
     )
     name = "the paper's" if paper else "fast"
     length = f"{steps} steps ({steps / batches.steps_per_epoch:.4g} epochs)"
@@ -221,6 +232,7 @@ def evaluate_linear(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
         "rate": learning_rates[best],
         **trials,
         **classification_scores(Predictions.from_scores(scores, world), data.classes),
+        "classifier": evaluation.classifier(head, data.classes),
     }
 
 

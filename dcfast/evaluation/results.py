@@ -1,4 +1,4 @@
-"""The results of evaluations. The newest is `TASK.json`, and it never replaces a different one."""
+"""Results, as `TASK.json`, and their classifiers. The newest never replaces a different one."""
 
 import logging
 from collections.abc import Mapping
@@ -8,11 +8,12 @@ from typing import Any
 
 import filelock
 
-from dcfast.artifacts.files import check_stamp, digest, stamp, write_bytes, write_json
+from dcfast.artifacts.files import check_stamp, digest, load_tensors, stamp, write_bytes, write_json
 from dcfast.config.loading import read_json
-from dcfast.errors import DamagedFile
+from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.accuracy import interval
 from dcfast.evaluation.labelled import A_FIFTH, scored_on
+from dcfast.export.classifier_file import Classifier, save_classifier, weights_digest
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +50,20 @@ def scores_in_words(result: Mapping[str, Any]) -> str:
     return ", ".join(words)
 
 
-def save_result(folder: Path, result: Mapping[str, Any]) -> Path:
-    """`result["id"]` stands for the encoder, the data and the settings."""
+def result_id(task: str, encoder: str, data: str, settings: Mapping[str, Any]) -> str:
+    """It stands for all that a result depends on. `encoder` and `data` are their digests."""
+    return digest(task, encoder, data, settings)
+
+
+def save_result(
+    folder: Path, result: Mapping[str, Any], classifier: Classifier | None = None
+) -> Path:
     task = result["task"]
     path = folder / f"{task}.json"
     # Two evaluations of one encoder may finish together.
     with filelock.FileLock(folder / ".lock"):
+        if classifier:
+            _store_classifier(path.with_suffix(".safetensors"), classifier, result["id"])
         if path.exists() and (earlier := _id_of(path)) != result["id"]:
             aside = folder / f"{task}-{earlier}.json"
             write_bytes(aside, path.read_bytes())
@@ -62,6 +71,31 @@ def save_result(folder: Path, result: Mapping[str, Any]) -> Path:
         write_json(path, {**stamp("evaluation"), **result})
         (folder / f"{task}-{result['id']}.json").unlink(missing_ok=True)
     return path
+
+
+def _store_classifier(path: Path, classifier: Classifier, identity: str) -> None:
+    """An earlier one takes its result's ID. Training twice can give one ID two sets of weights."""
+    new = identity, weights_digest(classifier.tensors)
+    if path.exists() and (earlier := _classifier_id(path)) != new:
+        aside = path.with_stem(f"{path.stem}-{earlier[0]}")
+        if earlier[0] == identity or (aside.exists() and _classifier_id(aside) != earlier):
+            aside = aside.with_stem(f"{aside.stem}-{earlier[1]}")
+        path.replace(aside)
+        log.info("The earlier classifier is kept as %s.", aside)
+    save_classifier(path, classifier, identity)
+    twin = path.with_stem(f"{path.stem}-{identity}")
+    if twin.exists() and _classifier_id(twin) == new:
+        twin.unlink()
+
+
+def _classifier_id(path: Path) -> tuple[str, str]:
+    """Its result's ID and its weights' digest. Any other file is known by its bytes."""
+    with suppress(UserError):
+        tensors, record = load_tensors(path, "classifier")
+        if str(record.get("id", "")).isalnum():
+            return record["id"], weights_digest(tensors)
+    contents = digest(path.read_bytes())
+    return contents, contents
 
 
 def read_results(folder: Path) -> list[dict[str, Any]]:

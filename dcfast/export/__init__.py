@@ -1,1 +1,1 @@
-"""Writing an encoder in the formats of other libraries, which open it without dcfast."""
+"""Encoders and classifiers as files to deploy, with dcfast or with another library."""

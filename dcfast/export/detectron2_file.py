@@ -9,15 +9,13 @@ from typing import Any
 
 import yaml
 
-from dcfast.artifacts.files import stamp, write_bytes
+from dcfast.artifacts.files import write_bytes
 from dcfast.models.spec import EncoderSpec
-from dcfast.runs.encoder_file import StoredEncoder
 
 log = logging.getLogger(__name__)
 
 # Without a version, detectron2 guesses how old a configuration file is.
 CONFIG_VERSION = 2
-DEPTH_AND_FIRST_WIDTH = {"resnet18": (18, 64), "resnet50": (50, 256)}
 # Each norm is a child of its convolution there.
 PARTS = {
     "bn1": "conv1.norm",
@@ -29,18 +27,19 @@ PARTS = {
 KEY = re.compile(r"(?:layer(?P<stage>\d)\.(?P<block>\d+)\.)?(?P<part>.+)\.(?P<tensor>\w+)")
 
 
-def save_detectron2(path: Path, encoder: StoredEncoder, record: Mapping[str, Any]) -> None:
-    settings = detectron2_settings(encoder.spec)
+def save_detectron2(path: Path, resnet: Any, spec: EncoderSpec, record: Mapping[str, Any]) -> None:
+    """`resnet` is one of torchvision's, without its `fc`. detectron2 can build each of them."""
+    settings = detectron2_settings(resnet, spec)
     contents = {
         "model": {
             _renamed(name): tensor.contiguous().numpy()
-            for name, tensor in encoder.network.state_dict().items()
+            for name, tensor in resnet.state_dict().items()
             if not name.endswith("num_batches_tracked")
         },
         # Without an author, the checkpointer would take these for Caffe2's names.
         "__author__": "dcfast",
         "matching_heuristics": True,
-        "dcfast": {**stamp("encoder"), **record, "settings": settings},
+        "dcfast": {**record, "settings": settings},
     }
     write_bytes(path, pickle.dumps(contents, protocol=4))
     config = _nested({"VERSION": CONFIG_VERSION, "MODEL.WEIGHTS": str(path.absolute()), **settings})
@@ -56,15 +55,18 @@ def config_path(weights: Path) -> Path:
     return weights.with_suffix(".yaml")
 
 
-def detectron2_settings(spec: EncoderSpec) -> dict[str, Any]:
+def detectron2_settings(resnet: Any, spec: EncoderSpec) -> dict[str, Any]:
     """Its defaults are for BGR images and another placing of strides, which load with no error."""
-    depth, first_width = DEPTH_AND_FIRST_WIDTH[spec.backbone]
+    # The depth counts the main path's convolutions, and the linear layer that is left out here.
+    depth = 1 + sum("conv" in name for name, _ in resnet.named_modules())
     return {
         "INPUT.FORMAT": "RGB",
         "MODEL.PIXEL_MEAN": [round(255 * value, 4) for value in spec.mean],
         "MODEL.PIXEL_STD": [round(255 * value, 4) for value in spec.std],
         "MODEL.RESNETS.DEPTH": depth,
-        "MODEL.RESNETS.RES2_OUT_CHANNELS": first_width,
+        "MODEL.RESNETS.RES2_OUT_CHANNELS": resnet.layer2[0].conv1.in_channels,
+        "MODEL.RESNETS.NUM_GROUPS": resnet.groups,
+        "MODEL.RESNETS.WIDTH_PER_GROUP": resnet.base_width,
         "MODEL.RESNETS.STRIDE_IN_1X1": False,
     }
 

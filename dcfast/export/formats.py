@@ -1,76 +1,85 @@
-"""The formats, and which encoders each can hold."""
+"""`dcfast export`: an encoder or a classifier, in the format of another library."""
 
+import json
 import logging
-from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from dcfast.artifacts.files import save_tensors
+import safetensors
+
+from dcfast.artifacts.files import save_tensors, stamp
 from dcfast.errors import UserError
+from dcfast.export.classifier_file import Classifier, load_classifier
 from dcfast.export.detectron2_file import config_path, save_detectron2
 from dcfast.export.onnx_file import save_onnx
-from dcfast.models.resnet import LAYOUTS
-from dcfast.models.spec import EncoderSpec
-from dcfast.runs.encoder_file import StoredEncoder, encoder_record, open_encoder
+from dcfast.export.stock_models import Source, as_timm, as_torchvision
+from dcfast.models.custom import UnknownModule
+from dcfast.runs.encoder_file import encoder_record, open_encoder
 from dcfast.runs.folder import prepare_output
 
 log = logging.getLogger(__name__)
 
-
-class ExportWriter(NamedTuple):
-    save: Callable[[Path, StoredEncoder, Mapping[str, Any]], None]
-    suffix: str
-    only_resnets: bool
-
-
-def _save_safetensors(path: Path, encoder: StoredEncoder, record: Mapping[str, Any]) -> None:
-    """torchvision and timm name a ResNet's tensors alike, and as dcfast does."""
-    save_tensors(path, "encoder", encoder.network.state_dict(), record)
-
-
-FORMATS = {
-    "torchvision": ExportWriter(_save_safetensors, ".safetensors", only_resnets=True),
-    "timm": ExportWriter(_save_safetensors, ".safetensors", only_resnets=True),
-    "onnx": ExportWriter(save_onnx, ".onnx", only_resnets=False),
-    "detectron2": ExportWriter(save_detectron2, ".pkl", only_resnets=True),
+SUFFIXES = {
+    "torchvision": ".safetensors",
+    "timm": ".safetensors",
+    "onnx": ".onnx",
+    "detectron2": ".pkl",
 }
 
 
-def export_encoder(run: Path, name: str, out: Path, *, force: bool) -> None:
-    encoder, form = open_encoder(run), FORMATS[name]
-    spec = encoder.spec
-    from_timm = name == "timm" and hasattr(encoder.network, "pretrained_cfg")
-    if form.only_resnets and not from_timm:
-        _require_standard_resnet(spec, name)
-    prepare_output(out, force=force, inputs=[run])
-    if name == "detectron2":
+def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
+    source = _open(path)
+    spec = source.spec
+    if isinstance(source, Classifier):
+        if library == "detectron2":
+            raise UserError(f"{path} is a classifier, and detectron2 takes an encoder. Name a run.")
+        kind, record = "classifier", source.record
+        encoder, head = source.encoder, source.head
+    else:
+        kind, record = "encoder", encoder_record(spec, source.step, source.total_steps)
+        encoder, head = source.network, None
+    record = {**stamp(kind), "format": library, **record}
+
+    prepare_output(out, force=force, inputs=[path])
+    if library == "onnx":
+        save_onnx(out, encoder, spec.image_size, record, head)
+    elif library == "detectron2":
         if config_path(out) == out:
             raise UserError(f"{out} is where the configuration would go. End the name in .pkl.")
-        prepare_output(config_path(out), force=force, inputs=[run])
-    if out.suffix != form.suffix:
-        log.warning("Loaders go by a file's name, and will expect it to end in %s.", form.suffix)
-    record = {"format": name, **encoder_record(spec, encoder.step, encoder.total_steps)}
-    if from_timm:
-        from dcfast.models.timm_backbone import timm_arguments
-
-        arguments = timm_arguments(spec.timm_name, spec.image_size, small_stem=spec.small_stem)
-        record["timm"] = {"model_name": spec.timm_name, **arguments}
-        log.info("It fits timm.create_model(**%s).", record["timm"])
-    form.save(out, encoder, record)
+        prepare_output(config_path(out), force=force, inputs=[path])
+        save_detectron2(out, as_torchvision(source, library)[0], spec, record)
+    else:
+        model, arguments = as_timm(source) if library == "timm" else as_torchvision(source, library)
+        save_tensors(out, kind, model.state_dict(), record | {library: arguments})
+        call = "timm.create_model" if library == "timm" else "torchvision.models.get_model"
+        shown = (f"{k}={v!r}" for k, v in arguments.items() if k != "pretrained_cfg_overlay")
+        log.info("It fits %s(%s).", call, ", ".join(shown))
+    if out.suffix != SUFFIXES[library]:
+        log.warning("Loaders go by a file's name, and expect it to end in %s.", SUFFIXES[library])
     log.info(
-        "Wrote %s. It was trained on RGB at %d pixels, in 0–1, less %s and divided by %s.",
+        "Wrote %s. It takes RGB at %d pixels, in 0–1, less %s and divided by %s.",
         *(out, spec.image_size, spec.mean, spec.std),
     )
 
 
-def _require_standard_resnet(spec: EncoderSpec, name: str) -> None:
-    if spec.backbone not in LAYOUTS:
+def _open(path: Path) -> Source:
+    if _is_classifier(path):
+        return load_classifier(path)
+    try:
+        return open_encoder(path)
+    except UnknownModule:
         raise UserError(
-            f"{name} has no model that can hold the '{spec.backbone}' backbone. "
-            "Use --format onnx, which holds any."
-        )
-    if spec.small_stem:
-        raise UserError(
-            f"This {spec.backbone} has the 3×3 stem for small images, which {name}'s cannot hold. "
-            "Use --format onnx, or pre-train with --model.stem standard."
-        )
+            f"The encoder of {path} is your own module, whose code dcfast cannot store. Export it "
+            "from Python with torch.onnx.export: `dcfast.pretrain` leaves the weights in it."
+        ) from None
+
+
+def _is_classifier(path: Path) -> bool:
+    """False for whatever cannot be read, whose fault `open_encoder` then names."""
+    with (
+        suppress(OSError, ValueError, safetensors.SafetensorError),
+        path.open("rb") as opened,
+        safetensors.safe_open(f"/dev/fd/{opened.fileno()}", framework="pt") as file,
+    ):
+        return json.loads((file.metadata() or {}).get("dcfast", "{}")).get("kind") == "classifier"
+    return False

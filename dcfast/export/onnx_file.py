@@ -1,9 +1,10 @@
-"""An encoder as an ONNX graph: writing one, and running one."""
+"""ONNX graphs: writing an encoder's or a classifier's, and running an encoder's."""
 
 import json
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dcfast.artifacts.files import check_stamp, stamp, write_bytes
+from dcfast.artifacts.files import check_stamp, write_bytes
 from dcfast.errors import DamagedFile, UserError
 from dcfast.models.spec import EncoderSpec
-from dcfast.runs.encoder_file import StoredEncoder
 
 log = logging.getLogger(__name__)
 
@@ -29,30 +29,89 @@ FATAL_ONLY = 4
 
 
 class OnnxEncoder(nn.Module):
-    def __init__(self, session: Any) -> None:
+    graph: Tensor
+    """The file's bytes. They are its weights, to whatever stores or compares those."""
+
+    def __init__(self, graph: bytes) -> None:
         super().__init__()
-        self._session = session
-        self.takes_any_size = not isinstance(session.get_inputs()[0].shape[-1], int)
+        runtime = _require("onnxruntime")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = FATAL_ONLY  # It would print each error that it also raises.
+        self.session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        self.takes_any_size = not isinstance(self.session.get_inputs()[0].shape[-1], int)
+        self.register_buffer("graph", torch.frombuffer(bytearray(graph), dtype=torch.uint8))
 
     def forward(self, images: Tensor) -> Tensor:
-        (features,) = self._session.run(None, {"images": images.cpu().contiguous().numpy()})
-        return torch.from_numpy(features)
+        (features,) = self.session.run(None, {"images": images.cpu().contiguous().numpy()})
+        return torch.from_numpy(features).to(images.device)
 
 
-def save_onnx(path: Path, encoder: StoredEncoder, record: Mapping[str, Any]) -> None:
+def save_onnx(
+    path: Path,
+    encoder: nn.Module,
+    size: int,
+    record: Mapping[str, Any],
+    head: nn.Linear | None = None,
+) -> None:
+    """The graph gives `features`, or with a `head`, `logits`."""
     _require("onnxscript")
-    network, size = encoder.network, encoder.spec.image_size
-    # timm builds these for one size, and a transformer's grid of patches is traced as a constant.
-    is_fixed = getattr(network, "pretrained_cfg", {}).get("fixed_input_size", False)
-    model = None if is_fixed else _trace_for_any_size(network)
-    if model is None:
-        model = _trace(network, size, size, any_size=False)
-        log.info("This encoder's graph takes only images of %d×%d pixels.", size, size)
+    _require("onnxruntime")
+    if isinstance(encoder, OnnxEncoder):
+        model = _require("onnx").load_from_string(encoder.graph.numpy().tobytes())
+    else:
+        model = _trace_encoder(encoder, size)
+    if model.graph.input[0].type.tensor_type.shape.dim[-1].HasField("dim_value"):
+        log.info("This graph takes only images of %d×%d pixels.", size, size)
+    if head is not None:
+        _append_head(model.graph, head)
     # The exporter leaves stack traces here, which would give away the user's folders.
     for node in model.graph.node:
         node.ClearField("metadata_props")
-    model.metadata_props.add(key="dcfast", value=json.dumps({**stamp("encoder"), **record}))
+    model.ClearField("metadata_props")
+    model.metadata_props.add(key="dcfast", value=json.dumps(record))
     write_bytes(path, model.SerializeToString())
+
+
+def check_images(height: int, width: int) -> Tensor:
+    """Fixed noise, on which an export is compared with its source."""
+    return torch.randn(1, 3, height, width, generator=torch.Generator().manual_seed(0))
+
+
+def is_close(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).norm() <= TOLERANCE * expected.norm())
+
+
+def _append_head(graph: Any, head: nn.Linear) -> None:
+    """Not traced with the encoder, since that may be a graph already."""
+    onnx = _require("onnx")
+    tensors = {f"classifier:{name}": tensor for name, tensor in head.state_dict().items()}
+    graph.initializer.extend(onnx.numpy_helper.from_array(t.numpy(), n) for n, t in tensors.items())
+    graph.node.append(onnx.helper.make_node("Gemm", ["features", *tensors], ["logits"], transB=1))
+    shape = ["batch", head.out_features]
+    graph.ClearField("output")
+    graph.output.append(onnx.helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, shape))
+
+
+def _trace_encoder(network: nn.Module, size: int) -> Any:
+    """A graph for any size where one gives PyTorch's features, or else one for `size` alone.
+
+    The exporter drops what a network assumes about sizes, so only running the graph can tell.
+    """
+    # timm builds these for one size, and a transformer's grid of patches is traced as a constant.
+    if not getattr(network, "pretrained_cfg", {}).get("fixed_input_size", False):
+        with suppress(torch.onnx.OnnxExporterError):
+            model = _trace(network, *TRACED_SIZE, any_size=True)
+            if _agrees(model, network, [(size, size), *CHECKED_SIZES]):
+                return model
+    try:
+        model = _trace(network, size, size, any_size=False)
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(f"PyTorch cannot export this encoder to ONNX: {reason}") from None
+    if not _agrees(model, network, [(size, size)]):
+        raise UserError("This encoder's ONNX graph does not give its features, so none is written.")
+    return model
 
 
 def _trace(network: nn.Module, height: int, width: int, *, any_size: bool) -> Any:
@@ -74,48 +133,28 @@ def _trace(network: nn.Module, height: int, width: int, *, any_size: bool) -> An
 
 
 @torch.no_grad()
-def _trace_for_any_size(network: nn.Module) -> Any | None:
-    """A graph that gives PyTorch's features at other sizes than the traced one, if there is one.
-
-    The exporter drops what a network assumes about sizes, so only running the graph can tell.
-    """
-    _require("onnxruntime")
+def _agrees(model: Any, network: nn.Module, sizes: Iterable[tuple[int, int]]) -> bool:
     try:
-        model = _trace(network, *TRACED_SIZE, any_size=True)
-    except torch.onnx.OnnxExporterError:
-        return None
-    graph = OnnxEncoder(_open_session(model.SerializeToString()))
-    for size in CHECKED_SIZES:
-        images = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0))
-        try:
-            expected, found = network(images), graph(images)
-        # Neither ONNX Runtime nor timm has one kind of error for a size that does not fit.
-        except Exception:
-            return None
-        if (found - expected).norm() > TOLERANCE * expected.norm():
-            return None
-    return model
-
-
-def _open_session(graph: bytes) -> Any:
-    runtime = _require("onnxruntime")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = FATAL_ONLY  # It would print each error that it also raises.
-    return runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        graph = OnnxEncoder(model.SerializeToString())
+        batches = (check_images(*size) for size in sizes)
+        return all(is_close(graph(images), network(images)) for images in batches)
+    # Neither ONNX Runtime nor timm has one kind of error for a size that does not fit.
+    except Exception:
+        return False
 
 
 def load_onnx(path: Path) -> tuple[OnnxEncoder, EncoderSpec]:
     _require("onnxruntime")
     graph = path.read_bytes()
     try:
-        session = _open_session(graph)
-        record = dict(json.loads(session.get_modelmeta().custom_metadata_map.get("dcfast", "{}")))
+        encoder = OnnxEncoder(graph)
+        metadata = encoder.session.get_modelmeta().custom_metadata_map
+        record = dict(json.loads(metadata.get("dcfast", "{}")))
     # ONNX Runtime's errors have no base class of their own.
     except Exception as error:
         raise DamagedFile(f"{path} is damaged, or is no ONNX file ({error}).") from None
     check_stamp(path, record, "encoder")
-    return OnnxEncoder(session), EncoderSpec.model_validate(record["spec"])
+    return encoder, EncoderSpec.model_validate(record["spec"])
 
 
 def _require(module: str) -> Any:

@@ -34,6 +34,10 @@ NORMS_AND_ACTIVATIONS = ("activation", "batchnorm", "instancenorm", "normalizati
 _given: ContextVar[tuple[str, nn.Module | None]] = ContextVar("module", default=("", None))
 
 
+class UnknownModule(UserError):
+    """An encoder that only the program which holds its code can build."""
+
+
 @contextmanager
 def using_module(module: nn.Module) -> Iterator[str]:
     """Yield a backbone's name for `module`. Building that gives a copy, weights and all."""
@@ -53,7 +57,7 @@ def build_custom(name: str, image_size: int) -> Backbone:
     elif "(" in name:
         module = _from_description(name.removeprefix(PREFIX))
     else:
-        raise UserError(
+        raise UnknownModule(
             f"This encoder is a {name.removeprefix(PREFIX)}, whose code dcfast cannot store. Pass "
             "the module itself, which `dcfast.pretrain` trained in place or restores from its run."
         )

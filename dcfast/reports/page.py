@@ -13,8 +13,10 @@ import torch
 
 from dcfast.artifacts.files import write_bytes
 from dcfast.config.keys import FIELDS, flatten
+from dcfast.evaluation.encoders import open_eval_encoder
 from dcfast.reports.plots import COLOURS, draw_curves
 from dcfast.reports.run_report import RunReport, add_pictures, read_run
+from dcfast.reports.same_images import choose_images
 from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
 
@@ -22,19 +24,46 @@ log = logging.getLogger(__name__)
 
 
 def write_report(
-    runs: Sequence[Path], out: Path, *, root: Path | None, device: torch.device, force: bool
+    sources: Sequence[Path],
+    out: Path,
+    *,
+    root: Path | None,
+    image_size: int | None,
+    device: torch.device,
+    force: bool,
 ) -> None:
-    folders = {run.resolve(): run for run in runs}
-    reports = [read_run(run) for run in folders.values()]
-    prepare_output(out, force=force)
-    for report in reports:
-        add_pictures(report, root, World(device=device))
+    """`sources` are run folders, and perhaps exported files and the names of timm models."""
+    world, given = World(device=device), {source.resolve(): source for source in sources}
+    runs = {place: read_run(source) for place, source in given.items() if source.is_dir()}
+    reports = list(runs.values())
+    for place in given.keys() - runs.keys():  # So that a misspelt name is found before any work.
+        open_eval_encoder(given[place], image_size=image_size)
+    prepare_output(out, force=force, inputs=sources)
 
-    shared = os.path.commonpath([folder.parent for folder in folders])
-    names = [str(folder.relative_to(shared)) for folder in folders]
+    shared = os.path.commonpath([place.parent for place in runs] or ["/"])
+    labels = {
+        place: (str(place.relative_to(shared) if place in runs else source), colour)
+        # The runs come first, since their curves take the colours in that order.
+        for (place, source), colour in zip(
+            sorted(given.items(), key=lambda item: item[0] not in runs), cycle(COLOURS)
+        )
+    }
+    same, compared = None, []
+    if len(runs) < len(given) or image_size:
+        same = choose_images(reports, root, image_size)
+        compared = [
+            (*label, same.scores(str(given[place]), runs.get(place), world))
+            for place, label in labels.items()
+        ]
+    for report in reports:
+        add_pictures(report, root, world)
+
     measures = dict.fromkeys(name for report in reports for name in report.curves)
     page = _template().render(
-        runs=list(zip(names, cycle(COLOURS), reports)),
+        names=[name for name, _ in labels.values()],
+        runs=[(*labels[place], report) for place, report in runs.items()],
+        same=same,
+        compared=compared,
         curves={m: draw_curves([report.curves.get(m, []) for report in reports]) for m in measures},
         differences=differing_settings(reports),
         flatten=flatten,

@@ -14,6 +14,7 @@ from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation import knn
 from dcfast.evaluation.accuracy import interval
 from dcfast.evaluation.results import read_results, scores_in_words
+from dcfast.models.custom import UnknownModule
 from dcfast.pretraining import online
 from dcfast.pretraining.scores import share_seen_in_pretraining
 from dcfast.reports.confusion import Confusion
@@ -44,6 +45,7 @@ class Score:
     data: str = ""
     confusion: Confusion | None = None
     is_baseline: bool = False
+    image_size: int | None = None
 
 
 @dataclass
@@ -89,7 +91,11 @@ def read_run(path: Path) -> RunReport:
 
 def add_pictures(report: RunReport, root: Path | None, world: World) -> None:
     folder, config = report.folder, report.config
-    encoder = load_encoder_file(folder.encoder) if folder.encoder.exists() else None
+    try:
+        encoder = load_encoder_file(folder.encoder) if folder.encoder.exists() else None
+    except UnknownModule:
+        report.note("Its pictures are left out, because dcfast cannot store the encoder's code.")
+        return
     data = _images(report, root)
     if data and folder.checkpoints.steps():
         matrices = run_correlations(folder, data.train, world)
@@ -157,8 +163,18 @@ def _evaluation_scores(folder: RunFolder) -> Iterator[Score]:
             f"learnt from {result.get('train_images')} images, "
             f"scored on {result['images']} of {result.get('scored_on')}"
         )
-        source = f"eval {result['task']}"
-        yield Score(source, scores_in_words(result), result["protocol"], data, _confusion(result))
+        yield score_of(result, data)
+
+
+def score_of(result: Mapping[str, Any], data: str) -> Score:
+    return Score(
+        result.get("source", f"eval {result['task']}"),
+        scores_in_words(result),
+        result["protocol"],
+        data,
+        _confusion(result),
+        image_size=result["settings"].get("data.image_size"),
+    )
 
 
 def _confusion(scores: Mapping[str, Any]) -> Confusion | None:

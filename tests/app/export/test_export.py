@@ -3,7 +3,6 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -14,6 +13,7 @@ import torch.nn.functional as F
 import yaml
 from safetensors import safe_open
 
+from dcfast.artifacts.files import stamp
 from dcfast.export.onnx_file import save_onnx
 from dcfast.runs.encoder_file import encoder_record, load_encoder_file
 from support.evaluating import refusal, run_eval, scored, write_encoder
@@ -143,7 +143,13 @@ def test_detectron2s_configuration_lies_beside_its_weights(exported, depth, firs
             "WEIGHTS": str(exported / f"resnet{depth}.pkl"),
             "PIXEL_MEAN": [127.5, 102, 76.5],
             "PIXEL_STD": [51, 63.75, 76.5],
-            "RESNETS": {"DEPTH": depth, "RES2_OUT_CHANNELS": first_width, "STRIDE_IN_1X1": False},
+            "RESNETS": {
+                "DEPTH": depth,
+                "RES2_OUT_CHANNELS": first_width,
+                "NUM_GROUPS": 1,
+                "WIDTH_PER_GROUP": 64,
+                "STRIDE_IN_1X1": False,
+            },
         },
     }
 
@@ -186,8 +192,8 @@ class ScaledByWidth(torch.nn.Module):
 
 def test_a_graph_that_is_wrong_at_other_sizes_takes_only_its_own(exported, images, tmp_path):
     stored = load_encoder_file(exported / "small")
-    odd = SimpleNamespace(network=ScaledByWidth().eval(), spec=stored.spec)
-    save_onnx(tmp_path / "odd.onnx", odd, encoder_record(stored.spec, 1, 1))
+    record = stamp("encoder") | encoder_record(stored.spec, 1, 1)
+    save_onnx(tmp_path / "odd.onnx", ScaledByWidth().eval(), 32, record)
     session = onnxruntime.InferenceSession(tmp_path / "odd.onnx")
     assert session.get_inputs()[0].shape[1:] == [3, 32, 32]
     (features,) = session.run(None, {"images": IMAGES.numpy()})

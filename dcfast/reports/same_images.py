@@ -1,0 +1,113 @@
+"""Runs, exported files and timm models, scored side by side on one set of images."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from dcfast.config import Config, build_config
+from dcfast.config.loading import read_json
+from dcfast.errors import UserError
+from dcfast.evaluation import knn
+from dcfast.evaluation.encoders import open_eval_encoder
+from dcfast.evaluation.evaluate import evaluate
+from dcfast.evaluation.labelled import Labelled, open_labelled
+from dcfast.evaluation.results import read_results, result_id
+from dcfast.models.custom import UnknownModule
+from dcfast.reports.run_report import RunReport, Score, score_of
+from dcfast.runtime.world import World
+from dcfast_loaders import DataError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SameImages:
+    flags: dict[str, Any]
+    """The settings that make any evaluation open `data`."""
+    data: Labelled
+    image_size: int | None
+    """The size at which every encoder is scored. Unset, each has its own."""
+
+    @property
+    def name(self) -> str:
+        return Path(self.flags["data.root"]).absolute().name
+
+    def scores(self, source: str, run: RunReport | None, world: World) -> list[Score]:
+        """The results that are stored for these images, with a new kNN if none is among them."""
+        if run and not run.folder.is_finished():
+            return []
+        results = [*self._summary(run)] if run else []
+        try:
+            results += self._stored(source)
+            if not any(result["task"] == "knn" for result in results):
+                log.info("%s has no kNN result on these images, so it is scored now.", source)
+                size = {"data.image_size": self.image_size} if self.image_size else {}
+                result = evaluate("knn", source, self.flags | size, world)
+                assert result is not None
+                results.insert(0, result)
+        except UnknownModule:
+            if run is None:
+                raise
+        return [score_of(result, result["scored_on"]) for result in results]
+
+    def _summary(self, run: RunReport) -> Iterator[dict[str, Any]]:
+        """A run scores the same images before and after training, and records which they are."""
+        scores, size = read_json(run.folder.summary).get("knn"), run.config.data.image_size
+        is_own = run.folder.read_record().get("knn_untrained_data") == self.data.digest
+        if scores and is_own and self.image_size in (None, size):
+            about = {"task": "knn", "source": "after training", "protocol": knn.PROTOCOL}
+            yield scores | about | {"settings": {"data.image_size": size}}
+
+    def _stored(self, source: str) -> Iterator[dict[str, Any]]:
+        """A result's ID shows whether it is of these weights and these images."""
+        own = open_eval_encoder(source, image_size=self.image_size)
+        images = self.data.digest
+
+        @cache
+        def weights(size: int) -> str | None:
+            """timm fits a transformer's position embeddings to the size, so they differ with it."""
+            if own.run or size == (self.image_size or own.spec.image_size):
+                return own.digest
+            with suppress(UserError):
+                return open_eval_encoder(source, image_size=size).digest
+            return None
+
+        for result in read_results(own.results):
+            task, settings = result["task"], result["settings"]
+            size = settings.get("data.image_size")
+            encoder = (
+                weights(size) if "top1" in result and self.image_size in (None, size) else None
+            )
+            if encoder and result["id"] == result_id(task, encoder, images, settings):
+                yield result
+
+
+def choose_images(
+    runs: Sequence[RunReport], root: Path | None, image_size: int | None
+) -> SameImages:
+    """The first run's images, cut as it cut them, or else all those at `root`."""
+    own = runs[0].config.data if runs else None
+    if not (place := root or (own and own.root)):
+        raise UserError("There are no images to compare these on. Give some with --data.root.")
+    flags = {
+        "data.root": str(place),
+        "data.classes": "",
+        "data.hold_out": False,
+        "eval.label_fraction": 1.0,
+    }
+    if own and (own.classes or own.hold_out):
+        cut = flags | {"data.classes": str(own.classes or ""), "data.hold_out": own.hold_out}
+        # The run's images may have moved to `root`, or those may be others altogether.
+        with suppress(*((DataError,) if root else ())):
+            data = open_labelled(_config(cut), runs[0].folder, other_root=False)
+            if not root or data.transfer is False:
+                return SameImages(cut, data, image_size)
+    return SameImages(flags, open_labelled(_config(flags), None, other_root=False), image_size)
+
+
+def _config(flags: Mapping[str, Any]) -> Config:
+    return build_config({"run": {"dir": "."}}, flags)

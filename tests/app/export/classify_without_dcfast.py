@@ -1,0 +1,58 @@
+"""Run as a script: each exported classifier in a folder labels the images in another.
+
+It knows only what the files' metadata says, as someone who deploys them would.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import onnxruntime
+import timm
+import torch
+import torchvision
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torchvision import transforms
+
+folder, paths, found = Path(sys.argv[1]), sorted(Path(sys.argv[2]).rglob("*.png")), {}
+
+
+def preprocess(spec):
+    size = spec["image_size"]
+    steps = [
+        transforms.Resize(round(size / spec["eval_crop"]), transforms.InterpolationMode.BICUBIC),
+        transforms.CenterCrop(size),
+        transforms.ToTensor(),
+        transforms.Normalize(spec["mean"], spec["std"]),
+    ]
+    return transforms.Compose(steps)
+
+
+for file in folder.iterdir():
+    if file.suffix == ".onnx":
+        session = onnxruntime.InferenceSession(file)
+        record = json.loads(session.get_modelmeta().custom_metadata_map["dcfast"])
+    else:
+        with safe_open(file, "pt") as opened:
+            record = json.loads(opened.metadata()["dcfast"])
+    transform = preprocess(record["spec"])
+    if "timm" in record:
+        model = timm.create_model(**record["timm"])
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    elif "torchvision" in record:
+        model = torchvision.models.get_model(**record["torchvision"])
+    images = torch.stack([transform(Image.open(path).convert("RGB")) for path in paths])
+    if file.suffix == ".onnx":
+        logits = torch.from_numpy(session.run(["logits"], {"images": images.numpy()})[0])
+    else:
+        model.load_state_dict(load_file(file), strict=True)
+        logits = model.eval()(images)
+    found[file.name] = {
+        str(path): (record["classes"][int(row.argmax())], row.max().item())
+        for path, row in zip(paths, logits.softmax(1), strict=True)
+    }
+
+assert not any(name.startswith("dcfast") for name in sys.modules)
+json.dump(found, sys.stdout)
