@@ -14,6 +14,7 @@ import yaml
 from safetensors import safe_open
 
 from dcfast.artifacts.files import stamp
+from dcfast.export.classifier_file import load_classifier
 from dcfast.export.onnx_file import save_onnx
 from dcfast.runs.encoder_file import encoder_record, load_encoder_file
 from support.evaluating import refusal, run_eval, scored, write_encoder
@@ -165,11 +166,11 @@ def test_detectron2s_configuration_replaces_nothing_unasked(exported, tmp_path):
 @pytest.mark.parametrize("name", ["resnet18.torchvision.safetensors", "small.onnx"])
 def test_an_exported_file_scores_as_its_source_does(name, exported, images, tmp_path):
     settings = {"data.root": images, "eval.steps": 10}
-    source, copy = (
-        scored("linear", exported / n, tmp_path, settings) for n in (name.split(".")[0], name)
-    )
+    names = name.split(".")[0], name
+    source, copy = (scored("linear", exported / n, tmp_path / n, settings) for n in names)
     assert copy["top1"] == source["top1"]
-    assert copy["held_out"][0] == pytest.approx(source["held_out"][0], rel=1e-3)
+    ours, theirs = (load_classifier(tmp_path / n / "linear.safetensors").network for n in names)
+    torch.testing.assert_close(theirs(IMAGES), ours(IMAGES), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["small", "resnet18"])
