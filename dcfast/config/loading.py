@@ -11,7 +11,7 @@ from typing import Any
 import tomli_w
 from pydantic import TypeAdapter, ValidationError
 
-from dcfast.config.format_1 import IMPLIED_SETTINGS
+from dcfast.config.format_1 import implied_settings
 from dcfast.config.keys import (
     FIELDS,
     SECTIONS,
@@ -57,7 +57,7 @@ def read_recipe(path: Path) -> Tables:
         # That format stored the folder's first location, and the flag that stopped the run.
         for name in ("dir", "stop_after_steps"):
             run.pop(name, None)
-        for key, value in IMPLIED_SETTINGS.items():
+        for key, value in implied_settings(dotted(tables)).items():
             section, name = key.split(".")
             tables.setdefault(section, {}).setdefault(name, value)
     run.setdefault("dir", str(real.parent))

@@ -57,7 +57,7 @@ def settings_page() -> str:
             continue
         lines.append(METHODS_INTRODUCTION)
         for name, model in METHOD_SETTINGS.items():
-            lines.append(f"### {name}\n\nIts `coloring.weight` is {model.coloring_weight:g}.\n")
+            lines.append(f"### {name}\n\nIts λ is {model.coloring_weight:g} before scaling.\n")
             lines += _table(section, model)
     return "\n".join(lines)
 

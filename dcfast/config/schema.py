@@ -290,7 +290,7 @@ class Config(Section):
             # AdamW ignores the gradient's size.
             loss_scale=1.0 if self.optimizer.name == "adamw" else method.loss_scale,
         )
-        coloring = self.coloring.with_derived(weight=method.coloring_weight)
+        coloring = self.coloring.for_method(method)
         vars(self).update(method=method, optimizer=optimizer, coloring=coloring)
 
         start = self.train.start_size

@@ -12,6 +12,15 @@ from dcfast.models.backbone import Backbone
 from dcfast.settings import setting
 from dcfast_kernels import whitening_loss
 
+EPS = 1e-5
+# The head of `small_cpu`, with which λ was tuned.
+TUNED_WIDTH, TUNED_ALPHA = 512, 0.02
+
+
+def first_loss(width: int, alpha: float) -> float:
+    """About what the whitening loss is before any training."""
+    return (width + alpha * width**2 / 25) / 2
+
 
 class BarlowSettings(MethodSettings):
     name: Literal["barlow"] = "barlow"
@@ -19,13 +28,19 @@ class BarlowSettings(MethodSettings):
 
     alpha: float = setting(0.0051, "α, the weight of W's off-diagonal entries.", ge=0)
     correlation: Literal["cross", "auto"] = setting(
-        "cross", "W correlates two views, or one view with itself."
+        "cross", "W correlates two views, or one output with itself, as in the paper's variant."
+    )
+    auto_views: int = setting(
+        2,
+        "The views whose mean `auto` correlates. With 1, nothing ties the views together.",
+        ge=1,
+        le=2,
     )
     shared: bool = setting(True, "`false` gives each view an encoder and a head of its own.")
 
     @property
     def full_views(self) -> int:
-        return 1 if self.correlation == "auto" else 2
+        return self.auto_views if self.correlation == "auto" else 2
 
     @property
     def shares_networks(self) -> bool:
@@ -33,8 +48,11 @@ class BarlowSettings(MethodSettings):
 
     @property
     def loss_scale(self) -> float:
-        # The first loss is near (d + α d² / 25) / 2.
-        return float(f"{2 / (self.width + self.alpha * self.width**2 / 25):.2g}")
+        return float(f"{1 / first_loss(self.width, self.alpha):.2g}")
+
+    @property
+    def relative_loss(self) -> float:
+        return first_loss(self.width, self.alpha) / first_loss(TUNED_WIDTH, TUNED_ALPHA)
 
 
 class Barlow(Method):
@@ -51,5 +69,21 @@ class Barlow(Method):
         return {"embeddings": torch.stack(embeddings, dim=1)}
 
     def losses(self, outputs: Tensors) -> Tensors:
-        views, alpha = outputs["embeddings"].unbind(1), self.settings.alpha
-        return {"whitening": whitening_loss(*views, alpha=alpha, **self.run.loss_options)}
+        embeddings, alpha = outputs["embeddings"], self.settings.alpha
+        options = self.run.loss_options | {"alpha": alpha, "eps": EPS}
+        if self.settings.correlation == "cross" or self.settings.auto_views == 1:
+            return {"whitening": whitening_loss(*embeddings.unbind(1), **options)}
+        mean, agreement = self._mean_of_views(embeddings)
+        # An auto-correlation's diagonal is 1 whatever the views do, so their agreement stands in.
+        return {"whitening": (1 - agreement).square().sum() + whitening_loss(mean, **options)}
+
+    def _mean_of_views(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean of two standardised views, and each column's correlation between them."""
+        rows, total = self.run.train.batch_size, self.world.all_reduce_sum
+        views = embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
+        first, second = (views - total(views.sum(0)) / rows).unbind(1)
+        products = [first.square(), second.square(), first * second]
+        moments = total(torch.stack([product.sum(0) for product in products])) / rows
+        first_scale, second_scale = (moments[:2] + EPS).rsqrt()
+        mean = (first * first_scale + second * second_scale) / 2
+        return mean.to(embeddings.dtype), moments[2] * first_scale * second_scale

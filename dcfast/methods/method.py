@@ -47,6 +47,11 @@ class MethodSettings(HeadSettings):
         """Brings the gradient to a size that SGD can follow, as LARS does for biases and norms."""
         return 1.0
 
+    @property
+    def relative_loss(self) -> float:
+        """The loss's size beside the one that λ is for. A mean does not grow with the width."""
+        return 1.0
+
     def for_batch(self, batch_size: int) -> Self:
         """These settings fitted to a batch. Raises ValueError where they cannot be."""
         return self

@@ -10,7 +10,7 @@ from typing import Any
 
 from dcfast.artifacts.files import digest, stamp, write_bytes, write_json
 from dcfast.config import Config, build_config, to_toml
-from dcfast.config.format_1 import IMPLIED_SETTINGS
+from dcfast.config.format_1 import implied_settings
 from dcfast.config.keys import bound_settings, decides, flatten, holds_paths
 from dcfast.config.loading import changed
 from dcfast.errors import UserError
@@ -67,8 +67,8 @@ def resolve_settings(
     stored, wanted = flatten(_stored_config(folder)), flatten(config)
     kept = {
         key: stored[key]
-        for key in IMPLIED_SETTINGS
-        if key not in flagged and stored[key] != wanted[key]
+        for key in implied_settings(stored)
+        if key not in flagged and stored[key] != wanted.get(key, stored[key])
     }
     if kept:
         values = ", ".join(f"{key} {_shown(value)}" for key, value in kept.items())

@@ -162,6 +162,8 @@ def pretrain(
         target = run.target() if config.coloring.weight else None
         statistics = report(target) if target and world.is_main else None
         task = run.task(target)
+        if coloring_weight := task.coloring.peak_weight if task.coloring else 0.0:
+            log.info("The coloring loss has the weight λ = %g.", coloring_weight)
         scores = RunScores(config, run.spec, run.data, run.folder, world)
         before = scores.before_training(task.encoder, run.loader)
 
@@ -189,6 +191,7 @@ def pretrain(
             "world_size": trainer.backend.world_size,
             "zero_stage": trainer.backend.zero_stage,
             "target": statistics,
+            "coloring_weight": coloring_weight,
             "seconds": _report_time(run.folder),
         }
         if world.is_main:

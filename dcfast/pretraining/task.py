@@ -40,7 +40,7 @@ class PretrainTask(Task):
         self.coloring, self._taps = None, []
         if target is not None:
             layer = self.encoder.find_tap(config.coloring.tap)
-            self.coloring = Coloring(layer.channels, target, config.coloring, run)
+            self.coloring = Coloring(layer.channels, target, config.coloring, config.method, run)
             self._taps = [Tap(encoder, layer) for encoder in self._encoders]
 
     def stacked_views(self) -> dict[nn.Module, int]:

@@ -137,9 +137,9 @@ def test_twins_train_an_encoder_each(runs):
     assert min((first - 1).abs().max(), (second - 1).abs().max(), (first - second).abs().max()) > 0
 
 
-def test_the_auto_correlation_variant_has_one_view_and_a_symmetric_target(images, tmp_path):
+def test_the_auto_correlation_variant_has_two_views_and_a_symmetric_target(images, tmp_path):
     settings = {"method.correlation": "auto", "coloring.correlation": "auto"}
-    assert tiny_config(images, tmp_path, settings).view_count == 1
+    assert tiny_config(images, tmp_path, settings).view_count == 2
     assert train_tiny(images, tmp_path, settings).code == 0
     matrix = ColoringTarget.load(tmp_path / "target.safetensors").dense()
     torch.testing.assert_close(matrix, matrix.T)

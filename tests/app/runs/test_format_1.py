@@ -12,12 +12,14 @@ import torch
 from safetensors.torch import load_file
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.config.format_1 import IMPLIED_SETTINGS
+from dcfast.config.format_1 import implied_settings
 from dcfast.config.keys import flatten
 from dcfast.runs.folder import RunFolder
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import open_dataset
 from support.runs import REPOSITORY, assert_refused, dcfast, snapshot
+
+IMPLIED = implied_settings({"method.correlation": "cross"})
 
 
 @pytest.fixture
@@ -59,7 +61,7 @@ def test_the_stopped_run_resumes_to_its_own_ending(old, commands):
     for name in ("step", "lr", "loss", "coloring"):
         expected = [row[name] for row in read_metrics(theirs.metrics)]
         assert [row[name] for row in read_metrics(ours.metrics)] == pytest.approx(expected, 1e-4)
-    assert IMPLIED_SETTINGS.items() <= flatten(ours.read_config()).items()
+    assert IMPLIED.items() <= flatten(ours.read_config()).items()
 
 
 def test_the_stopped_run_is_guarded(old):
@@ -79,7 +81,9 @@ def test_the_finished_run_is_left_as_it_is_and_can_be_scored_and_gone_on_from(ol
     before = snapshot(old / "finished")
     assert "already finished" in original_command(old, "finished").out
     assert snapshot(old / "finished") == before
-    assert IMPLIED_SETTINGS.items() <= flatten(RunFolder(old / "finished").read_config()).items()
+    assert (
+        IMPLIED.items() <= flatten(RunFolder(old / "finished").read_config()).items()
+    )
     assert dcfast("eval", "knn", "finished", "--data.root", "images").code == 0
     stored = json.loads((old / "finished/summary.json").read_text())["knn_top1"]
     assert json.loads((old / "finished/eval/knn.json").read_text())["top1"] == stored
