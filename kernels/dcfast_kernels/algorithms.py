@@ -99,8 +99,10 @@ def coloring(
     target_norm: Tensor | None,
     eps: float,
 ) -> Result:
-    """Coloring: ‖R − E‖² = ‖R‖² − 2⟨XE, Y⟩ + ‖E‖², with E dense or as factors UVᵀ."""
-    """E is u @ v.T, or `u` itself without `v`. `target_norm` is ‖E‖², which factors must bring."""
+    """Coloring: ‖R − E‖² = ‖R‖² − 2⟨XE, Y⟩ + ‖E‖², with E dense or as factors UVᵀ.
+
+    E is u @ v.T, or `u` itself without `v`. `target_norm` is ‖E‖², which factors must bring.
+    """
     target = (u,) if v is None else (u, v)
     if not batch_side_is_cheaper(batch, target):
         return feature_side(steps, batch, eps, target, (1.0, 1.0), with_gradient)

@@ -1,10 +1,9 @@
 """Data sources and four loaders that give the same views from one seed."""
 
-from dcfast_loaders.batch import Batch
 from dcfast_loaders.choose import make_loader
 from dcfast_loaders.errors import DataError
-from dcfast_loaders.loader import Loader
-from dcfast_loaders.packing.writing import pack
+from dcfast_loaders.loader import Batch, Loader
+from dcfast_loaders.packing import pack
 from dcfast_loaders.plain import plain_batches
 from dcfast_loaders.sheet import draw_sheet
 from dcfast_loaders.sources import open_dataset, open_images

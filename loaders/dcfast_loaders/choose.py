@@ -11,7 +11,7 @@ from dcfast_loaders.backends.folder import FolderLoader
 from dcfast_loaders.backends.resident import ResidentLoader
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.loader import Loader, LoaderSpec
-from dcfast_loaders.packing.reading import PackStore
+from dcfast_loaders.packing import PackStore
 from dcfast_loaders.split import Split
 from dcfast_loaders.views import ViewSpec
 from dcfast_loaders.workers import default_workers

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from dcfast_kernels.augment import ViewParams, augment, resized_crop
 from dcfast_loaders import memory
-from dcfast_loaders.batch import Batch, to_device
-from dcfast_loaders.crop_pool import CropPool, Indices
 from dcfast_loaders.errors import BadImageError
+from dcfast_loaders.loader import Batch, to_device
 from dcfast_loaders.split import Split
-from dcfast_loaders.workers import default_workers
+from dcfast_loaders.workers import CropPool, Indices, default_workers
 
 # A sliver's ends are cut off before it is enlarged: its centre stays, and memory is saved.
 MAX_ASPECT = 16

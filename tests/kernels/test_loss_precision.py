@@ -44,8 +44,7 @@ def bf16_products_in_the_interpreter(monkeypatch, request):
 
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", widening_dot)
-    for module in (triton_steps.standardizing, triton_steps.hinge):
-        monkeypatch.setattr(module, "operand_dtype", lambda z: z.dtype)
+    monkeypatch.setattr(triton_steps.columns, "operand_dtype", lambda z: z.dtype)
 
 
 def errors(loss, name, z1, z2):

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from dcfast_loaders import DataError, extras, open_dataset, pack
-from dcfast_loaders.packing import beton
+from dcfast_loaders import DataError, beton, extras, open_dataset, pack
 from support.pictures import build, need, write_picture, write_pictures
 
 NAMES = ["train/a/1.jpg", "train/a/2.png", "train/b/é.jpg", "val/b/1.jpg"]

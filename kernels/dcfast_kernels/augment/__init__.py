@@ -2,6 +2,6 @@
 
 from dcfast_kernels.augment.api import augment
 from dcfast_kernels.augment.params import MAX_SIGMA, Interpolation, ViewParams
-from dcfast_kernels.augment.torch_crop import resized_crop
+from dcfast_kernels.augment.torch_views import resized_crop
 
 __all__ = ["MAX_SIGMA", "Interpolation", "ViewParams", "augment", "resized_crop"]

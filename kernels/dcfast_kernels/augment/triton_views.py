@@ -14,8 +14,7 @@ from dcfast_kernels.augment.params import (
     blur_radius,
     upload,
 )
-from dcfast_kernels.augment.triton_crop import crop_kernel
-from dcfast_kernels.augment.triton_effects import effects_kernel
+from dcfast_kernels.augment.triton_kernels import crop_kernel, effects_kernel
 
 TILE, WARPS = 32, 8
 # A blurred tile is larger, so that less of it is halo.
@@ -67,7 +66,7 @@ def render(
 
 
 def _table(params: ViewParams) -> Tensor:
-    """The columns that `triton_color` names."""
+    """The columns that `triton_kernels` names."""
     order = params.order.long()
     contrast_turn = (order == CONTRAST).byte().argmax(1)
     radius = (3 * params.sigma.double()).ceil()

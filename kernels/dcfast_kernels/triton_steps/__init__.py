@@ -3,14 +3,22 @@
 No kernel uses atomics or autotuning, so the same input always gives the same bits.
 """
 
-from dcfast_kernels.triton_steps.finishing import finish, finish_with_products
-from dcfast_kernels.triton_steps.gram import grams
-from dcfast_kernels.triton_steps.hinge import center_with_hinge
+from dcfast_kernels.triton_steps.columns import (
+    center_and_merge,
+    center_with_hinge,
+    standardize,
+    standardize_with_diagonal,
+)
 from dcfast_kernels.triton_steps.launching import check_can_run
-from dcfast_kernels.triton_steps.merging import center_and_merge
-from dcfast_kernels.triton_steps.product import add_product, add_product_with_dots, matmul
-from dcfast_kernels.triton_steps.residuals import residual
-from dcfast_kernels.triton_steps.standardizing import standardize, standardize_with_diagonal
+from dcfast_kernels.triton_steps.products import (
+    add_product,
+    add_product_with_dots,
+    finish,
+    finish_with_products,
+    grams,
+    matmul,
+    residual,
+)
 
 __all__ = [
     "add_product",

@@ -22,10 +22,9 @@ from nvidia.dali import Pipeline, fn, types
 from torch import Tensor
 
 from dcfast_loaders.backends.folder import crop_alone, fill
-from dcfast_loaders.batch import to_device
-from dcfast_loaders.crop_pool import CropPool, Indices
 from dcfast_loaders.errors import BadImageError, DataError
-from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
+from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch, to_device
+from dcfast_loaders.workers import CropPool, Indices
 
 logger = logging.getLogger(__name__)
 

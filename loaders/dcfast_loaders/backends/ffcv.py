@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 
 from dcfast_loaders.backends.ffcv_decoder import BoxDecoder
 from dcfast_loaders.backends.folder import crop_alone
-from dcfast_loaders.batch import to_device
-from dcfast_loaders.crop_pool import Indices
-from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
-from dcfast_loaders.packing.reading import PackStore
+from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch, to_device
+from dcfast_loaders.packing import PackStore
+from dcfast_loaders.workers import Indices
 
 BATCHES_AHEAD = 1
 # Asking Numba for more is an error.

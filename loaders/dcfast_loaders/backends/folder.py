@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dcfast_kernels.augment import resized_crop
-from dcfast_loaders.batch import to_device
-from dcfast_loaders.crop_pool import CropPool
-from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
+from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch, to_device
 from dcfast_loaders.order import read_or_replace
+from dcfast_loaders.workers import CropPool
 
 # Boxes are drawn for several images at once, since one draw costs as much as a small decode.
 GROUP_PIXELS = 2**20

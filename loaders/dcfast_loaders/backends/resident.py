@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dcfast_loaders import memory
-from dcfast_loaders.batch import to_device
 from dcfast_loaders.errors import BadImageError, DataError
-from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
+from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch, to_device
 from dcfast_loaders.order import read_or_replace
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dcfast_loaders.decode import SUFFIXES, is_clutter
 from dcfast_loaders.errors import DataError
-from dcfast_loaders.packing.reading import is_pack, open_pack
+from dcfast_loaders.packing import is_pack, open_pack
 from dcfast_loaders.sources.cifar import open_cifar
 from dcfast_loaders.sources.classes import keep_classes
 from dcfast_loaders.sources.file_list import listed_images, read_list

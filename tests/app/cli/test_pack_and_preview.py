@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dcfast_loaders import open_dataset
-from dcfast_loaders.packing import writing
+from dcfast_loaders import open_dataset, packing
 from support.needs import outside_data
 from support.pictures import need
 from support.runs import dcfast, snapshot, train_tiny
@@ -34,7 +33,7 @@ def test_a_stopped_pack_leaves_nothing(images, tmp_path, monkeypatch):
             yield function(item)
             signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(writing, "parallel_map", stopped)
+    monkeypatch.setattr(packing, "parallel_map", stopped)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     outcome = dcfast("pack", images, "--out", tmp_path / "out")
     for number, handler in handlers.items():

@@ -7,9 +7,8 @@ import pytest
 from PIL import Image
 
 from dcfast.errors import UserError
-from dcfast.evaluation.detection.batches import TrainingBatches
 from dcfast.evaluation.detection.coco import open_coco
-from dcfast.evaluation.detection.protocol import open_benchmark
+from dcfast.evaluation.detection.protocol import TrainingBatches, open_benchmark
 from dcfast.evaluation.detection.voc import open_voc
 from dcfast.runtime.world import World
 from support.objects import box_of, write_coco, write_voc

@@ -1,1 +1,0 @@
-"""Packed data: FFCV files, and a manifest that says what they hold."""
