@@ -1,7 +1,7 @@
 """Unaugmented batches, for evaluation and embedding."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -44,14 +44,28 @@ def plain_batches(
     if not batches:
         return
     workers = default_workers() if workers is None else workers
-    read = _from_memory if keep and memory.is_small(split) else _from_workers
-    for indices, crops in read(split, batches, size, round(size / crop_fraction), workers):
-        if len(indices):
+    kept = memory.load(split, share, workers) if keep and memory.is_small(split) else {}
+
+    def fill(crops: list[Tensor], asked: Indices) -> tuple[list[int], dict[int, str]]:
+        faults = {}
+        for crop, index in zip(crops[0], asked.tolist(), strict=True):
+            try:
+                image = memory.as_tensor(kept[index]) if index in kept else split.read(index)
+                crop.copy_(centre_crop(image, size, round(size / crop_fraction)))
+            except BadImageError as error:
+                faults[index] = str(error)
+        return [-1 if index in faults else index for index in asked.tolist()], faults
+
+    with closing(CropPool(split, fill, [size], len(batches[0]), 0 if kept else workers)) as pool:
+        for indices, (crops,) in pool.run(batches):
+            if not (found := indices >= 0).any():
+                continue
+            crops = crops if found.all() else crops[torch.from_numpy(found)]
             crops = to_device(crops, torch.device(device))
             # Only normalising is left to do, so no evaluation depends on Triton.
             neutral = ViewParams.neutral(len(crops))
             view = augment(crops, neutral, size=size, mean=mean, std=std, backend="torch")
-            yield Batch.of(split, indices, [view])
+            yield Batch.of(split, indices[found], [view])
 
 
 def centre_crop(image: Tensor, size: int, short_side: int) -> Tensor:
@@ -69,37 +83,3 @@ def centre_crop(image: Tensor, size: int, short_side: int) -> Tensor:
 
 def _centred(image: Tensor, height: int, width: int) -> tuple[int, int]:
     return round((image.shape[1] - height) / 2), round((image.shape[2] - width) / 2)
-
-
-def _from_memory(
-    split: Split, batches: list[Indices], size: int, short_side: int, workers: int
-) -> Iterator[tuple[Indices, Tensor]]:
-    images = memory.load(split, np.concatenate(batches), workers)
-    for batch in batches:
-        if found := [index for index in batch.tolist() if index in images]:
-            crops = [centre_crop(memory.as_tensor(images[i]), size, short_side) for i in found]
-            yield np.array(found), torch.stack(crops)
-
-
-def _from_workers(
-    split: Split, batches: list[Indices], size: int, short_side: int, workers: int
-) -> Iterator[tuple[Indices, Tensor]]:
-    pool = CropPool(split, partial(_fill, split, short_side), [size], len(batches[0]), workers)
-    try:
-        for indices, (crops,) in pool.run(batches):
-            found = indices >= 0
-            yield indices[found], crops if found.all() else crops[torch.from_numpy(found)]
-    finally:
-        pool.close()
-
-
-def _fill(
-    split: Split, short_side: int, crops: list[Tensor], asked: Indices
-) -> tuple[list[int], dict[int, str]]:
-    faults = {}
-    for crop, index in zip(crops[0], asked.tolist(), strict=True):
-        try:
-            crop.copy_(centre_crop(split.read(index), crop.shape[-1], short_side))
-        except BadImageError as error:
-            faults[index] = str(error)
-    return [-1 if index in faults else index for index in asked.tolist()], faults

@@ -35,18 +35,14 @@ def draw_sheet(split: Split, views: Sequence[ViewSpec], *, seed: int, count: int
     band = len(captions) * pitch + 3 * GAP
     size = (MARGIN + min(count, COLUMNS) * pitch, -(-count // COLUMNS) * band - 2 * GAP)
     sheet = Image.new("RGB", size, "white")
+    draw = ImageDraw.Draw(sheet)
     for place, index in enumerate(batch.indices.tolist()):
         pictures = [split.read(index), *(view[place].round().byte() for view in batch.views)]
         for row, (caption, picture) in enumerate(zip(captions, pictures, strict=True)):
-            left, top = (
-                MARGIN + place % COLUMNS * pitch,
-                GAP + place // COLUMNS * band + row * pitch,
-            )
-            sheet.paste(_tile(picture), (left, top))
+            top = GAP + place // COLUMNS * band + row * pitch
+            sheet.paste(_tile(picture), (MARGIN + place % COLUMNS * pitch, top))
             if place % COLUMNS == 0:
-                ImageDraw.Draw(sheet).text(
-                    (GAP, top + TILE // 2 - 8), caption, "black", font_size=15
-                )
+                draw.text((GAP, top + TILE // 2 - 8), caption, "black", font_size=15)
     return sheet
 
 

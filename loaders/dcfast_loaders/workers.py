@@ -39,8 +39,8 @@ PATIENCE_SECONDS = 5.0
 PR_SET_PDEATHSIG = 1
 
 # By process id: every live worker, with the time since which it has been waited for, if it is.
-_awaited_since: dict[int, float | None] = {}
-_given_up: set[int] = set()
+_awaited_since: dict[int | None, float | None] = {}
+_given_up: set[int | None] = set()
 
 Indices = NDArray[np.int64]
 Fill = Callable[..., tuple[list[Any], dict[int, str]]]
@@ -109,7 +109,7 @@ class Workers:
                 theirs.close()
                 self._pipes.append(ours)
                 self._processes.append(process)
-                _awaited_since[_pid(process)] = None
+                _awaited_since[process.pid] = None
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -136,7 +136,7 @@ class Workers:
         return results
 
     def _receive(self, worker: int) -> Any:
-        pid = _pid(self._processes[worker])
+        pid = self._processes[worker].pid
         _awaited_since[pid] = time.monotonic()
         try:
             return self._pipes[worker].recv()
@@ -169,15 +169,10 @@ def parallel_map(
         pool.close()
 
 
-def _pid(process: BaseProcess) -> int:
-    assert process.pid is not None
-    return process.pid
-
-
 def _kill(processes: list[BaseProcess], pipes: list[Connection]) -> None:
     for process in processes:
-        _awaited_since.pop(_pid(process), None)
-        _given_up.discard(_pid(process))
+        _awaited_since.pop(process.pid, None)
+        _given_up.discard(process.pid)
         process.kill()
     for process, pipe in zip(processes, pipes, strict=True):
         process.join()

@@ -211,6 +211,12 @@ def test_a_table_that_only_repeats_some_class_folders_changes_nothing(tmp_path):
     assert understood(open_dataset(tmp_path)) == SPLIT
 
 
+def test_a_table_among_images_that_are_left_out_labels_no_others(tmp_path):
+    write_pictures(tmp_path, [*laid_out("train/*", "val/*"), "extra/0.png"])
+    (tmp_path / "extra/labels.csv").write_text("file,label\n0.png,ant\n")
+    assert understood(open_dataset(tmp_path)) == SPLIT
+
+
 def test_caffes_lists_beside_class_folders_keep_the_folders_names(tmp_path):
     write_pictures(tmp_path, laid_out("train/*", "val"))
     (tmp_path / "train.txt").write_text(

@@ -76,13 +76,8 @@ class FfcvLoader(Loader):
             indices[row], crops = crop_alone(job, asked[row], epoch)
             flat[row, :-1] = torch.cat([crop.flatten() for crop in crops])
         views = to_device(flat, job.device)[:, :-1].split([3 * size**2 for size in job.sizes], 1)
-        return RawBatch(
-            indices,
-            [
-                view.unflatten(1, (size, size, 3)).permute(0, 3, 1, 2)
-                for view, size in zip(views, job.sizes, strict=True)
-            ],
-        )
+        crops = (v.unflatten(1, (size, size, 3)) for v, size in zip(views, job.sizes, strict=True))
+        return RawBatch(indices, [view.permute(0, 3, 1, 2) for view in crops])
 
 
 class _Reader(EpochIterator):

@@ -53,16 +53,8 @@ class BoxDecoder(Operation):
         def decode(order: NDArray, out: NDArray, metadata: NDArray, storage: tuple) -> NDArray:
             for row in numba.prange(len(order)):
                 field = metadata[order[row, 0]]
-                out[row, -1] = _crop_views(
-                    read(field["data_ptr"], storage),
-                    field["mode"] == JPEG,
-                    field["height"],
-                    field["width"],
-                    order[row],
-                    sizes,
-                    supports,
-                    out[row],
-                )
+                data = read(field["data_ptr"], storage)
+                out[row, -1] = _crop_views(data, field, order[row], sizes, supports, out[row])
             return out
 
         decode.is_parallel = True  # type: ignore[attr-defined]
@@ -71,16 +63,10 @@ class BoxDecoder(Operation):
 
 @numba.njit(nogil=True)
 def _crop_views(
-    data: NDArray,
-    is_jpeg: bool,
-    height: int,
-    width: int,
-    order: NDArray,
-    sizes: NDArray,
-    supports: NDArray,
-    out: NDArray,
+    data: NDArray, field: Any, order: NDArray, sizes: NDArray, supports: NDArray, out: NDArray
 ) -> bool:
-    height, width = np.int64(height), np.int64(width)  # type: ignore[assignment]
+    height, width = np.int64(field["height"]), np.int64(field["width"])
+    is_jpeg = field["mode"] == JPEG
     if height * width == 0 or not (is_jpeg or len(data) == height * width * 3):
         return False
     pixels = np.empty(height * width * 3, np.uint8) if is_jpeg else data
@@ -95,7 +81,7 @@ def _crop_views(
 
 
 @numba.njit(nogil=True)
-def _decode_jpeg(data: NDArray, pixels: NDArray, height: int, width: int) -> bool:
+def _decode_jpeg(data: NDArray, pixels: NDArray, height: np.int64, width: np.int64) -> bool:
     handle = _tj_open()
     status = _tj_decode(
         handle, data.ctypes.data, len(data), pixels.ctypes.data, width, 0, height, _TJ_RGB, 0
@@ -139,10 +125,8 @@ def _resize_columns(lines: NDArray, support: int, out: NDArray) -> None:
         centre, total = (y + 0.5) * scale, np.float32(0)
         first = max(int(centre - support * spread + 0.5), 0)
         for tap in range(first, min(int(centre + support * spread + 0.5), len(lines))):
-            weight, line = (
-                np.float32(_filter(abs(tap + 0.5 - centre) / spread, support)),
-                lines[tap],
-            )
+            weight = np.float32(_filter(abs(tap + 0.5 - centre) / spread, support))
+            line = lines[tap]
             total += weight
             for x in range(len(sums)):
                 sums[x] += weight * np.float32(line[x])

@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property, partial
 from itertools import repeat
 from operator import itemgetter
@@ -41,7 +42,7 @@ def listed_images(path: Path) -> Split:
     return _split(path, list(dict.fromkeys(names)))
 
 
-def apply_tables(root: Path, tables: list[str], found: Samples, *, labels: bool) -> Samples:
+def apply_tables(root: Path, tables: Iterable[str], found: Samples, *, labels: bool) -> Samples:
     """Let the tables in a folder outrank what its subfolders say about its images."""
     said, used = Samples([], [], []), [name for name in tables if describes_images(root / name)]
     for name in used:

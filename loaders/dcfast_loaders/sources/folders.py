@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby, product
 from pathlib import Path
 
@@ -54,13 +54,8 @@ def read_folder(root: Path, *, labels: bool) -> Dataset:
         found.names.extend(map(_prefix(folder).__add__, images[folder]))
         found.labels.extend([classes.get(folder, "")] * len(images[folder]))
         found.sides.extend([side] * len(images[folder]))
-    # Tables are looked for down to the splits or the classes. A text file in a folder without
-    # images is more likely one image's boxes than a list.
     depth = max(len(_common(images)) + 1, len(next(iter(splits), ())))
-    above = {_prefix(folder[:n]) for folder in sides for n in range(depth + 1)}
-    tables = [t for t in tables if t.count("/") <= depth]
-    tables = [t for t in tables if t[-4:].lower() != ".txt" or t[: t.rfind("/") + 1] in above]
-    found = apply_tables(base, tables, found, labels=labels)
+    found = apply_tables(base, _tables_nearby(tables, listed, sides, depth), found, labels=labels)
     if TRAIN not in found.sides:
         raise DataError(
             f"{base} holds out images such as {found.names[0]}, but has no training split beside "
@@ -76,6 +71,19 @@ def read_folder(root: Path, *, labels: bool) -> Dataset:
         return Split(base / top, store)
 
     return build_dataset(found, place)
+
+
+def _tables_nearby(
+    tables: list[str], listed: Collection[str], used: Iterable[Folder], depth: int
+) -> Iterator[str]:
+    """Those above the images that are used, and those in a folder that has no images."""
+    above = {_prefix(folder[:n]) for folder in used for n in range(depth + 1)}
+    for table in tables:
+        folder = table[: table.rfind("/") + 1]
+        # Apart from the images, a text file is more likely one image's boxes than a list.
+        may_lie_apart = folder.count("/") <= depth and not table.lower().endswith(".txt")
+        if folder in above or (may_lie_apart and not any(f.startswith(folder) for f in listed)):
+            yield table
 
 
 def _without_masks(root: Path, images: dict[Folder, list[str]]) -> dict[Folder, list[str]]:
