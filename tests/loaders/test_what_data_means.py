@@ -280,7 +280,8 @@ def test_an_ambiguous_list_is_refused(listed, text, message):
 
 
 @pytest.mark.parametrize(
-    "mark", ["", "-1", "-1.0", "−1", "-1E+00", "(1)", "NaN", "None", "N/A", "?", "unlabeled"]
+    "mark",
+    ["", "-1", "-1.0", "−1", "-1E+00", "(1)", "NaN", "None", "N/A", "?", "unlabeled", "#REF!"],
 )
 def test_a_mark_for_no_label_is_no_class(listed, mark):
     text = "path,label,split\n" + rows("{n}.png,{pet},{side}", [0, 1, 2, 3, 6])

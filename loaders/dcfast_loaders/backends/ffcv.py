@@ -76,8 +76,8 @@ class FfcvLoader(Loader):
             indices[row], crops = crop_alone(job, asked[row], epoch)
             flat[row, :-1] = torch.cat([crop.flatten() for crop in crops])
         views = to_device(flat, job.device)[:, :-1].split([3 * size**2 for size in job.sizes], 1)
-        crops = (v.unflatten(1, (size, size, 3)) for v, size in zip(views, job.sizes, strict=True))
-        return RawBatch(indices, [view.permute(0, 3, 1, 2) for view in crops])
+        square = (v.unflatten(1, (size, size, 3)) for v, size in zip(views, job.sizes, strict=True))
+        return RawBatch(indices, [view.permute(0, 3, 1, 2) for view in square])
 
 
 class _Reader(EpochIterator):

@@ -40,7 +40,9 @@ SPLIT_TITLES = ("split", "subset", "set")
 KNOWN_TITLES = {*IMAGE_TITLES, *LABEL_TITLES, *SPLIT_TITLES}
 SPLIT_TITLE_WORDS = {"split", "subset", "partition", "fold", "kfold"}
 NO_LABEL = re.compile(
-    r"-\d*|\?+|<?n/?a>?|#n/a|nan|null|none|nil|\\n|unknown|missing|un.?labell?ed|no.?label", re.I
+    r"-\d*|\?+|<?n/?a>?|nan|null|none|nil|\\n|unknown|missing|un.?labell?ed|no.?label"
+    r"|#n/a|#(div/0|value|ref|num|name)[!?]",
+    re.I,
 )
 # A plain list of paths is a table of one column, so the separator that no path holds comes first.
 SEPARATORS = "\t,;| "
