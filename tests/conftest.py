@@ -1,3 +1,4 @@
+import gc
 import os
 import tarfile
 
@@ -17,6 +18,10 @@ torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection goes through all that the tests have imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

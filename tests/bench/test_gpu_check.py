@@ -32,7 +32,7 @@ def test_each_part_is_saved_as_it_ends_and_a_failure_stops_no_other(tmp_path, ca
 
 
 def test_a_part_that_hangs_leaves_time_for_the_next(tmp_path):
-    parts = [python("hangs", "import time; time.sleep(600)"), python("next", "")]
+    parts = [python("hangs", "import time; time.sleep(600)"), Part("next", [["-c", ""]], 19)]
     assert not check(parts, tmp_path / "out", {}, seconds=20)
     results = json.loads((tmp_path / "out" / "results.json").read_text())["parts"]
     assert [part["status"] for part in results.values()] == ["out of time", "passed"]

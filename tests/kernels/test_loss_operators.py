@@ -23,6 +23,7 @@ from dcfast_kernels import (
     ColoringLoss,
     ColoringTarget,
     WhiteningLoss,
+    algorithms,
     coloring_loss,
     triton_steps,
     vicreg_loss,
@@ -30,7 +31,6 @@ from dcfast_kernels import (
 )
 from dcfast_kernels.algorithms import batch_side_is_cheaper
 from dcfast_kernels.backends import steps_for, uses_triton
-from dcfast_kernels.ranks import join
 from support.triton_compile import recorded_launches
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -88,13 +88,15 @@ class Callback(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls = []
+        self.calls, self.flops = [], 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "dcfast":
             with self:
                 return operator.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
         result = operator(*args, **(kwargs or {}))
+        if operator.__name__.partition(".")[0].endswith(("mm", "mm_", "matmul")):
+            self.flops += 2 * result.numel() * [*filter(torch.is_tensor, args)][-1].shape[-2]
         self.calls.append((operator, result))
         return result
 
@@ -140,15 +142,23 @@ def test_the_batch_side_builds_nothing_larger_than_its_inputs(device, name, back
 
 
 @pytest.mark.parametrize(
-    ("target_shapes", "last_batch_side"),
-    [([], 767), ([(1024, 1024)], 255), ([(1024, 64)] * 2, 703)],
-    ids=["whitening", "dense", "rank-64"],
+    ("name", "few", "many"),
+    [("whitening", 95, 97), ("coloring", 31, 33), ("coloring-factored", 90, 93)],
 )
-def test_the_side_with_fewer_flops_is_chosen(target_shapes, last_batch_side):
-    target = [torch.empty(shape) for shape in target_shapes]
-    for rows in (last_batch_side, last_batch_side + 1):
-        batch = join(torch.empty(rows, 1024), None, None, False)
-        assert batch_side_is_cheaper(batch, target) == (rows == last_batch_side)
+def test_the_side_with_fewer_flops_is_chosen(monkeypatch, name, few, many):
+    """By counting the matrix products that each side really makes."""
+
+    def flops(rows, choice):
+        monkeypatch.setattr(algorithms, "batch_side_is_cheaper", choice)
+        loss, (z1, z2) = fused(name, 128, backend="torch"), views(rows, 128)
+        with Callback() as watcher:
+            loss(z1.requires_grad_(), z2.requires_grad_())
+        return watcher.flops
+
+    for rows in (few, many):
+        batch_side, feature_side = flops(rows, lambda *_: True), flops(rows, lambda *_: False)
+        assert (batch_side < feature_side) == (rows == few)
+        assert flops(rows, batch_side_is_cheaper) == min(batch_side, feature_side)
 
 
 @needs_gpu

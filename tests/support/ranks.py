@@ -1,5 +1,6 @@
 """Run a function on several real gloo ranks, over loopback."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -12,7 +13,10 @@ import torch.distributed as dist
 # Ranks fork from a server that has done the slow imports once.
 # DeepSpeed loads its Muon module, and all of torch's compiler with it, whenever ZeRO starts.
 multiprocessing.set_forkserver_preload(
-    ["torchvision", "deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer"]
+    [
+        *("deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer", "torchvision", "timm"),
+        *("dcfast.cli", "dcfast.pretraining.run", "dcfast.evaluation.evaluate", "pytest"),
+    ]
 )
 
 
@@ -29,6 +33,7 @@ def run_ranks(function, world_size, *args):
 
 
 def _rank_main(rank, world_size, folder, function, args):
+    gc.freeze()  # Or each DeepSpeed engine ends with half a second of going through the imports.
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),

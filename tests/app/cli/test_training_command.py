@@ -2,11 +2,15 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from sklearn.neighbors import KNeighborsClassifier
 
+from dcfast import embed
 from dcfast.artifacts.metrics import read_metrics
 from dcfast_kernels import ColoringTarget
 from support.runs import assert_refused, dcfast, snapshot, train_tiny, write_images
@@ -17,14 +21,23 @@ RECOMPUTED = {"model.backbone": "test_efficientnet", "train.activation_checkpoin
 def test_a_run_leaves_its_files(finished_run):
     summary = json.loads((finished_run / "summary.json").read_text())
     assert (summary["finished"], summary["world_size"], summary["zero_stage"]) == (True, 1, 0)
-    assert 25 < summary["knn_top1"] <= 100
-    assert 25 < summary["knn_top1_untrained"] <= 100
     rows = read_metrics(finished_run / "metrics.jsonl")
     assert [row["step"] for row in rows] == list(range(1, 9))
     for row in rows:
         assert row["loss"] == pytest.approx(row["whitening"] + 5e-4 * row["coloring"])
     assert "blocks.0.conv.weight" in load_file(finished_run / "encoder.safetensors")
     assert (finished_run / "config.toml").is_file()
+
+
+def test_the_summary_s_score_is_scikit_learn_s_for_the_stored_encoder(images, finished_run):
+    """Eight steps learn nothing that shows. `test_learning.py` is the test of that."""
+    (bank, labels), (queries, truth) = (
+        (features, [Path(path).parent.name for path in paths])
+        for features, paths in (embed(finished_run, images / name) for name in ("train", "val"))
+    )
+    peer = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.07))
+    summary = json.loads((finished_run / "summary.json").read_text())
+    assert summary["knn_top1"] == 100 * peer.fit(bank, labels).score(queries, truth)
 
 
 def test_the_fast_kernels_train_as_the_formula_does(images, finished_run, tmp_path):

@@ -1,4 +1,5 @@
 import os
+import re
 import tomllib
 
 import pytest
@@ -13,19 +14,14 @@ from dcfast.errors import UserError
 from dcfast.methods import METHODS
 from support.runs import REPOSITORY, dcfast
 
-RECIPES = [
-    "r18_cifar10",
-    "r18_cifar100",
-    "r18_in100",
-    "r18_in1k",
-    "r18_tiny",
-    "r50_in1k",
-    "small_cpu",
-]
+RECIPES = list(bundled_recipes())
 
 
-def test_the_bundled_recipes_are_these():
-    assert list(bundled_recipes()) == RECIPES
+def test_every_recipe_that_the_manual_names_is_bundled():
+    pages = [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]
+    text = "".join(page.read_text(encoding="utf-8") for page in pages)
+    named = set(re.findall(r"\b(?:r\d+_(?:in\d|cifar|tiny)|small_cpu)[a-z0-9]*", text))
+    assert {"small_cpu", "r18_in1k"} < named <= set(RECIPES)
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -2,6 +2,8 @@
 
 import json
 import re
+import time
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -20,6 +22,7 @@ from dcfast.engine.trainer import Trainer
 from dcfast.methods import METHODS
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
+from dcfast.targets import build
 from dcfast_kernels import ColoringTarget
 from dcfast_kernels.augment import triton_views
 from support.ranks import run_ranks
@@ -216,10 +219,28 @@ def test_time_inside_another_part_is_counted_once():
     assert spent == {"other": 2, "data": 5, "augmentation": 5, "networks": 13, "communication": 7}
 
 
-def test_the_summary_gives_each_stage_s_time(finished_run):
-    seconds = json.loads((finished_run / "summary.json").read_text())["seconds"]
-    assert seconds["pretrain"] == read_metrics(finished_run / "metrics.jsonl")[-1]["seconds"]
-    assert seconds["target"] > read_metrics(finished_run / "target_metrics.jsonl")[0]["seconds"]
+def test_the_summary_times_each_stage_across_a_stop(images, tmp_path, monkeypatch):
+    """On a clock that each step moves on by an hour, and the pass for E by ten."""
+    ahead = [0]
+
+    def taking(hours, function):
+        def timed(*arguments, **options):
+            ahead[0] += 3600 * hours
+            return function(*arguments, **options)
+
+        return timed
+
+    for name in ("monotonic", "perf_counter"):
+        monkeypatch.setattr(
+            time, name, partial(lambda real: real() + ahead[0], getattr(time, name))
+        )
+    monkeypatch.setattr(Trainer, "train_step", taking(1, Trainer.train_step))
+    monkeypatch.setattr(build, "correlate", taking(10, build.correlate))
+    for steps in (3, 0):
+        train_tiny(images, tmp_path, {"run.stop_after_steps": steps, "eval.knn": False})
+        ahead[0] += 3600 * 24
+    seconds = json.loads((tmp_path / "summary.json").read_text())["seconds"]
+    assert seconds == pytest.approx({"target": 3600 * (4 + 10), "pretrain": 3600 * 8}, abs=600)
 
 
 @pytest.mark.parametrize("steps", [400, pytest.param(12_480, marks=pytest.mark.long)])
