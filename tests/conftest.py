@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import tarfile
 
 import pytest
@@ -15,6 +16,9 @@ if not torch.cuda.is_available():
 # Tests run side by side, and OpenMP threads that share a core spin against each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+# A shell starts its background jobs with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

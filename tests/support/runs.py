@@ -124,6 +124,12 @@ def train_tiny(images, folder, settings=None, *, fails=False):
     return outcome
 
 
+def study_jobs_in_this_process(jobs, *_):
+    """Stands in for a study's `run_jobs`, each of whose processes takes seconds to import torch."""
+    for job in jobs:
+        yield job, "".join(dcfast(*command).err for command in job.commands)
+
+
 def last_checkpoint(folder):
     return load_file(max(Path(folder, "checkpoints").glob("pretrain-*.safetensors")))
 

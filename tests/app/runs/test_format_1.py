@@ -17,7 +17,7 @@ from dcfast.config.keys import flatten
 from dcfast.runs.folder import RunFolder
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import open_dataset
-from support.runs import REPOSITORY, assert_refused, dcfast, snapshot
+from support.runs import REPOSITORY, assert_refused, dcfast, snapshot, study_jobs_in_this_process
 
 IMPLIED = implied_settings({"method.correlation": "cross"})
 
@@ -81,9 +81,7 @@ def test_the_finished_run_is_left_as_it_is_and_can_be_scored_and_gone_on_from(ol
     before = snapshot(old / "finished")
     assert "already finished" in original_command(old, "finished").out
     assert snapshot(old / "finished") == before
-    assert (
-        IMPLIED.items() <= flatten(RunFolder(old / "finished").read_config()).items()
-    )
+    assert IMPLIED.items() <= flatten(RunFolder(old / "finished").read_config()).items()
     assert dcfast("eval", "knn", "finished", "--data.root", "images").code == 0
     stored = json.loads((old / "finished/summary.json").read_text())["knn_top1"]
     assert json.loads((old / "finished/eval/knn.json").read_text())["top1"] == stored
@@ -142,11 +140,7 @@ def test_a_study_goes_on_with_the_target_that_its_runs_began_with(old, monkeypat
     settings = run.config.read_text().replace("[coloring]", f'[coloring]\ntarget = "{target}"')
     run.config.write_text(settings)
 
-    def in_this_process(jobs, *_):
-        for job in jobs:
-            yield job, "".join(dcfast(*command).err for command in job.commands)
-
-    monkeypatch.setattr("dcfast.study.runner.run_jobs", in_this_process)
+    monkeypatch.setattr("dcfast.study.runner.run_jobs", study_jobs_in_this_process)
     _, _, recipe, *flags = (old / "command.txt").read_text().split()
     (old / "study.toml").write_text(f'recipe = "{recipe}"\nseeds = [0]\n[arms.a]')
     assert dcfast("study", "study.toml", "--run.dir", "study", *flags).code == 0

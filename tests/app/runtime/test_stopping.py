@@ -36,6 +36,7 @@ def _train(words, rank, size, log, outage):
         return fill(*arguments)
 
     folder_loader.fill = fill_or_hang
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may be under nohup.
     if size > 1:
         os.environ.update(WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))

@@ -12,7 +12,7 @@ from dcfast.study.design import load_study
 from dcfast.study.outcomes import read_outcome
 from dcfast.study.tables import write_tables
 from dcfast_loaders import open_dataset
-from support.runs import TINY, dcfast, flags, snapshot
+from support.runs import TINY, dcfast, flags, snapshot, study_jobs_in_this_process
 
 
 def write(folder, text):
@@ -115,7 +115,7 @@ def test_a_study_shares_targets_survives_a_failed_run_and_resumes(images, tmp_pa
     ]
     assert [row["seeds"] for row in rows] == ["1", "0", "1"]
     assert float(rows[2]["knn_gain"]) == pytest.approx(scores[1] - scores[0], abs=1e-3)
-    assert "51 training images" in (folder / "plain" / "seed-1.log").read_text()
+    assert "train: 51 images" in (folder / "plain" / "seed-1.log").read_text()
 
     before = snapshot(folder / "colored")
     write(tmp_path, text.replace("1e38", "0.1"))
@@ -125,7 +125,8 @@ def test_a_study_shares_targets_survives_a_failed_run_and_resumes(images, tmp_pa
     assert snapshot(folder / "colored") == before
 
 
-def test_other_images_or_another_protocol_never_reuse_a_score(images, tmp_path):
+def test_other_images_or_another_protocol_never_reuse_a_score(images, tmp_path, monkeypatch):
+    monkeypatch.setattr("dcfast.study.runner.run_jobs", study_jobs_in_this_process)
     file = write(tmp_path, 'recipe = "small_cpu"\nseeds = [1]\nevaluations = ["linear"]')
     settings = TINY | {"coloring.weight": 0, "eval.steps": 5, "run.dir": tmp_path / "study"}
     assert dcfast("study", file, *flags(settings), "--data.root", images).code == 0
