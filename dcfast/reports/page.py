@@ -40,7 +40,7 @@ def write_report(
         open_eval_encoder(given[place], image_size=image_size)
     prepare_output(out, force=force, inputs=sources)
 
-    shared = os.path.commonpath([place.parent for place in runs] or ["/"])
+    shared = os.path.commonpath([place.parent for place in runs] or [Path()])
     labels = {
         place: (str(place.relative_to(shared) if place in runs else source), colour)
         # The runs come first, since their curves take the colours in that order.
@@ -56,7 +56,9 @@ def write_report(
             for place, label in labels.items()
         ]
     for report in reports:
-        add_pictures(report, root, world)
+        # The images of a comparison need not be the run's, which its pictures are of.
+        own = report.config.data.root
+        add_pictures(report, None if same and own and own.exists() else root, world)
 
     measures = dict.fromkeys(name for report in reports for name in report.curves)
     page = _template().render(

@@ -14,7 +14,7 @@ import torchvision
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
-from torchvision import transforms
+from torchvision.transforms import v2 as transforms
 
 folder, paths, found = Path(sys.argv[1]), sorted(Path(sys.argv[2]).rglob("*.png")), {}
 
@@ -22,9 +22,10 @@ folder, paths, found = Path(sys.argv[1]), sorted(Path(sys.argv[2]).rglob("*.png"
 def preprocess(spec):
     size = spec["image_size"]
     steps = [
+        transforms.ToImage(),
         transforms.Resize(round(size / spec["eval_crop"]), transforms.InterpolationMode.BICUBIC),
         transforms.CenterCrop(size),
-        transforms.ToTensor(),
+        transforms.ToDtype(torch.float32, scale=True),
         transforms.Normalize(spec["mean"], spec["std"]),
     ]
     return transforms.Compose(steps)
@@ -37,13 +38,16 @@ for file in folder.iterdir():
     else:
         with safe_open(file, "pt") as opened:
             record = json.loads(opened.metadata()["dcfast"])
-    transform = preprocess(record["spec"])
+    pictures = [Image.open(path).convert("RGB") for path in paths]
+    images = torch.stack([*map(preprocess(record["spec"]), pictures)])
     if "timm" in record:
         model = timm.create_model(**record["timm"])
         transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        # Pillow resizes for timm, and its rounding differs by up to a level in each direction.
+        levels = 255 * torch.tensor(record["spec"]["std"]).view(3, 1, 1)
+        assert ((torch.stack([*map(transform, pictures)]) - images) * levels).abs().max() < 2.5
     elif "torchvision" in record:
         model = torchvision.models.get_model(**record["torchvision"])
-    images = torch.stack([transform(Image.open(path).convert("RGB")) for path in paths])
     if file.suffix == ".onnx":
         logits = torch.from_numpy(session.run(["logits"], {"images": images.numpy()})[0])
     else:

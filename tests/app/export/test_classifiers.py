@@ -101,7 +101,7 @@ def test_each_export_agrees_with_predict_in_a_process_without_dcfast(work, tmp_p
         ours = read_rows(work / f"{file.partition('.')[0]}.csv")
         assert rows.keys() == ours.keys()
         for path, (label, confidence) in rows.items():
-            assert ours[path] == (label, pytest.approx(confidence, abs=2e-3)), file
+            assert ours[path] == (label, pytest.approx(confidence, abs=1e-4)), file
 
 
 @pytest.mark.pretrained
