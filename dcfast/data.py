@@ -35,7 +35,7 @@ def open_data(config: Config, given: Dataset | None = None) -> Dataset:
     return data
 
 
-def list_data(config: Config, given: Dataset | None = None) -> Dataset:
+def list_data(config: Config, given: Dataset | None = None, *, quiet: bool = False) -> Dataset:
     """The run's images, unread. `given` are those of a program, in place of `data.root`."""
     settings = config.data
     if given and (settings.classes or settings.unlabelled):
@@ -55,7 +55,8 @@ def list_data(config: Config, given: Dataset | None = None) -> Dataset:
         )
     if settings.hold_out:
         data = _with_held_out_fifth(data)
-    log_summary(data, [settings.root or data.train.path, *settings.unlabelled])
+    if not quiet:
+        log_summary(data, [settings.root or data.train.path, *settings.unlabelled])
     return data
 
 

@@ -17,6 +17,8 @@ from pydantic import (
     WithJsonSchema,
 )
 
+from dcfast.errors import nearest
+
 
 def path_as_text(path: str | Path) -> str:
     """TOML and JSON hold only Unicode, so a path with other bytes is written as a file URI."""
@@ -35,14 +37,36 @@ def _absolute(text: object) -> Path:
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
+def _weights_source(text: object) -> str | Path:
+    """A timm model's name stays text. Whatever else is a path, even if it has gone."""
+    path = _absolute(text)
+    name = str(text).removeprefix("timm/")
+    if isinstance(text, str) and "/" not in name and not path.exists():
+        import timm  # It takes a second, which most runs need not wait for.
+
+        if timm.is_model(name) and timm.is_model_pretrained(name.partition(".")[0]):
+            if "." in name and not timm.is_model_pretrained(name):
+                tags = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+                raise ValueError(f"timm has no such weights. Did you mean '{nearest(name, tags)}'")
+            return name
+    return path
+
+
 Location = Annotated[
     Path,
     PlainValidator(_absolute),
     PlainSerializer(path_as_text, when_used="json"),
     WithJsonSchema({"type": "string", "format": "path"}),
 ]
+WeightsSource = Annotated[
+    str | Path,
+    PlainValidator(_weights_source),
+    PlainSerializer(path_as_text, when_used="json"),
+    WithJsonSchema({"type": "string", "format": "path"}),
+]
 # TOML has no null, so an empty string takes back a recipe's path.
 OptionalLocation = Annotated[Location | None, BeforeValidator(lambda value: value or None)]
+OptionalWeights = Annotated[WeightsSource | None, BeforeValidator(lambda value: value or None)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 

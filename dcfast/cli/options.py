@@ -11,6 +11,14 @@ Recipe = Annotated[
     str,
     typer.Option("--cfg", metavar="RECIPE", help="A TOML file, or the name of a bundled recipe."),
 ]
+OptionalRecipe = Annotated[
+    str | None,
+    typer.Option(
+        "--cfg",
+        metavar="RECIPE",
+        help="A TOML file, or the name of a bundled recipe. Unset, one that suits your images.",
+    ),
+]
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
 
 

@@ -7,15 +7,16 @@ import typer
 from rich.table import Table
 
 import dcfast
-from dcfast.cli.options import Recipe, settings_of
+from dcfast.cli.options import OptionalRecipe, Recipe, settings_of
 from dcfast.errors import UserError
 from dcfast.runtime.console import console
 
 
-def train(context: typer.Context, cfg: Recipe) -> None:
+def train(context: typer.Context, cfg: OptionalRecipe = None) -> None:
     """Pre-train an encoder, or resume doing so.
 
-    Any setting can follow as `--section.key VALUE`, such as `--data.root photos`.
+    `dcfast train --data.root photos` chooses the rest for your images. Any setting can follow as
+    `--section.key VALUE`.
     `dcfast recipes NAME` shows them all.
     """
     dcfast.pretrain(None, None, recipe=cfg, settings=settings_of(context))

@@ -23,6 +23,7 @@ from dcfast.settings import (
     TRAINED_EVALUATIONS,
     Location,
     OptionalLocation,
+    OptionalWeights,
     Positive,
     Probability,
     Section,
@@ -32,6 +33,7 @@ from dcfast.settings import (
 # VAEs that have had fewer steps are close to random networks. One epoch of 16,000 images, the
 # shortest stage of the published studies, is just longer.
 MIN_TARGET_STEPS = 60
+PRETRAINED_LR_SCALE = 0.1
 # Local views are 96 pixels beside full ones of 224, as in SwAV and DINO.
 LOCAL_SIDE_SHARE = 3 / 7
 # Each size is compiled and tuned afresh, so there are few of them.
@@ -156,8 +158,11 @@ class ModelSettings(Section):
     backbone: str = setting(
         "resnet18", "The encoder: `resnet18`, `resnet50`, `small`, or the name of a timm model."
     )
-    weights: OptionalLocation = setting(
-        None, "A run or an encoder file to start from. It implies the backbone.", resumable=True
+    weights: OptionalWeights = setting(
+        None,
+        "Where the encoder starts: a timm name, a run, an export or a state dict. It implies the "
+        "backbone and the normalisation.",
+        resumable=True,
     )
     stem: Literal["auto", "small", "standard"] = setting(
         "auto",
@@ -289,6 +294,7 @@ class Config(Section):
             **OPTIMIZER_DEFAULTS[self.optimizer.name],
             # AdamW ignores the gradient's size.
             loss_scale=1.0 if self.optimizer.name == "adamw" else method.loss_scale,
+            encoder_lr_scale=PRETRAINED_LR_SCALE if self.model.weights else 1.0,
         )
         coloring = self.coloring.for_method(method)
         vars(self).update(method=method, optimizer=optimizer, coloring=coloring)

@@ -43,18 +43,20 @@ def decayed_names(network: nn.Module, settings: OptimizerSettings) -> set[str]:
 
 
 def build_optimizer(
-    network: nn.Module, decayed: set[str], settings: OptimizerSettings, learning_rate: Tensor
+    network: nn.Module, decayed: set[str], settings: OptimizerSettings, learning_rates: Tensor
 ) -> torch.optim.Optimizer:
-    """It reads `learning_rate` at each step, on the device."""
+    """At each step it reads `learning_rates` on the device: the heads', and then the encoder's."""
     # LARS decays the gradients itself, so it needs one group, and ZeRO one gather of the weights.
     decay = 0.0 if settings.name == "lars" else settings.weight_decay
-    by_decay: dict[float, list[Tensor]] = {}
+    alike: dict[tuple[int, float], list[Tensor]] = {}
     for name, parameter in network.named_parameters():
+        is_slower = settings.encoder_lr_scale != 1 and name.partition(".")[0].endswith("encoder")
         if parameter.requires_grad:
-            by_decay.setdefault(decay if name in decayed else 0.0, []).append(parameter)
+            kind = int(is_slower), decay if name in decayed else 0.0
+            alike.setdefault(kind, []).append(parameter)
     groups = [
-        {"params": parameters, "lr": learning_rate, "weight_decay": decay}
-        for decay, parameters in by_decay.items()
+        {"params": parameters, "lr": learning_rates[which], "weight_decay": decay}
+        for (which, decay), parameters in alike.items()
     ]
     if settings.name == "adamw":
         return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), fused=True)

@@ -76,6 +76,13 @@ class OptimizerSettings(Section):
         "The peak learning rate at a batch of 256. Unset, AdamW takes 0.001 and SGD 0.03.",
         derived=True,
     )
+    encoder_lr_scale: float = setting(
+        1.0,
+        "The encoder's learning rate, as a share of the heads'. Unset, 0.1 with `model.weights`.",
+        PRETRAIN,
+        derived=True,
+        ge=0,
+    )
     batch_power: float = setting(
         1.0, "The peak learning rate is `lr` × (batch size / 256) to this power.", ge=0, le=1
     )

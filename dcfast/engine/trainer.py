@@ -48,9 +48,10 @@ class Trainer:
         if self.speed.compiled:
             compile_networks(task)
         network = Autocast(task, world.device, self.speed.precision)
-        self._learning_rate = torch.zeros((), device=world.device)
+        self._learning_rates = torch.zeros(2, device=world.device)
+        self._lr_scales = self._learning_rates.new_tensor([1, plan.optimizer.encoder_lr_scale])
         decayed = decayed_names(task, plan.optimizer)
-        self._optimizer = build_optimizer(task, decayed, plan.optimizer, self._learning_rate)
+        self._optimizer = build_optimizer(task, decayed, plan.optimizer, self._learning_rates)
         self.backend: StepBackend
         if sharded:
             from dcfast.engine import zero  # Importing DeepSpeed takes seconds.
@@ -83,7 +84,7 @@ class Trainer:
     def train_step(self, batch: Any) -> StepResult:
         """Take the next step. If something in it is not finite, it changes nothing."""
         lr = learning_rate(self._plan, self.step)
-        self._learning_rate.fill_(lr)
+        torch.mul(self._lr_scales, lr, out=self._learning_rates)
         self.task.begin_step(self.step / self._plan.total_steps)
         inputs = self.task.inputs(batch, self.step)
         self._gradient_pass.begin_step(self.step)
@@ -113,7 +114,7 @@ class Trainer:
         terms, outputs = self._gradient_pass(inputs)
         self._term_names = list(terms)
         with region("optimiser"):
-            squares = self._norms.measure_and_apply_lars(self._learning_rate)
+            squares = self._norms.measure_and_apply_lars(self._learning_rates[0])
             readings = torch.cat([torch.stack(list(terms.values())), squares])
             taken = readings.isfinite().all()
             # torch's fused optimisers read this on the device, as they do for a gradient scaler.

@@ -9,6 +9,7 @@ from pydantic import Field
 from dcfast.methods.barlow import Barlow as Barlow
 from dcfast.methods.byol import Byol as Byol
 from dcfast.methods.dino import Dino as Dino
+from dcfast.methods.distill import Distill as Distill
 from dcfast.methods.method import Method, MethodSettings
 from dcfast.methods.simclr import Simclr as Simclr
 from dcfast.methods.simsiam import Simsiam as Simsiam

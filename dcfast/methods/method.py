@@ -64,6 +64,8 @@ class RunContext:
     train: TrainSettings
     kernels: Backend
     world: World
+    teacher_features: Tensor | None = None
+    """A row for each training image. The outputs then hold the batch's rows as `teacher`."""
 
     @property
     def loss_options(self) -> dict[str, Any]:

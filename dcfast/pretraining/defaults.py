@@ -1,33 +1,138 @@
-"""The recipe for a run that names none, chosen from its images."""
+"""The recipe for a run that names none, chosen from its images and the hardware.
+
+The choices depend on the kind of device and never on a timing, so they are repeatable.
+"""
 
 import logging
+import time
 from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from dcfast.config import build_config
+from dcfast.config import Config, build_config
+from dcfast.config.keys import flatten
 from dcfast.config.loading import Tables, read_recipe
 from dcfast.config.recipes import bundled_recipes
 from dcfast.data import list_data
+from dcfast.engine.speed import Autocast, resolve_precision
+from dcfast.models.spec import EncoderSpec
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset
 
 log = logging.getLogger(__name__)
 
+# What a run may spend. A CPU's take a few minutes on two cores.
+LIMITS = {
+    "cpu": {"size": 112, "batch": 32, "views": 16_000, "epochs": 15, "teacher_patches": 250_000},
+    "cuda": {
+        "size": 224,
+        "batch": 128,
+        "views": 5_000_000,
+        "epochs": 100,
+        "teacher_patches": 10**9,
+    },
+}
+# Pretrained networks shrink an image 32 times, so even small images are shown to them this large.
+SMALLEST_SIZE = 96
+PATCH_SIDE, FEWEST_PATCHES_ACROSS, MOST_PATCHES_ACROSS = 14, 8, 16
+TIMED_IMAGES = 16
+
 
 def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: World) -> Tables:
     """The choices are stored with the run, which then resumes with them on any machine."""
-    folder = RunFolder(Path(flags.get("run.dir", "runs/default")).expanduser())
+    name = Path(flags.get("data.root") or "default").resolve().stem
+    folder = RunFolder(Path(flags.get("run.dir", Path("runs", name))).expanduser())
     if folder.config.exists() and (folder.has_pretrained() or folder.has_target_work()):
-        return read_recipe(folder.config)
-    tables = read_recipe(bundled_recipes()["small_cpu"])
-    tables["run"]["dir"] = str(folder.path)
-    tables["data"] = {"eval_crop": 1.0}
-    train = list_data(build_config(tables, flags), dataset).train
+        log.info("Using the settings that %s began with.", folder.path)
+        tables = read_recipe(folder.config)
+        if tables["train"].get("precision") == "bf16":  # This may be another processor.
+            tables["train"]["precision"] = _precision(world)
+        return tables
+
+    # An encoder that is named without weights has nothing to keep, and is trained from nothing.
+    from_nothing = "model.backbone" in flags and not flags.get("model.weights")
+    distils = flags.get("method.name") == "distill"
+    base = "own_images" if not from_nothing else "small_distill" if distils else "small_cpu"
+    tables = read_recipe(bundled_recipes()[base])
+    tables["run"]["dir"], tables["data"] = str(folder.path), {"eval_crop": 1.0}
+    train = list_data(build_config(tables, flags), dataset, quiet=True).train
     side = int(np.median([min(extent) for extent in train.probe(train.store.extent)] or [32]))
-    tables["data"]["image_size"] = max(16, min(side, 224 if world.device.type == "cuda" else 64))
-    tables["train"]["batch_size"] = max(2, min(256, len(train) // 4))
+    choices = _choose(len(train), side, from_nothing, world)
+    for key, value in choices.items():
+        section, name = key.split(".")
+        if section != "method":
+            tables[section][name] = value
+        elif "distill" in tables["method"]:
+            tables["method"]["distill"][name] = value
+
+    chosen = flatten(build_config(tables, flags))
+    log.info(
+        "For %d images of about %d pixels on a %s, dcfast uses:", len(train), side, _kind(world)
+    )
+    for key in ("model.weights", "method.name", "method.teacher", *choices, "views.crop_scale"):
+        if chosen.get(key) is not None:
+            log.info("  %s = %s%s", key, chosen[key], " (as you asked)" if key in flags else "")
     return tables
+
+
+def _choose(images: int, side: int, from_nothing: bool, world: World) -> dict[str, Any]:
+    limits = LIMITS[world.device.type]
+    across = min(side / PATCH_SIDE, (limits["teacher_patches"] / images) ** 0.5)
+    across = np.clip(round(across), FEWEST_PATCHES_ACROSS, MOST_PATCHES_ACROSS)
+    choices = {
+        "method.teacher_size": PATCH_SIDE * int(across),
+        "train.precision": _precision(world),
+    }
+    if from_nothing:
+        size = min(side, 64 if world.device.type == "cpu" else limits["size"])
+        batch = max(2, world.size, min(256, images // 4))
+        return choices | {"data.image_size": max(16, size), "train.batch_size": batch}
+    epochs = int(np.clip(round(limits["views"] / images), 1, limits["epochs"]))
+    return choices | {
+        "data.image_size": int(np.clip(2 * side // 16 * 16, SMALLEST_SIZE, limits["size"])),
+        "train.batch_size": max(2, world.size, min(limits["batch"] * world.size, images // 2)),
+        "train.epochs": epochs,
+        "train.warmup_epochs": epochs / 10,
+    }
+
+
+def _precision(world: World) -> str:
+    """A CPU that has instructions for bf16 trains about twice as fast in it."""
+    has_bf16 = world.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bf16" if has_bf16 else "auto"
+
+
+def _kind(world: World) -> str:
+    return "GPU" if world.device.type == "cuda" else "CPU"
+
+
+def log_expected_time(
+    config: Config, teacher: EncoderSpec | None, data: Dataset, world: World
+) -> None:
+    """From one small batch through each network, so it leaves out the time to read the images."""
+    images = len(data.train)
+    seconds = _seconds_per_image(config.encoder_spec, config, world)
+    # A backward pass costs two forward ones, and the scores see every image twice.
+    passes = 3 * config.train.epochs * config.view_count * images
+    passes += 2 * (images + len(data.val or ())) * config.eval.knn
+    total = seconds * passes + (
+        _seconds_per_image(teacher, config, world) * images if teacher else 0
+    )
+    log.info("Expect this run to take about %s.", timedelta(seconds=round(total / world.size)))
+
+
+@torch.no_grad()
+def _seconds_per_image(spec: EncoderSpec, config: Config, world: World) -> float:
+    precision = resolve_precision(config.train.precision, world.device)
+    network = Autocast(spec.build(), world.device, precision).to(world.device).eval()
+    count = TIMED_IMAGES * (1 if world.device.type == "cpu" else 8)
+    batch = torch.zeros(count, spec.image_size, spec.image_size, 3, device=world.device)
+    for _ in range(2):  # The first call prepares its kernels.
+        started = time.monotonic()
+        network(batch.permute(0, 3, 1, 2)).cpu()
+    return (time.monotonic() - started) / count

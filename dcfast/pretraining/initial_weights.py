@@ -1,6 +1,6 @@
 """`model.weights`: the encoder that a run starts from, and the settings that it implies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from dcfast.config.keys import SET_BY_WEIGHTS, flatten
 from dcfast.config.loading import changed
 from dcfast.errors import UserError
 from dcfast.models.spec import EncoderSpec
-from dcfast.runs.encoder_file import StoredEncoder, open_encoder, save_encoder
+from dcfast.runs.encoder_file import StoredEncoder, save_encoder
 from dcfast.runs.folder import RunFolder
+from dcfast.runs.weights import is_plain_state_dict, open_weights
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,24 @@ def open_initial_weights(config: Config) -> InitialWeights | None:
     source, folder = config.model.weights, RunFolder(config.run.dir)
     if source is None:
         return None
-    has_gone = not (source.is_file() or RunFolder(source).encoder.is_file())
-    if has_gone and folder.initial_encoder.is_file() and folder.record.is_file():
+    # A timm model counts as gone too, so that resuming needs no network.
+    is_there = isinstance(source, Path) and (
+        source.is_file() or RunFolder(source).encoder.is_file()
+    )
+    if not is_there and folder.initial_encoder.is_file() and folder.record.is_file():
         began_with = folder.read_record().get("sources", {}).get("model.weights")
-        if began_with == flatten(config)["model.weights"]:
+        if began_with == flatten(config)["model.weights"] and (
+            folder.has_pretrained() or isinstance(source, Path)
+        ):
             source = folder.initial_encoder
+    backbone = config.model.backbone if "backbone" in config.model.model_fields_set else None
     try:
-        encoder = open_encoder(source)
+        encoder = open_weights(source, config.data.image_size, backbone)
     except UserError as error:
         raise UserError(f"model.weights cannot be used: {error}") from None
+    if isinstance(source, Path) and is_plain_state_dict(source):  # It has no normalisation.
+        given = config.data.model_dump(include={"mean", "std"}, exclude_unset=True)
+        encoder = replace(encoder, spec=encoder.spec.model_copy(update=given))
     tensors = sorted(encoder.network.state_dict().items())
     return InitialWeights(encoder, digest(*(tensor.numpy() for _, tensor in tensors)))
 
@@ -59,7 +69,7 @@ def with_implied_settings(config: Config, weights: InitialWeights) -> Config:
     implied: dict[str, Any] = dict(zip(SET_BY_WEIGHTS, values, strict=True))
     for key, value in implied.items():
         section, name = key.split(".")
-        if name in getattr(config, section).model_fields_set and wanted[key] not in (value, "auto"):
+        if name in getattr(config, section).model_fields_set and not _agree(wanted[key], value):
             raise UserError(
                 f"{key} is {wanted[key]}, but the encoder in model.weights, "
                 f"{config.model.weights}, has {value}. Leave {key} out: the weights imply it."
@@ -68,6 +78,11 @@ def with_implied_settings(config: Config, weights: InitialWeights) -> Config:
     if config.data.image_size != spec.image_size:
         _require_same_shapes(config.encoder_spec, weights)
     return config
+
+
+def _agree(given: Any, implied: Any) -> bool:
+    """`timm/resnet18` is `resnet18` built by another library."""
+    return given in (implied, "auto", f"timm/{implied}")
 
 
 def _require_same_shapes(spec: EncoderSpec, weights: InitialWeights) -> None:

@@ -85,8 +85,11 @@ def pretraining_memory(config: Config, world: World) -> StageMemory:
     # Only the loss reads E, so a small one serves here.
     target = ColoringTarget(torch.eye(2)) if config.coloring.weight else None
     with META:
-        task = PretrainTask(config, target, World())
+        # The teacher is not open yet, and a narrow one keeps this a lower bound.
+        teacher = torch.empty(1, 2) if config.method.name == "distill" else None
+        task = PretrainTask(config, target, World(device=META), None, teacher)
     views = _views(config, config.view_count, world)
+    views += [] if teacher is None else [teacher]
     return _measure(task, views, len(SLOTS[config.optimizer.name]), config, world)
 
 

@@ -19,6 +19,7 @@ from dcfast.engine.speed import check_speed
 from dcfast.engine.trainer import under
 from dcfast.errors import UserError
 from dcfast.models.spec import EncoderSpec
+from dcfast.pretraining.defaults import log_expected_time
 from dcfast.pretraining.fit import check_encoder
 from dcfast.pretraining.initial_weights import InitialWeights
 from dcfast.pretraining.memory import check_memory
@@ -26,7 +27,8 @@ from dcfast.pretraining.monitor import Monitor
 from dcfast.pretraining.resuming import RunInputs, bind_folder, bind_target, resolve_settings
 from dcfast.pretraining.scores import RunScores
 from dcfast.pretraining.task import PretrainTask
-from dcfast.runs.encoder_file import save_encoder
+from dcfast.pretraining.teacher import open_teacher, teacher_features
+from dcfast.runs.encoder_file import StoredEncoder, save_encoder
 from dcfast.runs.folder import RunFolder, lock_folder
 from dcfast.runtime.launch import require_kernels
 from dcfast.runtime.world import World
@@ -50,6 +52,7 @@ class Run:
     loader: Loader
     given_target: ColoringTarget | None
     initial_weights: InitialWeights | None
+    teacher: StoredEncoder | None
     loggers: Sequence[Logger]
 
     def target(self) -> ColoringTarget:
@@ -72,7 +75,9 @@ class Run:
         if weights:
             source, backbone = self.config.model.weights, self.spec.backbone
             log.info("The encoder starts from the '%s' in %s.", backbone, source)
-        return PretrainTask(self.config, target, self.world, weights.tensors if weights else None)
+        features = teacher_features(self.config, self.teacher, self.data.train, self.world)
+        start = weights.tensors if weights else None
+        return PretrainTask(self.config, target, self.world, start, features)
 
     def plan(self) -> Plan:
         config, steps = self.config, self.loader.steps_per_epoch
@@ -117,6 +122,7 @@ def open_run(
         builds = bool(config.coloring.weight) and given is None and not folder.target.exists()
         check_memory(config, world, builds_target=builds, pretrains=pretrains)
     data = open_data(config, data)
+    teacher = open_teacher(config) if pretrains else None
     with ExitStack() as stack:
         loader = stack.enter_context(
             training_loader(config, data.train, world, views=config.view_count)
@@ -130,7 +136,7 @@ def open_run(
                 named = open_loggers(config.run.loggers, folder.path, bound_settings(config))
                 loggers = [*stack.enter_context(named), *loggers]
         world.barrier()
-        yield Run(config, world, folder, spec, data, loader, given, weights, loggers)
+        yield Run(config, world, folder, spec, data, loader, given, weights, teacher, loggers)
 
 
 def make_target(config: Config, world: World, flagged: Collection[str] = ()) -> None:
@@ -159,6 +165,8 @@ def pretrain(
             elif world.is_main:
                 _restore_encoder(run)
             return read_json(run.folder.summary)
+        if config.model.weights and not run.folder.has_pretrained() and world.is_main:
+            log_expected_time(config, run.teacher.spec if run.teacher else None, run.data, world)
         target = run.target() if config.coloring.weight else None
         statistics = report(target) if target and world.is_main else None
         task = run.task(target)
@@ -186,8 +194,7 @@ def pretrain(
             "finished": trainer.step == plan.total_steps,
             "step": trainer.step,
             "total_steps": plan.total_steps,
-            **scores.after_training(run.spec.restore(weights)),
-            **before,
+            **scores.after_training(run.spec.restore(weights), before),
             "world_size": trainer.backend.world_size,
             "zero_stage": trainer.backend.zero_stage,
             "target": statistics,

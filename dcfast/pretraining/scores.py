@@ -1,4 +1,4 @@
-"""The kNN scores before and after a run, as entries of its summary."""
+"""The scores before and after a run, as entries of its summary."""
 
 import logging
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ from dcfast.evaluation.labelled import Labelled, scoring_splits, why_unscorable
 from dcfast.evaluation.results import scores_in_words
 from dcfast.models.backbone import Backbone
 from dcfast.models.spec import EncoderSpec
+from dcfast.pretraining.comparison import MOST_CLASSES, compare, few_label_hits, log_comparison
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
 from dcfast_loaders import DataError, Dataset, Loader
@@ -38,27 +39,36 @@ class RunScores:
     folder: RunFolder
     world: World
 
-    def before_training(self, encoder: Backbone, loader: Loader) -> dict[str, Any]:
+    def before_training(self, encoder: Backbone, loader: Loader) -> dict[str, Any] | None:
         """Kept in the run's record, since on ImageNet it takes minutes that a resume can spare."""
-        record = self.folder.read_record()
+        stored = self.folder.read_record().get("start_scores")
         self.world.barrier()
-        labelled, stored = self._labelled("before training"), record.get("knn_untrained")
+        labelled = self._labelled("before training")
         # The validation images and the labels may have changed while the run was stopped.
-        if labelled and (stored is None or record.get("knn_untrained_data") != labelled.digest):
+        if labelled and (stored is None or stored["data"] != labelled.digest):
             encoder = without_learning(encoder, self.config, loader, self.world)
-            stored = self._knn(encoder, labelled, "before training")
+            stored = self._score(encoder, labelled, "before training")
             if self.world.is_main:
-                kept = {"knn_untrained": stored, "knn_untrained_data": labelled.digest}
-                self.folder.update_record(kept)
-        return {"knn_top1_untrained": stored and stored["top1"], "knn_untrained": stored}
+                self.folder.update_record({"start_scores": stored})
+        return stored
 
-    def after_training(self, encoder: Backbone) -> dict[str, Any]:
+    def after_training(self, encoder: Backbone, start: dict[str, Any] | None) -> dict[str, Any]:
+        """`start` is what `before_training` gave."""
         labelled = self._labelled("after training")
-        scores = self._knn(encoder, labelled, "after training") if labelled else None
+        end = self._score(encoder, labelled, "after training") if labelled else None
+        before, after = (scores and scores["knn"] for scores in (start, end))
+        comparison = compare(start["hits"], end["hits"]) if start and end else None
+        if comparison and after:
+            log_comparison(comparison, after["images"], after["scored_on"])
+        elif self.config.eval.knn and self.config.model.weights:
+            log.info("Without labels, nothing shows whether the encoder is better than its start.")
         return {
-            "knn_top1": scores and scores["top1"],
-            "knn_scored_on": scores and scores["scored_on"],
-            "knn": scores,
+            "knn_top1": after and after["top1"],
+            "knn_scored_on": after and after["scored_on"],
+            "knn": after,
+            "knn_top1_untrained": before and before["top1"],
+            "knn_untrained": before,
+            "comparison": comparison,
         }
 
     def _labelled(self, when: str) -> Labelled | None:
@@ -69,7 +79,7 @@ class RunScores:
             return None
         return scoring_splits(self.data, self.config)
 
-    def _knn(self, encoder: Backbone, labelled: Labelled, when: str) -> dict[str, Any] | None:
+    def _score(self, encoder: Backbone, labelled: Labelled, when: str) -> dict[str, Any] | None:
         world, workers = self.world, self.config.data.workers
         bank, queries = (
             extract_features(encoder, self.spec, split, world, workers=workers, keep_images=True)
@@ -82,7 +92,10 @@ class RunScores:
         about = {key: labelled.record[key] for key in ("scored_on", "seen_in_pretraining")}
         scores = about | classification_scores(predictions, labelled.classes)
         log.info("kNN %s: %s.", when, scores_in_words(scores))
-        return scores
+        hits = {"knn": (predictions.predicted == predictions.labels).int().tolist()}
+        if self.config.model.weights and len(labelled.classes) <= MOST_CLASSES:
+            hits["few_labels"] = few_label_hits(bank, queries, labelled, world)
+        return {"knn": scores, "hits": hits, "data": labelled.digest}
 
 
 def fair_baseline(summary: Mapping[str, Any]) -> float | None:

@@ -14,6 +14,7 @@ from dcfast.methods.method import RunContext
 from dcfast.models.backbone import Tap
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
+from dcfast_loaders.batch import Batch, to_device
 
 
 class PretrainTask(Task):
@@ -23,14 +24,16 @@ class PretrainTask(Task):
         target: ColoringTarget | None,
         world: World,
         weights: Tensors | None = None,
+        teacher_features: Tensor | None = None,
     ) -> None:
         super().__init__()
         # Coloring's heads come last, so one seed starts the rest alike with and without them.
         torch.manual_seed(config.run.seed)
         spec = config.encoder_spec
         self.encoder = spec.build(weights)
-        run = RunContext(config.train, config.engine.kernels, world)
+        run = RunContext(config.train, config.engine.kernels, world, teacher_features)
         self.method = METHODS[config.method.name](self.encoder, config.method, run)
+        self._teacher = None if teacher_features is None else teacher_features.to(world.device)
         twinned = config.has_twin_encoders
         self.second_encoder = spec.build(weights) if twinned else None
         self._encoders = [self.encoder, *([self.second_encoder] if self.second_encoder else [])]
@@ -46,7 +49,16 @@ class PretrainTask(Task):
     def stacked_views(self) -> dict[nn.Module, int]:
         return dict.fromkeys([self.encoder, self.method], self._stacked_views)
 
+    def inputs(self, batch: Batch, step: int) -> list[Tensor]:
+        if self._teacher is None:
+            return list(batch.views)
+        rows = self._teacher.index_select(0, to_device(batch.indices, self._teacher.device))
+        return [*batch.views, rows.float()]
+
     def forward(self, *views: Tensor) -> Tensors:
+        given: Tensors = {}
+        if self._teacher is not None:
+            views, given = views[:-1], {"teacher": views[-1]}
         features: list[Tensor] = []
         tapped: list[Tensor] = []
         count = getattr(self.encoder, "stacked_views", 1)
@@ -55,7 +67,7 @@ class PretrainTask(Task):
             features += each_view(self._encoders[side], views[first : first + count])
             if self.coloring is not None:
                 tapped += self._taps[side].take().chunk(count)
-        outputs = {"features": features[0].detach(), **self.method(features, views)}
+        outputs = {"features": features[0].detach(), **given, **self.method(features, views)}
         return outputs if self.coloring is None else outputs | self.coloring(tapped)
 
     def losses(self, outputs: Tensors) -> Tensors:

@@ -7,6 +7,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from dcfast.artifacts.files import load_tensors
 from dcfast.data import open_data, training_loader
 from dcfast.engine.trainer import under
 from dcfast.errors import UserError
@@ -39,20 +40,25 @@ def run_correlations(
     if not steps:
         raise UserError(f"{folder.path} has no checkpoint to take C and W from.")
     target = load_target(folder.target) if config.coloring.weight else None
-    task = PretrainTask(config, target, world)
+    teacher = None
+    if config.method.name == "distill":
+        if not folder.teacher_features.exists():
+            raise UserError(f"{folder.teacher_features} is missing.")
+        teacher = load_tensors(folder.teacher_features, "features")[0]["values"]
+    task = PretrainTask(config, target, world, None, teacher)
     if not untrained:
         task.load_state_dict(under("model/", folder.checkpoints.load(steps[0]).tensors))
     # An untrained BatchNorm has no statistics yet, so it takes each batch's, as the first step did.
     task.to(world.device).train(untrained)
 
-    whitening = CorrelationAccumulator(config.method.width)
+    whitening = CorrelationAccumulator(config.method.width if teacher is None else teacher.shape[1])
     coloring = CorrelationAccumulator(config.coloring.width)
     split = split or open_data(config).train
     with training_loader(config, split, world, views=config.view_count) as loader:
         for batch in islice(
             loader.epoch(config.train.epochs), -(-IMAGES // config.train.batch_size)
         ):
-            outputs = task(*batch.views)
+            outputs = task(*task.inputs(batch, 0))
             whitening.update(*outputs["embeddings"].unbind(1)[:2])
             if task.coloring:
                 coloring.update(*outputs["colored"].unbind(1))

@@ -35,6 +35,7 @@ class RunFolder:
         self.config = path / "config.toml"
         self.initial_encoder = path / "initial_encoder.safetensors"
         self.target = path / "target.safetensors"
+        self.teacher_features = path / "teacher_features.safetensors"
         self.target_metrics = path / "target_metrics.jsonl"
         self.metrics = path / "metrics.jsonl"
         self.encoder = path / "encoder.safetensors"
@@ -50,6 +51,7 @@ class RunFolder:
             self.config,
             self.initial_encoder,
             self.target,
+            self.teacher_features,
             self.target_metrics,
             self.metrics,
             self.encoder,

@@ -33,10 +33,13 @@ def read_outcome(run: RunInputs, evaluations: Sequence[str]) -> Outcome | None:
         results = {task: read_json(folder.path / "eval" / f"{task}.json") for task in evaluations}
         if not all(_is_as_asked(result, config) for result in results.values()):
             return None
+        few_labels = (summary.get("comparison") or {}).get("few_labels", {})
         figures = {
             "knn": summary["knn_top1"],
             **{task: result["top1"] for task, result in results.items()},
             "untrained": fair_baseline(summary),
+            "few_labels": few_labels.get("end"),
+            "few_labels_untrained": few_labels.get("start"),
             "share_seen_in_pretraining": share_seen_in_pretraining(summary, config) or None,
             "rank": [{}, *read_metrics(folder.metrics)][-1].get("effective_rank"),
             "minutes": (seconds_spent(folder.metrics) + _target_seconds(config)) / 60,

@@ -19,6 +19,8 @@ Results = Mapping[str, Mapping[int, Outcome]]
 
 SEEN = "share_seen_in_pretraining"
 HEADINGS = {"knn": "kNN", "untrained": "kNN untrained", "rank": "effective rank"}
+# Runs that start from weights also have these.
+FEW_LABELS = {"few_labels": "5 labels a class", "few_labels_untrained": "the same at the start"}
 LEGEND = (
     "Accuracies are top-1 percentages, as the mean ± the standard deviation over seeds. A gain is "
     "the mean difference, seed by seed, from the nearest row above that has none, ± its 95% "
@@ -52,7 +54,7 @@ def _row(cell: Cell, results: Results, scores: Sequence[str]) -> dict[str, Any]:
     runs, baseline = results[cell.label], results.get(cell.against or "", {})
     row: dict[str, Any] = {"row": cell.label, "against": cell.against, "seeds": len(runs)}
     row[SEEN] = max(values_of(runs, SEEN).values(), default=None)
-    for figure in (*scores, "untrained", "rank", "minutes"):
+    for figure in (*scores, "untrained", *FEW_LABELS, "rank", "minutes"):
         row[figure] = estimate(list(values_of(runs, figure).values()))
         if figure in scores:
             row[f"{figure}_gain"] = estimate(paired_gaps(runs, baseline, figure))
@@ -62,11 +64,13 @@ def _row(cell: Cell, results: Results, scores: Sequence[str]) -> dict[str, Any]:
 def _markdown(
     rows: Sequence[Mapping[str, Any]], scores: Sequence[str], where: str, notes: Mapping[str, str]
 ) -> str:
-    plain = ("untrained", "rank", "minutes")
+    few = {name: title for name, title in FEW_LABELS.items() if any(row[name] for row in rows)}
+    plain = ("untrained", *few, "rank", "minutes")
     headings = ["", "seeds"]
     for score in scores:
         headings += [HEADINGS.get(score, score) + where, "gain"]
-    lines = [[*headings, HEADINGS["untrained"] + where, HEADINGS["rank"], "minutes"]]
+    headings += [title + where for title in (HEADINGS["untrained"], *few.values())]
+    lines = [[*headings, HEADINGS["rank"], "minutes"]]
     lines.append(["---", *["--:"] * (len(lines[0]) - 1)])
     for row in rows:
         label = re.sub(r"([\\`*\[\]<>|&~$]|\b_|_\b)", r"\\\1", " ".join(row["row"].split()))

@@ -1,0 +1,90 @@
+"""The answer that a run ends with: is its encoder better than the one that it started from?"""
+
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import stats
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from dcfast.evaluation.features import Features
+from dcfast.evaluation.labelled import Labelled
+from dcfast.runtime.world import World
+
+log = logging.getLogger(__name__)
+
+LABELS_PER_CLASS, DRAWS = 5, 8
+# Past this many classes, the probes would take minutes.
+MOST_CLASSES = 100
+TITLES = {"knn": "kNN", "few_labels": f"linear probe, {LABELS_PER_CLASS} labels a class"}
+VERDICTS = {
+    "better": "The encoder is better than the one that it started from.",
+    "no better": "The encoder is no better than the one that it started from: chance could give "
+    "this difference.",
+    "worse": "The encoder is worse than the one that it started from. Keep that one.",
+    "mixed": "The encoder is better than its start by one measure, and worse by the other.",
+}
+
+
+def few_label_hits(bank: Features, queries: Features, data: Labelled, world: World) -> list[float]:
+    """For each test image, the share of the probes that get it right. Each has its own labels."""
+    labels, random = np.asarray(data.train.labels), np.random.RandomState(0)
+    by_class = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    draws = [
+        np.concatenate([random.permutation(rows)[:LABELS_PER_CLASS] for rows in by_class])
+        for _ in range(DRAWS)
+    ]
+    wanted = torch.isin(bank.indices, torch.from_numpy(np.concatenate(draws)))
+    drawn = list(Features(bank.values[wanted], bank.indices[wanted]).gathered_blocks(world))
+    values = torch.cat([block.values.cpu() for block in drawn]).nan_to_num().numpy()
+    indices = torch.cat([block.indices for block in drawn]).numpy()
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        probes = [
+            make_pipeline(StandardScaler(), LogisticRegression()).fit(
+                values[own], labels[indices[own]]
+            )
+            for own in (np.isin(indices, draw) for draw in draws)
+        ]
+    hits = []
+    for block in queries.gathered_blocks(world):
+        rows, truth = block.values.cpu().nan_to_num().numpy(), block.labels(data.test).numpy()
+        hits += np.mean([probe.predict(rows) == truth for probe in probes], 0).tolist()
+    return hits
+
+
+def compare(
+    before: Mapping[str, Sequence[float]], after: Mapping[str, Sequence[float]]
+) -> dict[str, Any]:
+    """From each measure's hits, image by image, for the start and for the end."""
+    rows = {name: _paired(before[name], after[name]) for name in TITLES if name in before}
+    better = any(row["interval"][0] > 0 for row in rows.values())
+    worse = any(row["interval"][1] < 0 for row in rows.values())
+    verdict = ("mixed" if worse else "better") if better else "worse" if worse else "no better"
+    return {**rows, "verdict": verdict}
+
+
+def _paired(before: Sequence[float], after: Sequence[float]) -> dict[str, Any]:
+    """Both encoders see the same images, so only those on which they differ add to the noise."""
+    gaps = 100 * (np.asarray(after) - np.asarray(before))
+    margin = 100.0
+    if len(gaps) > 1:
+        margin = float(stats.t.ppf(0.975, len(gaps) - 1) * gaps.std(ddof=1) / len(gaps) ** 0.5)
+    gain = float(gaps.mean())
+    start, end = (100 * float(np.mean(hits)) for hits in (before, after))
+    return {"start": start, "end": end, "gain": gain, "interval": [gain - margin, gain + margin]}
+
+
+def log_comparison(comparison: Mapping[str, Any], images: int, scored_on: str) -> None:
+    log.info("\nTop-1 accuracy on %d images of %s:", images, scored_on)
+    log.info("  %-32s %6s %6s %7s  %s", "", "start", "end", "gain", "95% interval")
+    for name, title in TITLES.items():
+        if row := comparison.get(name):
+            figures = row["start"], row["end"], row["gain"], *row["interval"]
+            log.info("  %-32s %6.1f %6.1f %+7.1f  %+.1f to %+.1f", title, *figures)
+    log.info("%s\n", VERDICTS[comparison["verdict"]])
