@@ -299,6 +299,10 @@ class Config(Section):
         coloring = self.coloring.for_method(method)
         vars(self).update(method=method, optimizer=optimizer, coloring=coloring)
 
+        if self.train.frozen_batchnorm and not self.model.weights:
+            raise ValueError(
+                "train.frozen_batchnorm needs model.weights, whose statistics it keeps"
+            )
         start = self.train.start_size
         if self.target.rank > self.coloring.width:
             raise ValueError(

@@ -45,6 +45,11 @@ class TrainSettings(Section):
         PRETRAIN,
         ge=SMALLEST_VIEW,
     )
+    frozen_batchnorm: bool = setting(
+        False,
+        "The encoder's BatchNorm keeps the statistics that `model.weights` came with.",
+        PRETRAIN,
+    )
     activation_checkpointing: bool = setting(
         False,
         "Recompute the encoder's blocks in the backward pass, to save memory.",

@@ -55,7 +55,7 @@ def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: Wor
         return tables
 
     # An encoder that is named without weights has nothing to keep, and is trained from nothing.
-    from_nothing = "model.backbone" in flags and not flags.get("model.weights")
+    from_nothing = not flags.get("model.weights", "model.backbone" not in flags)
     distils = flags.get("method.name") == "distill"
     base = "own_images" if not from_nothing else "small_distill" if distils else "small_cpu"
     tables = read_recipe(bundled_recipes()[base])

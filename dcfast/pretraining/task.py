@@ -1,12 +1,13 @@
 """Pre-training as a task for the loop: an encoder, a method, and coloring on top."""
 
 import math
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from dcfast.config import Config
-from dcfast.engine.batchnorm import each_view
+from dcfast.engine.batchnorm import batch_norms, each_view
 from dcfast.engine.task import Task, Tensors, Update
 from dcfast.methods import METHODS
 from dcfast.methods.coloring import Coloring
@@ -34,6 +35,7 @@ class PretrainTask(Task):
         run = RunContext(config.train, config.engine.kernels, world, teacher_features)
         self.method = METHODS[config.method.name](self.encoder, config.method, run)
         self._teacher = None if teacher_features is None else teacher_features.to(world.device)
+        self._frozen_batchnorm = config.train.frozen_batchnorm
         twinned = config.has_twin_encoders
         self.second_encoder = spec.build(weights) if twinned else None
         self._encoders = [self.encoder, *([self.second_encoder] if self.second_encoder else [])]
@@ -45,6 +47,13 @@ class PretrainTask(Task):
             layer = self.encoder.find_tap(config.coloring.tap)
             self.coloring = Coloring(layer.channels, target, config.coloring, config.method, run)
             self._taps = [Tap(encoder, layer) for encoder in self._encoders]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for encoder in self._encoders if self._frozen_batchnorm else ():
+            for norm in batch_norms(encoder):
+                norm.eval()
+        return self
 
     def stacked_views(self) -> dict[nn.Module, int]:
         return dict.fromkeys([self.encoder, self.method], self._stacked_views)

@@ -19,7 +19,9 @@ from dcfast.cli import main
 from dcfast.config import load_config
 from dcfast.engine.plan import Plan
 from dcfast.pretraining.run import pretrain
+from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
+from dcfast_loaders import Batch
 
 REPOSITORY = Path(__file__).parents[2]
 SCRIPTS = Path(sys.executable).parent
@@ -159,3 +161,12 @@ def run_jobs(images, jobs, smooth=True, work=pretrain):
         if this_world().group:  # Or stage 3 would leave the smaller tensors whole.
             stack.enter_context(patch("dcfast.engine.zero.PERSISTENT_VALUES", 0))
         return [work(tiny_config(images, *job), this_world()) for job in jobs]
+
+
+def task_and_batch(config, target, world, side=32):
+    """Pre-training for any method, and this rank's share of a random batch."""
+    size = config.train.batch_size
+    teacher = torch.randn(size, 6).half() if config.method.name == "distill" else None
+    indices = torch.arange(world.rank, size, world.size)
+    views = list(torch.randn(config.view_count, len(indices), 3, side, side))
+    return PretrainTask(config, target, world, None, teacher), Batch(views, indices, None)

@@ -20,7 +20,6 @@ from dcfast.engine.profile import PARTS, time_by_part
 from dcfast.engine.reporter import StepResult
 from dcfast.engine.trainer import Trainer
 from dcfast.methods import METHODS
-from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast.targets import build
 from dcfast_kernels import ColoringTarget
@@ -32,6 +31,7 @@ from support.runs import (
     largest_gap,
     last_checkpoint,
     run_jobs,
+    task_and_batch,
     tiny_config,
     train_tiny,
 )
@@ -100,6 +100,8 @@ def test_every_method_runs_in_a_cuda_graph(images, base, tmp_path, name, optimiz
     settings = base | {"method.name": name, "method.width": 8, "train.start_size": 16}
     settings |= {"train.epochs": 8, "optimizer.name": optimizer, "optimizer.lr": 1e-4}
     settings |= {"train.precision": "bf16"}
+    if name == "distill":
+        settings["method.teacher"] = base["coloring.target"].parent
     for folder, graphed in [("plain", False), ("graph", True)]:
         train_tiny(images, tmp_path / folder, settings | {"engine.cuda_graph": graphed})
     assert losses(tmp_path / "graph") == pytest.approx(
@@ -113,12 +115,10 @@ def test_a_step_never_reads_a_tensor_s_value(name, optimizer):
     """Fake tensors have no values, so any read that would wait for a GPU raises."""
     settings = {"method.name": name, "optimizer.name": optimizer, "train.batch_size": 8}
     config = load_config("small_cpu", flags(settings | {"coloring.width": 4, "method.width": 4}))
-    task = PretrainTask(config, ColoringTarget(torch.eye(4)), World())
+    task, batch = task_and_batch(config, ColoringTarget(torch.eye(4)), World())
     trainer = Trainer(task, endless_plan(config), World(), None)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        result = trainer.train_step(
-            SimpleNamespace(views=[torch.empty(8, 3, 32, 32)] * config.view_count)
-        )
+        result = trainer.train_step(batch)
     assert result.term_names[0] == "loss"
 
 

@@ -1,7 +1,6 @@
 """What one step on several ranks may cost in waits, collectives and bytes."""
 
 from contextlib import ExitStack
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,10 +8,9 @@ import torch
 from dcfast.config import load_config
 from dcfast.engine.trainer import Trainer
 from dcfast.methods import METHODS
-from dcfast.pretraining.task import PretrainTask
 from dcfast_kernels import ColoringTarget
 from support.ranks import run_ranks
-from support.runs import endless_plan, flags, this_world
+from support.runs import endless_plan, flags, task_and_batch, this_world
 from support.traffic import count_traffic
 
 # The loop adds one, on the hosts alone, to agree on stopping and saving.
@@ -22,9 +20,7 @@ MOST_COLLECTIVES = 65 - 1
 def count_a_step(recipe, settings):
     world, config = this_world(), load_config(recipe, flags(settings))
     target = ColoringTarget.from_factors(*torch.randn(2, config.coloring.width, 2))
-    task = PretrainTask(config, target, world)
-    rows = config.train.batch_size // world.size
-    batch = SimpleNamespace(views=list(torch.randn(config.view_count, rows, 3, 32, 32)))
+    task, batch = task_and_batch(config, target, world)
     weights = sum(parameter.nbytes for parameter in task.parameters())
     sent_before_the_end = []
     with Trainer(task, endless_plan(config), world, None) as trainer, ExitStack() as stack:

@@ -51,6 +51,8 @@ def runs(images, base, tmp_path_factory):
     for case, (settings, stages) in CASES.items():
         for name, steps in [("whole", 5), ("parts", 3), ("parts", 5)]:
             job = base | settings | {"run.stop_after_steps": steps}
+            if case == "distill":
+                job["method.teacher"] = base["coloring.target"].parent
             alone.append((folder / f"{case}-{name}", job))
             for stage in stages if name == "whole" else stages[-1:]:
                 together.append(

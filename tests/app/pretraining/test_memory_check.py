@@ -9,12 +9,10 @@ from torch.profiler import ProfilerActivity, profile
 from dcfast.engine.trainer import Trainer
 from dcfast.methods import METHODS
 from dcfast.pretraining import memory
-from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime import process
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
-from dcfast_loaders import Batch
-from support.runs import assert_refused, endless_plan, tiny_config, train_tiny
+from support.runs import assert_refused, endless_plan, task_and_batch, tiny_config, train_tiny
 
 
 @pytest.mark.parametrize(
@@ -42,11 +40,11 @@ def real_peak(config):
     """The most bytes that torch's allocator held while the networks were built and stepped."""
     gc.collect()  # Or freeing an earlier test's tensors would count against the total.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        task = PretrainTask(config, ColoringTarget(torch.eye(config.coloring.width)), World())
-        trainer = Trainer(task, endless_plan(config), World(), None)
-        rows, size = config.train.batch_size, config.data.image_size
-        views = [torch.randn(rows, 3, size, size) for _ in range(config.view_count)]
-        trainer.train_step(Batch(views=views, labels=None, indices=torch.arange(rows)))
+        target = (
+            ColoringTarget(torch.eye(config.coloring.width)) if config.coloring.weight else None
+        )
+        task, batch = task_and_batch(config, target, World(), config.data.image_size)
+        Trainer(task, endless_plan(config), World(), None).train_step(batch)
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()
