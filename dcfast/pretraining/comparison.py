@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dcfast.evaluation.features import Features
+from dcfast.evaluation.features import BLOCK_ROWS, Features
 from dcfast.evaluation.labelled import Labelled
 from dcfast.runtime.world import World
 
@@ -41,7 +41,9 @@ def few_label_hits(bank: Features, queries: Features, data: Labelled, world: Wor
         for _ in range(DRAWS)
     ]
     wanted = torch.isin(bank.indices, torch.from_numpy(np.concatenate(draws)))
-    drawn = list(Features(bank.values[wanted], bank.indices[wanted]).gathered_blocks(world))
+    drawn = list(
+        Features(bank.values[wanted], bank.indices[wanted]).gathered_blocks(world, BLOCK_ROWS)
+    )
     values = torch.cat([block.values.cpu() for block in drawn]).nan_to_num().numpy()
     indices = torch.cat([block.indices for block in drawn]).numpy()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -52,7 +54,7 @@ def few_label_hits(bank: Features, queries: Features, data: Labelled, world: Wor
             for own in (np.isin(indices, draw) for draw in draws)
         ]
     hits = []
-    for block in queries.gathered_blocks(world):
+    for block in queries.gathered_blocks(world, BLOCK_ROWS):
         rows, truth = block.values.cpu().nan_to_num().numpy(), block.labels(data.test).numpy()
         hits += np.mean([probe.predict(rows) == truth for probe in probes], 0).tolist()
     return hits

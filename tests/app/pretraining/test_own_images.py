@@ -41,7 +41,8 @@ def distill(finished_run, tmp_path):
 
 
 def test_the_targets_are_the_teacher_s_features_standardised(images, distill, tmp_path):
-    train_tiny(images, tmp_path / "run", distill | {"train.epochs": 6})
+    mild = {"views.crop_scale": "0.8,1", "views.jitter": 0, "views.gray": 0, "optimizer.lr": 0.03}
+    train_tiny(images, tmp_path / "run", distill | mild | {"train.epochs": 6})
     features = api.embed(distill["method.teacher"], images / "train")[0]
     varied = features.std(0) > 0.2 * features.std(0).mean()
     found = load_file(tmp_path / "run/teacher_features.safetensors")["values"].float().numpy()
