@@ -57,7 +57,9 @@ class SameImages:
     def _summary(self, run: RunReport) -> Iterator[dict[str, Any]]:
         """A run scores the same images before and after training, and records which they are."""
         scores, size = read_json(run.folder.summary).get("knn"), run.config.data.image_size
-        is_own = run.folder.read_record().get("knn_untrained_data") == self.data.digest
+        is_own = (run.folder.read_record().get("start_scores") or {}).get(
+            "data"
+        ) == self.data.digest
         if scores and is_own and self.image_size in (None, size):
             about = {"task": "knn", "source": "after training", "protocol": knn.PROTOCOL}
             yield scores | about | {"settings": {"data.image_size": size}}

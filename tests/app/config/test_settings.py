@@ -14,7 +14,8 @@ from dcfast.errors import UserError
 from dcfast.methods import METHODS
 from support.runs import REPOSITORY, dcfast
 
-RECIPES = list(bundled_recipes())
+RECIPES = [name for name in bundled_recipes() if name not in ("own_images", "small_distill")]
+"""Those of the paper's method."""
 
 
 def test_every_recipe_that_the_manual_names_is_bundled():

@@ -64,7 +64,7 @@ def test_a_run_that_learns_nothing_gains_nothing_on_steel(tmp_path):
 def test_a_resumed_run_does_not_trust_a_baseline_of_release_0_1(images, tmp_path):
     _, stopped = trained(images, tmp_path, {**PLAIN, "run.stop_after_steps": 2})
     record = json.loads((tmp_path / "run.json").read_text())
-    del record["knn_untrained"], record["knn_untrained_data"]
+    del record["start_scores"]
     (tmp_path / "run.json").write_text(json.dumps({**record, "knn_top1_untrained": 1.0}))
     assert trained(images, tmp_path)[1]["knn_top1_untrained"] == stopped["knn_top1_untrained"] > 1
 
