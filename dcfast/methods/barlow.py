@@ -1,7 +1,7 @@
 """Barlow Twins (Zbontar et al., 2021): pull the views' correlation matrix W to the identity."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -70,7 +70,7 @@ class Barlow(Method):
 
     def losses(self, outputs: Tensors) -> Tensors:
         embeddings, alpha = outputs["embeddings"], self.settings.alpha
-        options = self.run.loss_options | {"alpha": alpha, "eps": EPS}
+        options: dict[str, Any] = self.run.loss_options | {"alpha": alpha, "eps": EPS}
         if self.settings.correlation == "cross" or self.settings.auto_views == 1:
             return {"whitening": whitening_loss(*embeddings.unbind(1), **options)}
         mean, agreement = self._mean_of_views(embeddings)

@@ -24,7 +24,8 @@ def test_a_run_leaves_its_files(finished_run):
     rows = read_metrics(finished_run / "metrics.jsonl")
     assert [row["step"] for row in rows] == list(range(1, 9))
     for row in rows:
-        assert row["loss"] == pytest.approx(row["whitening"] + 5e-4 * row["coloring"])
+        coloring = summary["coloring_weight"] * row["coloring"]
+        assert row["loss"] == pytest.approx(row["whitening"] + coloring)
     assert "blocks.0.conv.weight" in load_file(finished_run / "encoder.safetensors")
     assert (finished_run / "config.toml").is_file()
 
