@@ -33,6 +33,7 @@ Folder = tuple[str, ...]
 """The names on the way from the root to a folder."""
 
 KAGGLE_IMAGENET = "ILSVRC/Data/CLS-LOC"
+SHORT_TRAIN, SHORT_HELD_OUT = {"tr", "trn"}, {"te", "ts", "tst", "va", "vl"}
 NEVER_CLASSES = {*IMAGE_WORDS, "jpegimages", "fold", "split"}
 # What the pictures' own folder is called where masks lie beside it.
 PICTURES = {*IMAGE_WORDS, "jpegimages", "photos", "pictures", "rgb", "frames", "input", "inputs"}
@@ -95,6 +96,8 @@ def _without_masks(root: Path, images: dict[Folder, list[str]]) -> dict[Folder, 
             is_pictures = PICTURES & set(words(other)) and qualifiers(other) <= {*PICTURES, "dir"}
             if side_of(name) == side_of(other) and (side_of(name) or is_pictures):
                 mask_folders.add((*parent, name))
+            elif set(words(name)) - MASK_WORDS == set(words(other)):
+                _require_other_files(root, images, (*parent, name), (*parent, other))
     kept, dropped = {}, []
     for folder, files in images.items():
         whole = any(folder[: n + 1] in mask_folders for n in range(len(folder)))
@@ -105,6 +108,18 @@ def _without_masks(root: Path, images: dict[Folder, list[str]]) -> dict[Folder, 
     if dropped:
         report_left_out(len(dropped), root / dropped[0], "they are masks of the images beside them")
     return kept
+
+
+def _require_other_files(
+    root: Path, images: dict[Folder, list[str]], masks: Folder, other: Folder
+) -> None:
+    """face_mask is a class beside face, but with the same files' names it may hold their masks."""
+    first, second = ({stem_of(name) for name in images.get(f, ())} for f in (masks, other))
+    if first and first == second:
+        raise DataError(
+            f"{root.joinpath(*masks)} could be a class, or the masks of {other[-1]}. Move it away, "
+            "or rename it without that word if it is a class."
+        )
 
 
 def _mask_files(files: list[str]) -> set[str]:
@@ -142,6 +157,9 @@ def _splits_among(parent: Path, names: Collection[str]) -> dict[str, str]:
     sides = {name: side for name in names if (side := side_of(name))}
     if any("invalid" in words(name) for name in names):
         sides = {name: side for name, side in sides.items() if side != "valid"}
+    short = {word for name in names if name not in sides for word in words(name)[:1]}
+    if 1 < len(names) <= 3 and short & SHORT_TRAIN and short <= SHORT_TRAIN | SHORT_HELD_OUT:
+        raise _splits_or_classes(parent, names)
     found = {
         name: side
         for name, side in sides.items()
@@ -150,10 +168,7 @@ def _splits_among(parent: Path, names: Collection[str]) -> dict[str, str]:
     }
     if len(sides) == len(names) and TRAIN in sides.values() and len(set(sides.values())) > 1:
         if not found:
-            raise DataError(
-                f"{' and '.join(sorted(names)[:4])} in {parent} could be splits or classes. "
-                "Rename them: splits as train, val and test, and classes without those words."
-            )
+            raise _splits_or_classes(parent, names)
         found = {name: side for name, side in sides.items() if side not in found.values()} | found
     # Shards such as train.X1 and train.X2 are joined, but train_extra is no part of train.
     for side in set(found.values()):
@@ -162,6 +177,13 @@ def _splits_among(parent: Path, names: Collection[str]) -> dict[str, str]:
         if first := min(bare, key=lambda name: (words(name), name), default=None):
             found = {name: s for name, s in found.items() if s != side or name == first}
     return found
+
+
+def _splits_or_classes(parent: Path, names: Collection[str]) -> DataError:
+    return DataError(
+        f"{' and '.join(sorted(names)[:4])} in {parent} could be splits or classes. "
+        "Rename them: splits as train, val and test, and classes without those words."
+    )
 
 
 def _sides(

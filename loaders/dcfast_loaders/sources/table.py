@@ -182,6 +182,8 @@ def describes_images(path: Path) -> bool:
     with suppress(DataError, csv.Error, json.JSONDecodeError):
         lines = read_lines(path)[:PROBED_LINES]
         for columns in (_read_columns(lines, separator)[0] for separator in SEPARATORS):
+            if any(c.key == "confidence" for c in columns):  # As `dcfast predict` writes.
+                return False
             has_files = any(c.has_suffixes for c in columns)
             says = any(c.key in LABEL_TITLES or c.looks_like_splits() for c in columns if c.title)
             if (has_files and (says or is_named)) or (says and _headed(columns, IMAGE_TITLES)):
