@@ -40,7 +40,7 @@ def open_eval_encoder(
     beside = Path(f"{path}.eval")
     if path.is_file() and path.suffix == ".pkl":
         raise UserError(
-            f"{path} is a pickle, which dcfast never opens, because one can run any code. "
+            f"{path} is a pickle, which dcfast does not open, because one can run any code. "
             "Name the run, or a file exported in another format."
         )
     if path.is_file() and path.suffix == ".onnx":
