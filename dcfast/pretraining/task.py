@@ -4,7 +4,6 @@ import math
 from typing import Self
 
 import torch
-from dcfast_loaders.batch import Batch, to_device
 from torch import Tensor, nn
 
 from dcfast.config import Config
@@ -16,6 +15,7 @@ from dcfast.methods.method import RunContext
 from dcfast.models.backbone import Tap
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
+from dcfast_loaders.loader import Batch, to_device
 
 
 class PretrainTask(Task):
