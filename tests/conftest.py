@@ -28,6 +28,16 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full collection goes through all that the tests have imported.
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log paths that are not UTF-8, and xdist dies on sending such text."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Keep the tests out of the user's own cache of folder listings."""

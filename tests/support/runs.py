@@ -18,7 +18,10 @@ from safetensors.torch import load_file
 from dcfast.cli import main
 from dcfast.config import load_config
 from dcfast.engine.plan import Plan
+from dcfast.pretraining.fit import check_encoder
+from dcfast.pretraining.memory import check_memory
 from dcfast.pretraining.run import pretrain
+from dcfast.runtime.process import keep_freed_memory
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast_loaders import Batch
@@ -148,13 +151,30 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def once_for_each_config(check):
+    """A check takes a fifth of a tiny run, and many runs differ only in their folder and stop."""
+    passed = set()
+
+    def checked(config, *arguments, **options):
+        key = config.model_dump_json(exclude={"run"}), *options.items()
+        if key not in passed:
+            check(config, *arguments, **options)
+            passed.add(key)
+
+    return checked
+
+
 def run_jobs(images, jobs, smooth=True, work=pretrain):
     """Run each (folder, settings) in turn on this process's world.
 
     Rounding can carry a value across ReLU's kink, and at a full rate on 16 images that one
     gradient grows past any tolerance. `smooth` takes the kink away, so what is left is the engine.
     """
+    keep_freed_memory()  # As a command does.
     with contextlib.ExitStack() as stack:
+        for check in (check_encoder, check_memory):
+            name = f"dcfast.pretraining.run.{check.__name__}"
+            stack.enter_context(patch(name, once_for_each_config(check)))
         if smooth:
             stack.enter_context(patch.object(F, "relu", lambda x, inplace=False: F.silu(x)))
             stack.enter_context(patch.object(torch.Tensor, "relu", F.silu))
