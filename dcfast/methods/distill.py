@@ -46,9 +46,10 @@ class Distill(Method):
         assert self.run.teacher_features is not None
         hidden = self.settings.hidden_width or self.settings.width
         widths = {"hidden_width": hidden, "width": self.run.teacher_features.shape[1]}
+        inputs = hidden if self.settings.layers > 1 else encoder.feature_width
         head = projection_head(encoder.feature_width, self.settings.model_copy(update=widths))
         # Nothing standardises this output, so it needs the bias that other heads leave out.
-        head[-1] = nn.Linear(head[-1].in_features, head[-1].out_features)
+        head[-1] = nn.Linear(inputs, widths["width"])
         return head
 
     def forward(self, features: Sequence[Tensor], views: Sequence[Tensor]) -> Tensors:

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 # What a run may spend. A CPU's take a few minutes on two cores.
 LIMITS = {
-    "cpu": {"size": 112, "batch": 32, "views": 16_000, "epochs": 15, "teacher_patches": 250_000},
+    "cpu": {"size": 112, "batch": 32, "views": 12_000, "epochs": 15, "teacher_patches": 250_000},
     "cuda": {
         "size": 224,
         "batch": 128,

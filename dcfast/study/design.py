@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dcfast.config import Config, build_config
@@ -15,6 +16,8 @@ from dcfast.config.keys import require_known
 from dcfast.config.loading import dotted, parse_toml, read_recipe
 from dcfast.config.recipes import find_recipe, find_study
 from dcfast.errors import UserError, nearest
+from dcfast.pretraining.defaults import default_recipe
+from dcfast.runtime.world import World
 
 MAX_RUNS = 10_000
 MAX_NAME_BYTES = 200
@@ -26,7 +29,7 @@ SET_BY_THE_STUDY = {"run.seed": "seeds", "run.dir": "--run.dir"}
 class StudyFile(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    recipe: str
+    recipe: str = ""
     seeds: Annotated[list[int], Field(min_length=1)] = [0, 1, 2]
     evaluations: list[Literal["linear", "finetune"]] = []
     settings: dict[str, Any] = {}
@@ -67,13 +70,17 @@ def load_study(name: str, flags: Mapping[str, Any]) -> Study:
 def _design(path: Path, flags: dict[str, Any]) -> Study:
     file = _read(path)
     folder = Path(flags.pop("run.dir", None) or f"runs/{path.stem}").expanduser().absolute()
-    beside = path.parent / file.recipe
-    tables = read_recipe(beside if beside.is_file() else find_recipe(file.recipe))
     shared, flags, grid = (
         _study_settings(file.settings),
         _study_settings(flags),
         _study_settings(file.grid),
     )
+    if file.recipe:
+        beside = path.parent / file.recipe
+        tables = read_recipe(beside if beside.is_file() else find_recipe(file.recipe))
+    else:
+        world = World(device=torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        tables = default_recipe(shared | flags | {"run.dir": str(folder)}, None, world)
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"In [grid], {key} needs a list of values.")
@@ -90,7 +97,7 @@ def _design(path: Path, flags: dict[str, Any]) -> Study:
         for values in product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
             words = [arm, *(f"{key} = {value}" for key, value in point.items())]
-            label = ", ".join(filter(None, words)) or Path(file.recipe).stem
+            label = ", ".join(filter(None, words)) or Path(file.recipe or "default").stem
             if (slug := _slug(label)) in cells:
                 raise UserError(f"'{cells[slug].label}' and '{label}' would share a folder.")
             chosen = shared | own | {k: v for k, v in point.items() if v != DEFAULT} | flags
