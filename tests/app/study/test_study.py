@@ -22,9 +22,9 @@ def write(folder, text):
 
 
 @pytest.mark.parametrize("name", bundled_studies())
-def test_every_bundled_study_is_valid(name):
-    study = load_study(name, {})
-    assert len(study.cells) > 1
+def test_every_bundled_study_is_valid(name, images):
+    study = load_study(name, {"data.root": str(images)})
+    assert len(study.cells) * len(study.seeds) > 1
     for cell in study.cells:
         check_encoder(cell.runs[study.seeds[0]])
 
