@@ -21,8 +21,8 @@ from dcfast.engine.plan import Plan
 from dcfast.pretraining.fit import check_encoder
 from dcfast.pretraining.memory import check_memory
 from dcfast.pretraining.run import pretrain
-from dcfast.runtime.process import keep_freed_memory
 from dcfast.pretraining.task import PretrainTask
+from dcfast.runtime.process import keep_freed_memory
 from dcfast.runtime.world import World
 from dcfast_loaders import Batch
 
