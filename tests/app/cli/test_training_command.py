@@ -48,9 +48,14 @@ def test_the_fast_kernels_train_as_the_formula_does(images, finished_run, tmp_pa
         assert [r[term] for r in fast] == pytest.approx([r[term] for r in plain], rel=1e-3)
 
 
-def test_a_run_goes_through_the_triton_kernels(images, finished_run, tmp_path):
-    train_tiny(images, tmp_path, {"engine.kernels": "triton", "run.stop_after_steps": 1})
-    fast, fused = (read_metrics(run / "metrics.jsonl")[0] for run in (finished_run, tmp_path))
+def test_a_run_goes_through_the_triton_kernels(images, tmp_path):
+    """With its target stage, on 16 images, since the interpreter takes a sixth of a second each."""
+    settings = {"train.batch_size": 8, "run.stop_after_steps": 1}
+    for name in ("torch", "triton"):
+        train_tiny(images / "train/class0", tmp_path / name, settings | {"engine.kernels": name})
+    fast, fused = (
+        read_metrics(tmp_path / name / "metrics.jsonl")[0] for name in ("torch", "triton")
+    )
     assert fused["loss"] == pytest.approx(fast["loss"], rel=1e-4)
 
 
