@@ -150,7 +150,8 @@ def is_plain_state_dict(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        return b'"dcfast":' not in file.read(min(length, 1 << 24))
+        header = file.read(min(length, 1 << 24))
+    return b'"dcfast":' not in header and b'"dcfast.coloring_target"' not in header
 
 
 def _named_beside(path: Path) -> str | None:

@@ -85,7 +85,7 @@ def test_a_conflict_with_the_weights_is_refused(images, finished_run, tmp_path):
         (finished_run, {"model.stem": "standard"}, "model.stem is standard"),
         (finished_run, {"data.mean": ".5,.5,.5"}, "data.mean is"),
         (transformer, {"data.image_size": 48}, "--data.image_size 32"),
-        (tmp_path / "absent", {}, "neither a run folder nor an encoder file"),
+        (tmp_path / "absent", {}, "neither a run folder, nor a file, nor a timm model"),
         (finished_run / "target.safetensors", {}, "not a dcfast encoder"),
         (text, {}, "safetensors"),
     ]:
