@@ -30,7 +30,6 @@ from dcfast_loaders import DataError, Dataset
 log = logging.getLogger(__name__)
 
 NOT_CURVES = ("seconds", "step", "epoch", "skipped", online.SCORED_IMAGES)
-FORMER_NAMES = dict(zip(("online_knn_top1", "online_linear_top1"), online.PROTOCOLS, strict=True))
 UNFAIR_BASELINE = (
     "This is no baseline. Release 0.1 scored it before BatchNorm had seen any image, which alone "
     "can cost tens of points"
@@ -80,7 +79,7 @@ def read_run(path: Path) -> RunReport:
     for row in rows:
         for name, value in row.items():
             if name not in NOT_CURVES and isinstance(value, int | float):
-                curves.setdefault(FORMER_NAMES.get(name, name), []).append((row["step"], value))
+                curves.setdefault(name, []).append((row["step"], value))
     config = folder.read_config()
     scores = [*_run_scores(folder, config), *_online_scores(rows), *_evaluation_scores(folder)]
     report = RunReport(folder, config, curves, scores)
@@ -147,7 +146,6 @@ def _run_scores(folder: RunFolder, config: Config) -> Iterator[Score]:
 
 
 def _online_scores(rows: list[dict[str, Any]]) -> Iterator[Score]:
-    rows = [{FORMER_NAMES.get(name, name): value for name, value in row.items()} for row in rows]
     for key, protocol in online.PROTOCOLS.items():
         if row := next((row for row in reversed(rows) if key in row), None):
             found = {"top1": row[key], "seen_in_pretraining": True}

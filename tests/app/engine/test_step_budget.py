@@ -1,9 +1,11 @@
 """What one step on several ranks may cost in waits, collectives and bytes."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
+from deepspeed.accelerator import get_accelerator
 
 from dcfast.config import load_config
 from dcfast.engine.trainer import Trainer
@@ -17,15 +19,30 @@ from support.traffic import count_traffic
 MOST_COLLECTIVES = 65 - 1
 
 
+def pretend_to_have_streams(stack, counts):
+    """On a CPU DeepSpeed skips its handling of streams, and with it its waits for the device."""
+    accelerator = type(get_accelerator())
+    for name, stand_in in {
+        "resolves_data_dependency": lambda _: False,
+        "current_stream": lambda *_: MagicMock(),
+        "stream": lambda *_: nullcontext(),
+        "Event": MagicMock(),
+        "synchronize": lambda *_: counts.update(waits=1),
+    }.items():
+        stack.enter_context(patch.object(accelerator, name, stand_in))
+    stack.enter_context(patch.object(torch.Tensor, "record_stream", lambda *_: None))
+
+
 def count_a_step(recipe, settings):
     world, config = this_world(), load_config(recipe, flags(settings))
     target = ColoringTarget.from_factors(*torch.randn(2, config.coloring.width, 2))
-    task, batch = task_and_batch(config, target, world)
+    task, batch = task_and_batch(config, target if config.coloring.weight else None, world)
     weights = sum(parameter.nbytes for parameter in task.parameters())
     sent_before_the_end = []
     with Trainer(task, endless_plan(config), world, None) as trainer, ExitStack() as stack:
         trainer.train_step(batch)
         counts = stack.enter_context(count_traffic())
+        pretend_to_have_streams(stack, counts)
         first = next(task.parameters())
         first.register_hook(lambda _: sent_before_the_end.append(counts["bytes"]))
         trainer.train_step(batch)
@@ -60,5 +77,6 @@ def test_no_method_waits_on_several_ranks():
     small |= {"coloring.width": 4}
     variants = [small | {"method.name": name, "engine.zero_stage": 2} for name in METHODS]
     variants.append(small | {"engine.zero_stage": 0})
+    variants.append(small | {"method.name": "distill", "coloring.weight": 0.01})
     steps = run_ranks(count_steps, 2, "small_cpu", variants)[0]
     assert [step["waits"] for step in steps] == [0] * len(variants)
