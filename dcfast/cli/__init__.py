@@ -16,7 +16,7 @@ from dcfast.runtime.process import owned_process
 from dcfast.runtime.signals import Interrupted
 
 app = typer.Typer(
-    help="Pre-train an image encoder without labels, by Direct Coloring.",
+    help="Pre-train an image encoder without labels, from a teacher or by Direct Coloring.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

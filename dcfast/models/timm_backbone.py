@@ -29,6 +29,8 @@ def timm_arguments(name: str, image_size: int, *, small_stem: bool) -> dict[str,
 
 def build_timm(name: str, image_size: int, *, small_stem: bool) -> Backbone:
     # Only a listed name will do, since timm would also take the address of a model to fetch.
+    if name in timm.list_pretrained():
+        raise UserError(f"'{name}' names pretrained weights, so give it as model.weights.")
     if name not in timm.list_models():
         raise UserError(
             f"model.backbone cannot be '{name}'. It is resnet18, resnet50, small or the name of a "

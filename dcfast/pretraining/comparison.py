@@ -1,6 +1,7 @@
 """The answer that a run ends with: is its encoder better than the one that it started from?"""
 
 import logging
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,8 +33,10 @@ VERDICTS = {
 }
 
 
-def few_label_hits(bank: Features, queries: Features, data: Labelled, world: World) -> list[float]:
-    """For each test image, the share of the probes that get it right. Each has its own labels."""
+def few_label_hits(
+    bank: Features, queries: Features, data: Labelled, world: World
+) -> dict[str, list[float]]:
+    """The accuracy on each test image, and of each probe. A probe draws its own labels."""
     labels, random = np.asarray(data.train.labels), np.random.RandomState(0)
     by_class = [np.flatnonzero(labels == label) for label in np.unique(labels)]
     draws = [
@@ -56,30 +59,40 @@ def few_label_hits(bank: Features, queries: Features, data: Labelled, world: Wor
     hits = []
     for block in queries.gathered_blocks(world, BLOCK_ROWS):
         rows, truth = block.values.cpu().nan_to_num().numpy(), block.labels(data.test).numpy()
-        hits += np.mean([probe.predict(rows) == truth for probe in probes], 0).tolist()
-    return hits
+        hits.append([probe.predict(rows) == truth for probe in probes])
+    table = np.concatenate(hits, axis=1)
+    return {"few_labels": table.mean(0).tolist(), "few_labels_by_draw": table.mean(1).tolist()}
 
 
 def compare(
     before: Mapping[str, Sequence[float]], after: Mapping[str, Sequence[float]]
 ) -> dict[str, Any]:
     """From each measure's hits, image by image, for the start and for the end."""
-    rows = {name: _paired(before[name], after[name]) for name in TITLES if name in before}
+    rows = {name: _paired(before, after, name) for name in TITLES if name in before}
     better = any(row["interval"][0] > 0 for row in rows.values())
     worse = any(row["interval"][1] < 0 for row in rows.values())
     verdict = ("mixed" if worse else "better") if better else "worse" if worse else "no better"
     return {**rows, "verdict": verdict}
 
 
-def _paired(before: Sequence[float], after: Sequence[float]) -> dict[str, Any]:
-    """Both encoders see the same images, so only those on which they differ add to the noise."""
-    gaps = 100 * (np.asarray(after) - np.asarray(before))
-    margin = 100.0
-    if len(gaps) > 1:
-        margin = float(stats.t.ppf(0.975, len(gaps) - 1) * gaps.std(ddof=1) / len(gaps) ** 0.5)
-    gain = float(gaps.mean())
-    start, end = (100 * float(np.mean(hits)) for hits in (before, after))
-    return {"start": start, "end": end, "gain": gain, "interval": [gain - margin, gain + margin]}
+def _paired(
+    before: Mapping[str, Sequence[float]], after: Mapping[str, Sequence[float]], name: str
+) -> dict[str, Any]:
+    """Both encoders see the same images and labels, so only their differences add to the noise."""
+    start, end = (100 * float(np.mean(hits[name])) for hits in (before, after))
+    # One image that gains and one that loses keep the interval honest where few answers change
+    # (Bonett and Price, 2012).
+    gaps = np.append(np.subtract(after[name], before[name]), [1, -1])
+    margin = _margin(gaps)
+    if (draws := f"{name}_by_draw") in before:
+        margin = math.hypot(margin, _margin(np.subtract(after[draws], before[draws])))
+    centre = float(gaps.mean())
+    interval = [100 * max(-1, centre - margin), 100 * min(1, centre + margin)]
+    return {"start": start, "end": end, "gain": end - start, "interval": interval}
+
+
+def _margin(gaps: np.ndarray) -> float:
+    return float(stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps))
 
 
 def log_comparison(comparison: Mapping[str, Any], images: int, scored_on: str) -> None:

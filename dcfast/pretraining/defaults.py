@@ -45,7 +45,8 @@ TIMED_IMAGES = 16
 
 def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: World) -> Tables:
     """The choices are stored with the run, which then resumes with them on any machine."""
-    name = Path(flags.get("data.root") or "default").resolve().stem
+    root = Path(flags.get("data.root") or "default").expanduser().resolve()
+    name = root.stem if root.is_file() else root.name
     folder = RunFolder(Path(flags.get("run.dir", Path("runs", name))).expanduser())
     if folder.config.exists() and (folder.has_pretrained() or folder.has_target_work()):
         log.info("Using the settings that %s began with.", folder.path)
@@ -63,6 +64,9 @@ def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: Wor
     train = list_data(build_config(tables, flags), dataset, quiet=True).train
     side = int(np.median([min(extent) for extent in train.probe(train.store.extent)] or [32]))
     choices = _choose(len(train), side, from_nothing, world)
+    if not from_nothing:
+        epochs = build_config(tables, flags).train.epochs if "train.epochs" in flags else None
+        choices["train.warmup_epochs"] = (epochs or choices["train.epochs"]) / 10
     for key, value in choices.items():
         section, name = key.split(".")
         if section != "method":
@@ -74,7 +78,10 @@ def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: Wor
     log.info(
         "For %d images of about %d pixels on a %s, dcfast uses:", len(train), side, _kind(world)
     )
-    for key in ("model.weights", "method.name", "method.teacher", *choices, "views.crop_scale"):
+    if from_nothing:
+        log.info("  the recipe for training from nothing, because model.weights names no weights")
+    first = ("model.weights", "method.name", "method.teacher")
+    for key in dict.fromkeys((*first, *choices, "train.epochs", "views.crop_scale")):
         if chosen.get(key) is not None:
             log.info("  %s = %s%s", key, chosen[key], " (as you asked)" if key in flags else "")
     return tables
@@ -97,7 +104,6 @@ def _choose(images: int, side: int, from_nothing: bool, world: World) -> dict[st
         "data.image_size": int(np.clip(2 * side // 16 * 16, SMALLEST_SIZE, limits["size"])),
         "train.batch_size": max(2, world.size, min(limits["batch"] * world.size, images // 2)),
         "train.epochs": epochs,
-        "train.warmup_epochs": epochs / 10,
     }
 
 
@@ -132,7 +138,9 @@ def _seconds_per_image(spec: EncoderSpec, config: Config, world: World) -> float
     network = Autocast(spec.build(), world.device, precision).to(world.device).eval()
     count = TIMED_IMAGES * (1 if world.device.type == "cpu" else 8)
     batch = torch.zeros(count, spec.image_size, spec.image_size, 3, device=world.device)
-    for _ in range(2):  # The first call prepares its kernels.
+    times = []
+    for _ in range(4):  # The first call prepares its kernels, and others may be interrupted.
         started = time.monotonic()
         network(batch.permute(0, 3, 1, 2)).cpu()
-    return (time.monotonic() - started) / count
+        times.append(time.monotonic() - started)
+    return min(times) / count

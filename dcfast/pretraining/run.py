@@ -19,6 +19,7 @@ from dcfast.engine.speed import check_speed
 from dcfast.engine.trainer import under
 from dcfast.errors import UserError
 from dcfast.models.spec import EncoderSpec
+from dcfast.pretraining.comparison import log_comparison
 from dcfast.pretraining.defaults import log_expected_time
 from dcfast.pretraining.fit import check_encoder
 from dcfast.pretraining.initial_weights import InitialWeights
@@ -164,7 +165,10 @@ def pretrain(
                 log.info("%s has already finished, and is left as it is.", run.folder.path)
             elif world.is_main:
                 _restore_encoder(run)
-            return read_json(run.folder.summary)
+            summary = read_json(run.folder.summary)
+            if comparison := summary.get("comparison"):
+                log_comparison(comparison, summary["knn"]["images"], summary["knn"]["scored_on"])
+            return summary
         if config.model.weights and not run.folder.has_pretrained() and world.is_main:
             log_expected_time(config, run.teacher.spec if run.teacher else None, run.data, world)
         target = run.target() if config.coloring.weight else None

@@ -94,7 +94,7 @@ class RunScores:
         log.info("kNN %s: %s.", when, scores_in_words(scores))
         hits = {"knn": (predictions.predicted == predictions.labels).int().tolist()}
         if self.config.model.weights and len(labelled.classes) <= MOST_CLASSES:
-            hits["few_labels"] = few_label_hits(bank, queries, labelled, world)
+            hits |= few_label_hits(bank, queries, labelled, world)
         return {"knn": scores, "hits": hits, "data": labelled.digest}
 
 

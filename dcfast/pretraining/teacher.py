@@ -70,7 +70,8 @@ def teacher_features(
                 "than the run began with. Put either back."
             )
         home = os.environ.get("DCFAST_CACHE") or platformdirs.user_cache_dir("dcfast")
-        cache = Path(home, "teachers", name)
+        precision = resolve_precision(config.train.precision, world.device)
+        cache = Path(home, "teachers", f"{name}-{precision}")
         rows, found = _features(config, teacher, cache, split, world)
         if world.is_main:
             save_tensors(folder.teacher_features, "features", _standardised(rows, found), {})

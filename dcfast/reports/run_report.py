@@ -16,6 +16,7 @@ from dcfast.evaluation.accuracy import interval
 from dcfast.evaluation.results import read_results, scores_in_words
 from dcfast.models.custom import UnknownModule
 from dcfast.pretraining import online
+from dcfast.pretraining.comparison import TITLES, VERDICTS
 from dcfast.pretraining.scores import share_seen_in_pretraining
 from dcfast.reports.confusion import Confusion
 from dcfast.reports.matrices import draw_matrices, run_correlations
@@ -81,7 +82,8 @@ def read_run(path: Path) -> RunReport:
             if name not in NOT_CURVES and isinstance(value, int | float):
                 curves.setdefault(name, []).append((row["step"], value))
     config = folder.read_config()
-    scores = [*_run_scores(folder, config), *_online_scores(rows), *_evaluation_scores(folder)]
+    scores = [*_run_scores(folder, config), *_gains(folder), *_online_scores(rows)]
+    scores += _evaluation_scores(folder)
     report = RunReport(folder, config, curves, scores)
     if not folder.is_finished():
         report.note(f"This run has not finished. Its log ends at step {rows[-1]['step']}.")
@@ -143,6 +145,17 @@ def _run_scores(folder: RunFolder, config: Config) -> Iterator[Score]:
                 yield Score(f"{when}, not comparable", figures, UNFAIR_BASELINE, data)
             else:
                 yield Score(when, figures, knn.PROTOCOL, data)
+
+
+def _gains(folder: RunFolder) -> Iterator[Score]:
+    summary = read_json(folder.summary) if folder.summary.exists() else {}
+    comparison = summary.get("comparison") or {}
+    for name, title in TITLES.items():
+        if row := comparison.get(name):
+            low, high = row["interval"]
+            figures = f"{row['gain']:+.1f} points (95% interval {low:+.1f} to {high:+.1f})"
+            protocol = f"{title}, from {row['start']:.1f} to {row['end']:.1f}"
+            yield Score("gain over its start", figures, protocol, VERDICTS[comparison["verdict"]])
 
 
 def _online_scores(rows: list[dict[str, Any]]) -> Iterator[Score]:

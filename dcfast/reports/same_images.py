@@ -31,10 +31,20 @@ class SameImages:
     data: Labelled
     image_size: int | None
     """The size at which every encoder is scored. Unset, each has its own."""
+    eval_crop: float | None
+    """The first run's crop, which every encoder shares whenever it shares the size."""
 
     @property
     def name(self) -> str:
         return Path(self.flags["data.root"]).absolute().name
+
+    @property
+    def _feeding(self) -> dict[str, Any]:
+        shared = {"data.image_size": self.image_size, "data.eval_crop": self.eval_crop}
+        return {key: value for key, value in shared.items() if value}
+
+    def _is_fed_alike(self, settings: Mapping[str, Any]) -> bool:
+        return all(settings.get(key) == value for key, value in self._feeding.items())
 
     def scores(self, source: str, run: RunReport | None, world: World) -> list[Score]:
         """The results that are stored for these images, with a new kNN if none is among them."""
@@ -45,8 +55,7 @@ class SameImages:
             results += self._stored(source)
             if not any(result["task"] == "knn" for result in results):
                 log.info("%s has no kNN result on these images, so it is scored now.", source)
-                size = {"data.image_size": self.image_size} if self.image_size else {}
-                result = evaluate("knn", source, self.flags | size, world)
+                result = evaluate("knn", source, self.flags | self._feeding, world)
                 assert result is not None
                 results.insert(0, result)
         except UnknownModule:
@@ -60,9 +69,10 @@ class SameImages:
         is_own = (run.folder.read_record().get("start_scores") or {}).get(
             "data"
         ) == self.data.digest
-        if scores and is_own and self.image_size in (None, size):
+        settings = {"data.image_size": size, "data.eval_crop": run.config.data.eval_crop}
+        if scores and is_own and self._is_fed_alike(settings):
             about = {"task": "knn", "source": "after training", "protocol": knn.PROTOCOL}
-            yield scores | about | {"settings": {"data.image_size": size}}
+            yield scores | about | {"settings": settings}
 
     def _stored(self, source: str) -> Iterator[dict[str, Any]]:
         """A result's ID shows whether it is of these weights and these images."""
@@ -81,9 +91,7 @@ class SameImages:
         for result in read_results(own.results):
             task, settings = result["task"], result["settings"]
             size = settings.get("data.image_size")
-            encoder = (
-                weights(size) if "top1" in result and self.image_size in (None, size) else None
-            )
+            encoder = weights(size) if "top1" in result and self._is_fed_alike(settings) else None
             if encoder and result["id"] == result_id(task, encoder, images, settings):
                 yield result
 
@@ -95,6 +103,7 @@ def choose_images(
     own = runs[0].config.data if runs else None
     if not (place := root or (own and own.root)):
         raise UserError("There are no images to compare these on. Give some with --data.root.")
+    feeding = image_size, own.eval_crop if own and image_size else None
     flags = {
         "data.root": str(place),
         "data.classes": "",
@@ -107,8 +116,8 @@ def choose_images(
         with suppress(*((DataError,) if root else ())):
             data = open_labelled(_config(cut), runs[0].folder, other_root=False)
             if not root or data.transfer is False:
-                return SameImages(cut, data, image_size)
-    return SameImages(flags, open_labelled(_config(flags), None, other_root=False), image_size)
+                return SameImages(cut, data, *feeding)
+    return SameImages(flags, open_labelled(_config(flags), None, other_root=False), *feeding)
 
 
 def _config(flags: Mapping[str, Any]) -> Config:

@@ -23,6 +23,7 @@ BINDING = ("settings", "data_fingerprint", "scoring_fingerprint", "weights_diges
 RUN_FILES = (
     *("run.json", "config.toml", "summary.json", "trace.json", ".lock"),
     *("encoder.safetensors", "initial_encoder.safetensors", "target.safetensors"),
+    "teacher_features.safetensors",
     *("metrics.jsonl", "target_metrics.jsonl", "checkpoints", "checkpoints/*"),
     *("tensorboard", "tensorboard/*", "eval", "eval/*.json", "eval/*.safetensors", "eval/*/*"),
 )

@@ -64,11 +64,11 @@ def _choose(job: LoaderSpec) -> tuple[str, str]:
             return "ffcv", "the data is packed"
         return "folder", "the data is packed, but FFCV is not installed"
     if job.device.type != "cuda":
-        return "folder", "the images are too large or many to keep, and there is no GPU for DALI"
+        return "folder", "the images are read as they are needed, and there is no GPU for DALI"
     if not extras.is_installed("dali"):
-        return "folder", "the images are too large or many to keep, and DALI is not installed"
+        return "folder", "the images are read as they are needed, and DALI is not installed"
     if not (job.split.store.holds_files and _mostly_plain_jpegs(job.split)):
-        return "folder", "the images are too large or many to keep, and few are plain JPEGs"
+        return "folder", "the images are read as they are needed, and few are plain JPEGs"
     return "dali", "the images are JPEGs, which it decodes on the GPU"
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,13 +18,16 @@ import dcfast as api
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.pretraining import teacher as teachers
 from dcfast.pretraining.comparison import compare
+from dcfast.pretraining.defaults import default_recipe
 from dcfast.runs.weights import open_weights
+from dcfast.runtime.world import World
 from support.runs import (
     assert_refused,
     dcfast,
     flags,
     largest_gap,
     last_checkpoint,
+    snapshot,
     train_tiny,
     write_images,
 )
@@ -161,14 +165,28 @@ def test_pretrained_weights_move_a_tenth_as_fast_and_can_keep_their_statistics(
     assert all(torch.equal(end[name], start[name]) for name in start if "running" in name)
 
 
-def test_the_comparison_is_a_paired_t_interval():
-    before = np.random.RandomState(0).rand(300) < 0.7
-    after = before | (np.arange(300) < 30)
-    found = compare({"knn": before.astype(int)}, {"knn": after.astype(int)})
-    expected = stats.ttest_rel(100 * after, 100 * before).confidence_interval()
-    assert found["knn"]["interval"] == pytest.approx(list(expected))
-    assert found["verdict"] == "better"
-    assert compare({"knn": after.astype(int)}, {"knn": before.astype(int)})["verdict"] == "worse"
+@pytest.mark.parametrize(("gained", "lost"), [(0, 0), (2, 0), (4, 0), (5, 0), (6, 0), (30, 8)])
+def test_the_verdict_on_knn_agrees_with_mcnemar_s_exact_test(gained, lost):
+    before = [0] * gained + [1] * lost + [1] * 200
+    after = [1] * gained + [0] * lost + [1] * 200
+    differs = gained > 0 and stats.binomtest(gained, gained + lost).pvalue < 0.05
+    found = compare({"knn": before}, {"knn": after})
+    assert found["verdict"] == ("better" if differs else "no better")
+    assert found["knn"]["gain"] == pytest.approx(100 * (gained - lost) / len(before))
+    assert found["knn"]["interval"][0] < found["knn"]["gain"] < found["knn"]["interval"][1]
+    reverse = compare({"knn": after}, {"knn": before})
+    assert reverse["verdict"] == ("worse" if differs else "no better")
+
+
+def test_the_interval_covers_the_luck_of_the_labels_that_were_drawn():
+    random = np.random.RandomState(0)
+
+    def hits():
+        table = random.rand(8, 600) < random.normal(0.8, 0.05, (8, 1))
+        return {"few_labels": table.mean(0), "few_labels_by_draw": table.mean(1)}
+
+    verdicts = [compare(hits(), hits())["verdict"] for _ in range(400)]
+    assert 0.93 < verdicts.count("no better") / 400 < 0.99
 
 
 def test_a_run_that_learns_nothing_says_so(images, finished_run, distill, tmp_path):
@@ -178,6 +196,37 @@ def test_a_run_that_learns_nothing_says_so(images, finished_run, distill, tmp_pa
     comparison = json.loads((tmp_path / "run/summary.json").read_text())["comparison"]
     assert [comparison[name]["gain"] for name in ("knn", "few_labels")] == [0, 0]
     assert comparison["knn"]["start"] == api.evaluate("knn", finished_run, out=tmp_path)["top1"]
+    assert "is no better than" in train_tiny(images, tmp_path / "run", settings).out
+    assert dcfast("report", tmp_path / "run", "--out", tmp_path / "page.html").code == 0
+    assert "is no better than" in (tmp_path / "page.html").read_text()
+
+
+def test_no_output_may_replace_a_file_of_the_run(images, distill, tmp_path):
+    run = tmp_path / "run"
+    train_tiny(images, run, distill | {"model.weights": distill["method.teacher"]})
+    before = snapshot(run)
+    for path in filter(Path.is_file, run.rglob("*")):
+        assert dcfast("report", run, "--out", path, "--force").code != 0, path
+    assert snapshot(run) == before
+
+
+def test_the_cache_keeps_each_precision_apart(images, distill, tmp_path):
+    for precision in ("bf16", "fp32"):
+        settings = distill | {"train.precision": precision, "run.stop_after_steps": 1}
+        assert (
+            ": 0 images are in its cache" in train_tiny(images, tmp_path / precision, settings).out
+        )
+
+
+def test_the_default_follows_the_folder_s_whole_name_and_the_given_length(images, tmp_path):
+    root = shutil.copytree(images, tmp_path / "photos.v2")
+    tables = default_recipe({"data.root": str(root), "train.epochs": 2}, None, World())
+    assert (tables["run"]["dir"], tables["train"]["warmup_epochs"]) == ("runs/photos.v2", 0.2)
+
+
+def test_weights_that_are_given_as_a_backbone_are_pointed_to_their_setting(images, tmp_path):
+    outcome = train_tiny(images, tmp_path, {"model.backbone": "resnet18.a1_in1k"}, fails=True)
+    assert "give it as model.weights" in outcome.err
 
 
 def test_with_no_recipe_the_choices_are_logged_stored_and_resumed(

@@ -62,6 +62,13 @@ def test_each_is_scored_once_on_the_runs_images_at_its_own_size(finished_run, im
     assert (again, COMPUTED in log) == (table, False)
 
 
+def test_a_shared_size_brings_the_run_s_crop(finished_run, images, tmp_path):
+    compare(tmp_path, finished_run, "test_resnet", "--data.image_size", 32)
+    (stored,) = (tmp_path / "runs").glob("timm-*/eval/knn*.json")
+    assert timm.get_pretrained_cfg("test_resnet").crop_pct < 1
+    assert read_json(stored)["settings"]["data.eval_crop"] == 1
+
+
 def test_only_results_of_these_images_and_weights_are_taken(images, tmp_path):
     other = write_images(tmp_path / "other", classes=3, train=6, val=2)
     results, own = tmp_path / "runs/timm-test_vit/eval", {"data.root": images}
