@@ -31,6 +31,9 @@ class Monitor:
         self._thread = ThreadPoolExecutor(1, "dcfast-monitor")
         self._collapsed = False
 
+    def close(self) -> None:
+        self._thread.shutdown()
+
     def __call__(self, trainer: Trainer, result: StepResult) -> Measures:
         step, world = result.step, self._world
         probed = self._probes.is_due(step)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -180,8 +180,8 @@ def pretrain(
         before = scores.before_training(task.encoder, run.loader)
 
         plan = run.plan()
-        monitor = Monitor(config, run.data, plan, world)
         with (
+            closing(Monitor(config, run.data, plan, world)) as monitor,
             GrowingViews(config, run.loader, world) as batches,
             train(task, batches, plan, world, [monitor]) as trainer,
         ):

@@ -37,7 +37,7 @@ def test_the_demo_names_scores_of_pretraining_images_and_shows_no_unfair_baselin
     words = ["--steps", 2, "--data", images / "train"]
     log, summary = demo(tmp_path, *words)
     assert f"kNN accuracy on pre-training images: {both_scores(summary)}" in log
-    del summary["knn_untrained"], summary["knn"]  # As release 0.1 wrote it.
+    del summary["knn_untrained"], summary["knn"], summary["comparison"]  # As release 0.1 wrote it.
     (tmp_path / "summary.json").write_text(json.dumps(summary))
     log, _ = demo(tmp_path, *words)
     assert f"kNN accuracy on pre-training images: {summary['knn_top1']:.1f}% after" in log

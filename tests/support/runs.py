@@ -189,4 +189,5 @@ def task_and_batch(config, target, world, side=32):
     teacher = torch.randn(size, 6).half() if config.method.name == "distill" else None
     indices = torch.arange(world.rank, size, world.size)
     views = list(torch.randn(config.view_count, len(indices), 3, side, side))
+    target = target if config.coloring.weight else None
     return PretrainTask(config, target, world, None, teacher), Batch(views, indices, None)

@@ -36,7 +36,7 @@ def pretend_to_have_streams(stack, counts):
 def count_a_step(recipe, settings):
     world, config = this_world(), load_config(recipe, flags(settings))
     target = ColoringTarget.from_factors(*torch.randn(2, config.coloring.width, 2))
-    task, batch = task_and_batch(config, target if config.coloring.weight else None, world)
+    task, batch = task_and_batch(config, target, world)
     weights = sum(parameter.nbytes for parameter in task.parameters())
     sent_before_the_end = []
     with Trainer(task, endless_plan(config), world, None) as trainer, ExitStack() as stack:
