@@ -23,7 +23,11 @@ log = logging.getLogger(__name__)
 LABELS_PER_CLASS, DRAWS = 5, 8
 # Past this many classes, the probes would take minutes.
 MOST_CLASSES = 100
-TITLES = {"knn": "kNN", "few_labels": f"linear probe, {LABELS_PER_CLASS} labels a class"}
+TITLES = {
+    "knn": "kNN",
+    "few_labels": f"linear probe, {LABELS_PER_CLASS} labels a class",
+    "knn_own_size": "kNN, the start at its own size",
+}
 VERDICTS = {
     "better": "The encoder is better than the one that it started from.",
     "no better": "The encoder is no better than the one that it started from: chance could give "

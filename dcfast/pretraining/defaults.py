@@ -26,7 +26,7 @@ from dcfast_loaders import Dataset
 
 log = logging.getLogger(__name__)
 
-# What a run may spend. A CPU's take a few minutes on two cores.
+# What a run may spend. A CPU's take minutes on two cores.
 LIMITS = {
     "cpu": {"size": 112, "batch": 32, "views": 12_000, "epochs": 15, "teacher_patches": 250_000},
     "cuda": {
@@ -39,6 +39,8 @@ LIMITS = {
 }
 # Pretrained networks shrink an image 32 times, so even small images are shown to them this large.
 SMALLEST_SIZE = 96
+# The size that the starting weights know. Halving it can cost large photographs 25 points of kNN.
+FULL_SIZE = 224
 PATCH_SIDE, FEWEST_PATCHES_ACROSS, MOST_PATCHES_ACROSS = 14, 8, 16
 TIMED_IMAGES = 16
 
@@ -100,8 +102,9 @@ def _choose(images: int, side: int, from_nothing: bool, world: World) -> dict[st
         batch = max(2, world.size, min(256, images // 4))
         return choices | {"data.image_size": max(16, size), "train.batch_size": batch}
     epochs = int(np.clip(round(limits["views"] / images), 1, limits["epochs"]))
+    size = np.clip(2 * side // 16 * 16, SMALLEST_SIZE, limits["size"])
     return choices | {
-        "data.image_size": int(np.clip(2 * side // 16 * 16, SMALLEST_SIZE, limits["size"])),
+        "data.image_size": FULL_SIZE if side >= FULL_SIZE else int(size),
         "train.batch_size": max(2, world.size, min(limits["batch"] * world.size, images // 2)),
         "train.epochs": epochs,
     }

@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import timm
 import torch
 
 from dcfast.config import Config
@@ -48,6 +49,11 @@ class RunScores:
         if labelled and (stored is None or stored["data"] != labelled.digest):
             encoder = without_learning(encoder, self.config, loader, self.world)
             stored = self._score(encoder, labelled, "before training")
+            if stored and (size := larger_own_size(self.config)):
+                larger = replace(self, spec=self.spec.model_copy(update={"image_size": size}))
+                own = larger._score(encoder, labelled, f"before training, at {size} pixels")
+                assert own is not None
+                stored["hits"]["knn_own_size"] = own["hits"]["knn"]
             if self.world.is_main:
                 self.folder.update_record({"start_scores": stored})
         return stored
@@ -57,7 +63,9 @@ class RunScores:
         labelled = self._labelled("after training")
         end = self._score(encoder, labelled, "after training") if labelled else None
         before, after = (scores and scores["knn"] for scores in (start, end))
-        comparison = compare(start["hits"], end["hits"]) if start and end else None
+        comparison = None
+        if start and end:
+            comparison = compare(start["hits"], end["hits"] | {"knn_own_size": end["hits"]["knn"]})
         if comparison and after:
             log_comparison(comparison, after["images"], after["scored_on"])
         elif self.config.eval.knn and self.config.model.weights:
@@ -96,6 +104,16 @@ class RunScores:
         if self.config.model.weights and len(labelled.classes) <= MOST_CLASSES:
             hits |= few_label_hits(bank, queries, labelled, world)
         return {"knn": scores, "hits": hits, "data": labelled.digest}
+
+
+def larger_own_size(config: Config) -> int | None:
+    """Downloaded weights may do far better at the size that they were trained for."""
+    if (name := str(config.model.weights)) not in timm.list_pretrained():
+        return None
+    card = timm.get_pretrained_cfg(name)
+    assert card is not None
+    size = card.input_size[-1]
+    return size if size > config.data.image_size and not card.fixed_input_size else None
 
 
 def fair_baseline(summary: Mapping[str, Any]) -> float | None:
