@@ -224,6 +224,18 @@ def test_the_default_follows_the_folder_s_whole_name_and_the_given_length(images
     assert (tables["run"]["dir"], tables["train"]["warmup_epochs"]) == ("runs/photos.v2", 0.2)
 
 
+@pytest.mark.parametrize(("side", "size"), [(32, 96), (200, 112), (224, 224), (400, 224)])
+def test_large_images_keep_the_size_that_the_weights_know(tmp_path, side, size):
+    root = write_images(tmp_path / "images", classes=2, train=2, val=1, size=side)
+    assert default_recipe({"data.root": str(root)}, None, World())["data"]["image_size"] == size
+
+
+def test_a_gain_that_the_start_beats_at_its_own_size_is_not_called_better():
+    end = [1] * 70 + [0] * 30
+    start = {"knn": [1] * 50 + [0] * 50, "knn_own_size": [1] * 90 + [0] * 10}
+    assert compare(start, dict.fromkeys(start, end))["verdict"] == "mixed"
+
+
 def test_weights_that_are_given_as_a_backbone_are_pointed_to_their_setting(images, tmp_path):
     outcome = train_tiny(images, tmp_path, {"model.backbone": "resnet18.a1_in1k"}, fails=True)
     assert "give it as model.weights" in outcome.err
@@ -273,6 +285,12 @@ def test_the_default_command_runs_and_exports_to_torchvision(tmp_path):
     outcome = dcfast("train", "--data.root", images, "--run.dir", tmp_path / "run")
     assert outcome.code == 0, outcome.err
     assert "linear probe, 5 labels a class" in outcome.out
+    comparison = json.loads((tmp_path / "run/summary.json").read_text())["comparison"]
+    settings = {"data.eval_crop": 1.0}
+    alone = api.evaluate("knn", "resnet18.a1_in1k", data=images, settings=settings, out=tmp_path)
+    assert alone["settings"]["data.image_size"] == 224
+    own_size = comparison["knn_own_size"]
+    assert (own_size["start"], own_size["end"]) == (alone["top1"], comparison["knn"]["end"])
     out = tmp_path / "r18.safetensors"
     assert dcfast("export", tmp_path / "run", "--format", "torchvision", "--out", out).code == 0
     misfit = torchvision.models.resnet18().load_state_dict(load_file(out), strict=False)
