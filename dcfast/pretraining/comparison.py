@@ -23,10 +23,12 @@ log = logging.getLogger(__name__)
 LABELS_PER_CLASS, DRAWS = 5, 8
 # Past this many classes, the probes would take minutes.
 MOST_CLASSES = 100
+OWN_SIZE = "own_size_"
 TITLES = {
     "knn": "kNN",
     "few_labels": f"linear probe, {LABELS_PER_CLASS} labels a class",
-    "knn_own_size": "kNN, the start at its own size",
+    "own_size_knn": "kNN, the start at its own size",
+    "own_size_few_labels": f"{LABELS_PER_CLASS} labels, likewise",
 }
 VERDICTS = {
     "better": "The encoder is better than the one that it started from.",
@@ -68,12 +70,19 @@ def few_label_hits(
     return {"few_labels": table.mean(0).tolist(), "few_labels_by_draw": table.mean(1).tolist()}
 
 
+def at_own_size(hits: Mapping[str, Sequence[float]]) -> dict[str, Sequence[float]]:
+    return {OWN_SIZE + name: values for name, values in hits.items()}
+
+
 def compare(
     before: Mapping[str, Sequence[float]], after: Mapping[str, Sequence[float]]
 ) -> dict[str, Any]:
     """From each measure's hits, image by image, for the start and for the end."""
     rows = {name: _paired(before, after, name) for name in TITLES if name in before}
-    better = any(row["interval"][0] > 0 for row in rows.values())
+    # Beating a start that was shown smaller images than it knows is not enough.
+    starts = {name.startswith(OWN_SIZE) for name in rows}
+    beaten = {name.startswith(OWN_SIZE) for name, row in rows.items() if row["interval"][0] > 0}
+    better = beaten == starts
     worse = any(row["interval"][1] < 0 for row in rows.values())
     verdict = ("mixed" if worse else "better") if better else "worse" if worse else "no better"
     return {**rows, "verdict": verdict}

@@ -21,7 +21,13 @@ from dcfast.evaluation.labelled import Labelled, scoring_splits, why_unscorable
 from dcfast.evaluation.results import scores_in_words
 from dcfast.models.backbone import Backbone
 from dcfast.models.spec import EncoderSpec
-from dcfast.pretraining.comparison import MOST_CLASSES, compare, few_label_hits, log_comparison
+from dcfast.pretraining.comparison import (
+    MOST_CLASSES,
+    at_own_size,
+    compare,
+    few_label_hits,
+    log_comparison,
+)
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
 from dcfast_loaders import DataError, Dataset, Loader
@@ -53,7 +59,7 @@ class RunScores:
                 larger = replace(self, spec=self.spec.model_copy(update={"image_size": size}))
                 own = larger._score(encoder, labelled, f"before training, at {size} pixels")
                 assert own is not None
-                stored["hits"]["knn_own_size"] = own["hits"]["knn"]
+                stored["hits"] |= at_own_size(own["hits"])
             if self.world.is_main:
                 self.folder.update_record({"start_scores": stored})
         return stored
@@ -65,7 +71,7 @@ class RunScores:
         before, after = (scores and scores["knn"] for scores in (start, end))
         comparison = None
         if start and end:
-            comparison = compare(start["hits"], end["hits"] | {"knn_own_size": end["hits"]["knn"]})
+            comparison = compare(start["hits"], end["hits"] | at_own_size(end["hits"]))
         if comparison and after:
             log_comparison(comparison, after["images"], after["scored_on"])
         elif self.config.eval.knn and self.config.model.weights:

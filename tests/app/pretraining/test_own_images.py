@@ -230,10 +230,13 @@ def test_large_images_keep_the_size_that_the_weights_know(tmp_path, side, size):
     assert default_recipe({"data.root": str(root)}, None, World())["data"]["image_size"] == size
 
 
-def test_a_gain_that_the_start_beats_at_its_own_size_is_not_called_better():
-    end = [1] * 70 + [0] * 30
-    start = {"knn": [1] * 50 + [0] * 50, "knn_own_size": [1] * 90 + [0] * 10}
-    assert compare(start, dict.fromkeys(start, end))["verdict"] == "mixed"
+@pytest.mark.parametrize(("right", "verdict"), [(55, "better"), (69, "no better"), (90, "worse")])
+def test_the_verdict_answers_to_the_start_at_its_own_size(right, verdict):
+    def hits(count):
+        return [1] * count + [0] * (100 - count)
+
+    start = {"knn": hits(50), "own_size_knn": hits(right)}
+    assert compare(start, dict.fromkeys(start, hits(70)))["verdict"] == verdict
 
 
 def test_weights_that_are_given_as_a_backbone_are_pointed_to_their_setting(images, tmp_path):
@@ -289,7 +292,7 @@ def test_the_default_command_runs_and_exports_to_torchvision(tmp_path):
     settings = {"data.eval_crop": 1.0}
     alone = api.evaluate("knn", "resnet18.a1_in1k", data=images, settings=settings, out=tmp_path)
     assert alone["settings"]["data.image_size"] == 224
-    own_size = comparison["knn_own_size"]
+    own_size = comparison["own_size_knn"]
     assert (own_size["start"], own_size["end"]) == (alone["top1"], comparison["knn"]["end"])
     out = tmp_path / "r18.safetensors"
     assert dcfast("export", tmp_path / "run", "--format", "torchvision", "--out", out).code == 0
