@@ -22,6 +22,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import dcfast
+from dcfast.artifacts.files import load_tensors
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.models.custom import build_custom, using_module
 from support import runs
@@ -60,8 +61,12 @@ def test_a_run_from_python_is_the_command_s_bit_for_bit(images, finished_run, tm
     seen = []
     summary = pretrain(images, tmp_path, TINY, loggers=[lambda *row: seen.append(row)])
     assert summary == json.loads((tmp_path / "summary.json").read_text())
-    encoders = [(run / "encoder.safetensors").read_bytes() for run in (tmp_path, finished_run)]
-    assert encoders[0] == encoders[1]
+    # safetensors writes its metadata in any order, so the files' own bytes may differ.
+    ours, theirs = (
+        load_tensors(run / "encoder.safetensors", "encoder") for run in (tmp_path, finished_run)
+    )
+    torch.testing.assert_close(ours[0], theirs[0], rtol=0, atol=0)
+    assert ours[1] == theirs[1]
     for stage, file in [("target", "target_metrics.jsonl"), ("pretrain", "metrics.jsonl")]:
         logged = [(step, row["loss"]) for name, step, row in seen if name == stage]
         assert logged == [(row["step"], row["loss"]) for row in read_metrics(tmp_path / file)]
