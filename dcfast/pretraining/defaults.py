@@ -20,6 +20,8 @@ from dcfast.config.recipes import bundled_recipes
 from dcfast.data import list_data
 from dcfast.engine.speed import Autocast, resolve_precision
 from dcfast.models.spec import EncoderSpec
+from dcfast.pretraining.scores import larger_own_size
+from dcfast.pretraining.teacher import USUAL_SIZE
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset
@@ -28,21 +30,16 @@ log = logging.getLogger(__name__)
 
 # What a run may spend. A CPU's take minutes on two cores.
 LIMITS = {
-    "cpu": {"size": 112, "batch": 32, "views": 12_000, "epochs": 15, "teacher_patches": 250_000},
-    "cuda": {
-        "size": 224,
-        "batch": 128,
-        "views": 5_000_000,
-        "epochs": 100,
-        "teacher_patches": 10**9,
-    },
+    "cpu": {"batch": 32, "views": 12_000, "epochs": 15, "teacher_patches": 250_000},
+    "cuda": {"batch": 128, "views": 5_000_000, "epochs": 100, "teacher_patches": 10**9},
 }
 # Pretrained networks shrink an image 32 times, so even small images are shown to them this large.
 SMALLEST_SIZE = 96
-# The size that the starting weights know. Halving it can cost large photographs 25 points of kNN.
-FULL_SIZE = 224
+LARGEST_SIZE_FROM_NOTHING = {"cpu": 64, "cuda": USUAL_SIZE}
 PATCH_SIDE, FEWEST_PATCHES_ACROSS, MOST_PATCHES_ACROSS = 14, 8, 16
 TIMED_IMAGES = 16
+# A backward pass costs two forward ones, and the views and the update about one more.
+STEP_IN_FORWARD_PASSES = 4
 
 
 def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: World) -> Tables:
@@ -63,12 +60,11 @@ def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: Wor
     base = "own_images" if not from_nothing else "small_distill" if distils else "small_cpu"
     tables = read_recipe(bundled_recipes()[base])
     tables["run"]["dir"], tables["data"] = str(folder.path), {"eval_crop": 1.0}
-    train = list_data(build_config(tables, flags), dataset, quiet=True).train
+    asked = build_config(tables, flags)
+    train = list_data(asked, dataset, quiet=True).train
     side = int(np.median([min(extent) for extent in train.probe(train.store.extent)] or [32]))
-    choices = _choose(len(train), side, from_nothing, world)
-    if not from_nothing:
-        epochs = build_config(tables, flags).train.epochs if "train.epochs" in flags else None
-        choices["train.warmup_epochs"] = (epochs or choices["train.epochs"]) / 10
+    epochs = asked.train.epochs if "train.epochs" in flags else None
+    choices = _choose(len(train), side, epochs, from_nothing, world)
     for key, value in choices.items():
         section, name = key.split(".")
         if section != "method":
@@ -89,7 +85,9 @@ def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: Wor
     return tables
 
 
-def _choose(images: int, side: int, from_nothing: bool, world: World) -> dict[str, Any]:
+def _choose(
+    images: int, side: int, epochs: int | None, from_nothing: bool, world: World
+) -> dict[str, Any]:
     limits = LIMITS[world.device.type]
     across = min(side / PATCH_SIDE, (limits["teacher_patches"] / images) ** 0.5)
     across = np.clip(round(across), FEWEST_PATCHES_ACROSS, MOST_PATCHES_ACROSS)
@@ -98,15 +96,16 @@ def _choose(images: int, side: int, from_nothing: bool, world: World) -> dict[st
         "train.precision": _precision(world),
     }
     if from_nothing:
-        size = min(side, 64 if world.device.type == "cpu" else limits["size"])
+        size = min(side, LARGEST_SIZE_FROM_NOTHING[world.device.type])
         batch = max(2, world.size, min(256, images // 4))
         return choices | {"data.image_size": max(16, size), "train.batch_size": batch}
-    epochs = int(np.clip(round(limits["views"] / images), 1, limits["epochs"]))
-    size = np.clip(2 * side // 16 * 16, SMALLEST_SIZE, limits["size"])
+    epochs = epochs or int(np.clip(round(limits["views"] / images), 1, limits["epochs"]))
     return choices | {
-        "data.image_size": FULL_SIZE if side >= FULL_SIZE else int(size),
+        # Half of the size that the weights know can cost photographs 25 points of kNN.
+        "data.image_size": int(np.clip(2 * side // 16 * 16, SMALLEST_SIZE, USUAL_SIZE)),
         "train.batch_size": max(2, world.size, min(limits["batch"] * world.size, images // 2)),
         "train.epochs": epochs,
+        "train.warmup_epochs": epochs / 10,
     }
 
 
@@ -124,15 +123,21 @@ def log_expected_time(
     config: Config, teacher: EncoderSpec | None, data: Dataset, world: World
 ) -> None:
     """From one small batch through each network, so it leaves out the time to read the images."""
-    images = len(data.train)
-    seconds = _seconds_per_image(config.encoder_spec, config, world)
-    # A backward pass costs two forward ones, and the scores see every image twice.
-    passes = 3 * config.train.epochs * config.view_count * images
-    passes += 2 * (images + len(data.val or ())) * config.eval.knn
-    total = seconds * passes + (
-        _seconds_per_image(teacher, config, world) * images if teacher else 0
-    )
-    log.info("Expect this run to take about %s.", timedelta(seconds=round(total / world.size)))
+    images, size = len(data.train), config.data.image_size
+    # The scores see every image before and after, and again if the start knows a larger size.
+    scorings = 2 + ((larger_own_size(config) or 0) / size) ** 2
+    passes = scorings * (images + len(data.val or ())) * config.eval.knn
+    passes += STEP_IN_FORWARD_PASSES * config.train.epochs * config.view_count * images
+
+    def duration(spec: EncoderSpec, count: float) -> timedelta:
+        seconds = count * _seconds_per_image(spec, config, world) / world.size
+        return timedelta(seconds=round(seconds))
+
+    own = duration(config.encoder_spec, passes)
+    teaching = duration(teacher, images) if teacher else timedelta()
+    log.info("Expect this run to take about %s.", own + teaching)
+    if teaching:
+        log.info("Of that, %s is the teacher's pass, which skips images that it knows.", teaching)
 
 
 @torch.no_grad()

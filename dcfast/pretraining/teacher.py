@@ -69,10 +69,7 @@ def teacher_features(
                 f"{folder.teacher_features} is missing, and method.teacher holds other weights "
                 "than the run began with. Put either back."
             )
-        home = os.environ.get("DCFAST_CACHE") or platformdirs.user_cache_dir("dcfast")
-        precision = resolve_precision(config.train.precision, world.device)
-        cache = Path(home, "teachers", f"{name}-{precision}")
-        rows, found = _features(config, teacher, cache, split, world)
+        rows, found = _features(config, teacher, name, split, world)
         if world.is_main:
             save_tensors(folder.teacher_features, "features", _standardised(rows, found), {})
             folder.update_record({"teacher_digest": name, "teacher_features": _digest_of(rows)})
@@ -95,12 +92,14 @@ def _digest_of(rows: Tensor) -> str:
 
 
 def _features(
-    config: Config, teacher: StoredEncoder, cache: Path, split: Split, world: World
+    config: Config, teacher: StoredEncoder, name: str, split: Split, world: World
 ) -> tuple[Tensor, Tensor]:
     """Every image's row, and whether it has one: an unreadable image has none."""
     precision = resolve_precision(config.train.precision, world.device)
     network = Autocast(teacher.network, world.device, precision)
-    rows = torch.zeros(len(split), feature_width(network, teacher.spec, world), dtype=torch.float16)
+    home = os.environ.get("DCFAST_CACHE") or platformdirs.user_cache_dir("dcfast")
+    cache = Path(home, "teachers", f"{name}-{precision}")
+    rows = torch.zeros(len(split), teacher.network.feature_width, dtype=torch.float16)
     found = torch.zeros(len(split), dtype=torch.bool)
     # Each rank reads and fills in its own share, since nodes may not see one another's cache.
     share = np.arange(world.rank, len(split), world.size)

@@ -224,7 +224,7 @@ def test_the_default_follows_the_folder_s_whole_name_and_the_given_length(images
     assert (tables["run"]["dir"], tables["train"]["warmup_epochs"]) == ("runs/photos.v2", 0.2)
 
 
-@pytest.mark.parametrize(("side", "size"), [(32, 96), (200, 112), (224, 224), (400, 224)])
+@pytest.mark.parametrize(("side", "size"), [(32, 96), (64, 128), (150, 224), (400, 224)])
 def test_large_images_keep_the_size_that_the_weights_know(tmp_path, side, size):
     root = write_images(tmp_path / "images", classes=2, train=2, val=1, size=side)
     assert default_recipe({"data.root": str(root)}, None, World())["data"]["image_size"] == size
