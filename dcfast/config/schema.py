@@ -137,6 +137,10 @@ class ViewSettings(Section):
     )
     interpolation: Literal["bicubic", "bilinear"] = setting("bicubic", "How crops are resized.")
     flip: Probability = setting(0.5, "The chance of a left-right flip.")
+    vertical_flip: Probability = setting(0.0, "The chance of a top-bottom flip.")
+    quarter_turns: Probability = setting(
+        0.0, "The chance of a turn by 0°, 90°, 180° or 270°. At 1, all four are as likely."
+    )
     jitter: Probability = setting(0.8, "The chance of colour jitter.")
     brightness: Probability = setting(0.4, "The jitter's range in brightness.")
     contrast: Probability = setting(0.4, "The jitter's range in contrast.")

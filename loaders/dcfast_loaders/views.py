@@ -18,7 +18,7 @@ CROP_TRIES = 10
 
 @dataclass(frozen=True)
 class ViewSpec:
-    """One augmented view. `flip`, `jitter`, `gray`, `blur` and `solarize` are probabilities."""
+    """One augmented view. The flips, `jitter`, `gray`, `blur` and `solarize` are probabilities."""
 
     size: int
     crop_scale: tuple[float, float] = (0.08, 1.0)
@@ -33,6 +33,9 @@ class ViewSpec:
     blur: float = 0.0
     blur_sigma: tuple[float, float] = (0.1, 2.0)
     solarize: float = 0.0
+    vertical_flip: float = 0.0
+    quarter_turns: float = 0.0
+    """The chance of turning by 0, 90, 180 or 270 degrees, so that at 1 all four are as likely."""
 
     def __post_init__(self) -> None:
         if max(self.blur_sigma) > MAX_SIGMA:
@@ -66,8 +69,8 @@ class ViewSampler:
     def params(self, epoch: int, indices: ArrayLike) -> ViewParams:
         """Everything that follows the crop."""
         spec = self.spec
-        draws = uniform((self.seed, epoch, EFFECTS, self.view), indices, 14)
-        flip, jitter, gray, blur, sigma, solarize = draws[8:]
+        draws = uniform((self.seed, epoch, EFFECTS, self.view), indices, 17)
+        flip, jitter, gray, blur, sigma, solarize, vertical_flip, turn, angle = draws[8:]
         neutral = np.array([1.0, 1.0, 1.0, 0.0])
         reach = np.array([spec.brightness, spec.contrast, spec.saturation, spec.hue])
         lowest = np.maximum(neutral - reach, [0, 0, 0, -0.5])
@@ -81,6 +84,8 @@ class ViewSampler:
             gray=torch.from_numpy(gray < spec.gray),
             sigma=torch.from_numpy(sigma).float(),
             solarize=torch.from_numpy(solarize < spec.solarize),
+            vertical_flip=torch.from_numpy(vertical_flip < spec.vertical_flip),
+            quarter_turns=torch.from_numpy((4 * angle).astype(int) * (turn < spec.quarter_turns)),
         )
 
 

@@ -1,7 +1,7 @@
 """Fused augmentation: uint8 images and each sample's parameters in, normalised views out."""
 
 from dcfast_kernels.augment.api import augment
-from dcfast_kernels.augment.params import MAX_SIGMA, Interpolation, ViewParams
+from dcfast_kernels.augment.params import MAX_CHANNELS, MAX_SIGMA, Interpolation, ViewParams
 from dcfast_kernels.augment.torch_views import resized_crop
 
-__all__ = ["MAX_SIGMA", "Interpolation", "ViewParams", "augment", "resized_crop"]
+__all__ = ["MAX_CHANNELS", "MAX_SIGMA", "Interpolation", "ViewParams", "augment", "resized_crop"]

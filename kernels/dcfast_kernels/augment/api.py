@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dcfast_kernels.augment import torch_views
-from dcfast_kernels.augment.params import Interpolation, ViewParams
+from dcfast_kernels.augment.params import MAX_CHANNELS, Interpolation, ViewParams
 from dcfast_kernels.backends import uses_triton
 
 
@@ -18,31 +18,45 @@ def augment(
     size: int,
     boxes: Tensor | None = None,
     interpolation: Interpolation = "bicubic",
-    mean: Sequence[float] = (0.0, 0.0, 0.0),
-    std: Sequence[float] = (1.0, 1.0, 1.0),
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    rgb: bool | None = None,
     backend: Literal["auto", "triton", "torch"] = "auto",
 ) -> Tensor:
-    """Return one view of each image, as a channels-last float32 tensor (n, 3, size, size).
+    """Return one view of each image, as a channels-last float32 tensor (n, c, size, size).
 
-    `images` is a uint8 tensor (n, 3, h, w) of any strides, or n tensors (3, h, w) of any sizes.
+    `images` is a uint8 tensor (n, c, h, w) of any strides, or n tensors (c, h, w) of any sizes.
     `boxes` is a CPU integer tensor (n, 4) of top, left, height and width; without it the whole
-    image is resized. `mean` and `std` are on a scale of 0 to 1. Every operator follows
-    torchvision's definition, and a sample's view does not depend on the rest of the batch.
+    image is resized. `mean` and `std` have a value for each channel, on a scale of 0 to 1. Every
+    operator follows torchvision's definition, and a view does not depend on the rest of its batch.
+
+    There may be 1 to 16 channels. Three are red, green and blue unless `rgb` is False. Any other
+    channels are each treated as a gray image, which saturation, hue and gray leave as it is.
     """
     if backend not in ("auto", "triton", "torch"):
         raise ValueError(f"backend must be auto, triton or torch, not {backend!r}")
     if interpolation not in ("bicubic", "bilinear"):
         raise ValueError(f"interpolation must be bicubic or bilinear, not {interpolation!r}")
-    if size < 1 or len(mean) != 3 or len(std) != 3 or min(std) <= 0:
-        raise ValueError("size must be positive, with three means and three positive stds")
-    extents, device = _measure(images)
+    if size < 1:
+        raise ValueError(f"size must be positive, not {size}")
+    extents, channels, device = _measure(images)
+    mean = (0.0,) * channels if mean is None else mean
+    std = (1.0,) * channels if std is None else std
+    if len(mean) != channels or len(std) != channels or min(std) <= 0:
+        raise ValueError(
+            f"the images need a mean and a positive std for each of their {channels} channels, "
+            f"not {tuple(mean)} and {tuple(std)}"
+        )
+    if rgb and channels != 3:
+        raise ValueError(f"RGB images have 3 channels, and these have {channels}")
+    rgb = channels == 3 if rgb is None else rgb
     params.check(len(extents))
     if boxes is not None:
         _check_boxes(boxes, extents)
     elif not isinstance(images, Tensor) or images.shape[2:] != (size, size):
         boxes = torch.cat([torch.zeros_like(extents), extents], 1)
 
-    views = torch.empty((len(extents), size, size, 3), dtype=torch.float32, device=device)
+    views = torch.empty((len(extents), size, size, channels), dtype=torch.float32, device=device)
     views = views.permute(0, 3, 1, 2)
     if len(views) == 0:
         return views
@@ -52,26 +66,29 @@ def augment(
         from dcfast_kernels.augment.triton_views import render
     else:
         render = torch_views.render
-    render(images, boxes, params, interpolation, scale, shift, views)
+    render(images, boxes, params, interpolation, scale, shift, rgb, views)
     return views
 
 
-def _measure(images: Tensor | Sequence[Tensor]) -> tuple[Tensor, torch.device]:
-    """Return each image's height and width, and the device that holds them all."""
+def _measure(images: Tensor | Sequence[Tensor]) -> tuple[Tensor, int, torch.device]:
+    """Return each image's height and width, the channel count, and their one device."""
     dense = isinstance(images, Tensor)
     tensors = [images] if isinstance(images, Tensor) else images
     if not tensors or not all(
-        tensor.dtype == torch.uint8
-        and tensor.ndim == 3 + dense
-        and tensor.shape[-3] == 3
-        and min(tensor.shape[-2:]) > 0
+        tensor.dtype == torch.uint8 and tensor.ndim == 3 + dense and min(tensor.shape[-2:]) > 0
         for tensor in tensors
     ):
-        raise ValueError("images must be a uint8 tensor (n, 3, h, w), or uint8 tensors (3, h, w)")
+        raise ValueError("images must be a uint8 tensor (n, c, h, w), or uint8 tensors (c, h, w)")
+    channels, *others = sorted({tensor.shape[-3] for tensor in tensors})
+    if others or not 1 <= channels <= MAX_CHANNELS:
+        raise ValueError(
+            f"images must have one channel count from 1 to {MAX_CHANNELS}, on the axis before "
+            f"their height, not {' and '.join(map(str, [channels, *others]))}"
+        )
     if len(devices := {tensor.device for tensor in tensors}) > 1:
         raise ValueError(f"images lie on several devices: {sorted(map(str, devices))}")
     extents = torch.tensor([tensor.shape[-2:] for tensor in tensors])
-    return extents.expand(len(images), 2), devices.pop()
+    return extents.expand(len(images), 2), channels, devices.pop()
 
 
 def _check_boxes(boxes: Tensor, extents: Tensor) -> None:

@@ -18,11 +18,15 @@ NEUTRAL_JITTER = (1.0, 1.0, 1.0, 0.0)
 LUMA = (0.2989, 0.587, 0.114)
 # The Triton kernel blurs within one tile, which must hold three sigmas on either side.
 MAX_SIGMA = 8.0
+MAX_CHANNELS = 16
 
 
 @dataclass(frozen=True)
 class ViewParams:
-    """CPU tensors with a row for each sample. The effects apply in the order of the fields."""
+    """CPU tensors with a row for each sample.
+
+    The flips apply first and the turns next. The other effects follow in the order of the fields.
+    """
 
     flip: Tensor
     """(n,) bool: mirror left to right."""
@@ -36,6 +40,10 @@ class ViewParams:
     """(n,) float: the Gaussian blur's width in pixels, or 0 for none."""
     solarize: Tensor
     """(n,) bool: invert the upper half of the range."""
+    vertical_flip: Tensor | None = None
+    """(n,) bool: mirror top to bottom."""
+    quarter_turns: Tensor | None = None
+    """(n,) int: how many times to turn by 90 degrees, anticlockwise as `torch.rot90` does."""
 
     @classmethod
     def neutral(cls, count: int) -> Self:
@@ -47,6 +55,8 @@ class ViewParams:
             gray=torch.zeros(count, dtype=torch.bool),
             sigma=torch.zeros(count),
             solarize=torch.zeros(count, dtype=torch.bool),
+            vertical_flip=torch.zeros(count, dtype=torch.bool),
+            quarter_turns=torch.zeros(count, dtype=torch.int64),
         )
 
     def check(self, count: int) -> None:
@@ -54,7 +64,7 @@ class ViewParams:
         for field in fields(self):
             value = getattr(self, field.name)
             shape = (count, 4) if field.name in ("jitter", "order") else (count,)
-            if value.shape != shape or not value.is_cpu:
+            if value is not None and (value.shape != shape or not value.is_cpu):
                 raise ValueError(
                     f"params.{field.name} must be a CPU tensor of shape {shape}, "
                     f"not {tuple(value.shape)} on {value.device}"
@@ -65,6 +75,18 @@ class ViewParams:
             raise ValueError("params.jitter needs factors of 0 or more and a hue within ±0.5")
         if not ((self.sigma >= 0) & (self.sigma <= MAX_SIGMA)).all():
             raise ValueError(f"params.sigma must lie between 0 and {MAX_SIGMA}")
+        if self.quarter_turns is not None and self.quarter_turns.is_floating_point():
+            raise ValueError("params.quarter_turns must be integers")
+
+    def orientation(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Whether to mirror left to right, then top to bottom, and then to transpose."""
+        across = self.flip.bool()
+        none = torch.zeros_like(across)
+        down = none if self.vertical_flip is None else self.vertical_flip.bool()
+        if self.quarter_turns is None:
+            return across, down, none
+        turns = self.quarter_turns % 4
+        return across ^ ((turns == 1) | (turns == 2)), down ^ (turns >= 2), turns % 2 == 1
 
 
 def blur_radius(sigma: float) -> int:

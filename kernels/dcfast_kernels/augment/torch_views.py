@@ -11,6 +11,7 @@ from torch.nn.functional import embedding_bag, interpolate
 from dcfast_kernels.augment.params import (
     LUMA,
     NEUTRAL_JITTER,
+    SATURATION,
     Interpolation,
     ViewParams,
     blur_radius,
@@ -19,7 +20,7 @@ from dcfast_kernels.augment.params import (
 )
 
 # A CPU makes some thirty passes over each pixel, so each thread takes as many as stay in its cache.
-CPU_CHUNK_PIXELS = 2**17
+CPU_CHUNK_VALUES = 3 * 2**17
 # Past this side, sorting a few images by their next operator costs more than the calls it saves.
 MAX_CHUNKED_SIDE = 128
 
@@ -38,18 +39,20 @@ def render(
     interpolation: Interpolation,
     scale: Sequence[float],
     shift: Sequence[float],
+    rgb: bool,
     views: Tensor,
 ) -> None:
     """Fill `views`. `boxes` is None where `images` is a tensor of finished crops."""
-    count, _, size, _ = views.shape
+    count, channels, size, _ = views.shape
     step = count
     if views.is_cpu:
-        chunk_pixels = CPU_CHUNK_PIXELS * torch.get_num_threads()
+        chunk_pixels = CPU_CHUNK_VALUES * torch.get_num_threads() // channels
         step = chunk_pixels // size**2 if size <= MAX_CHUNKED_SIDE else 1
-    gain, bias = constant([scale, shift], views).view(2, 3, 1, 1)
-    turns = plan_jitter(params)
-    flip, gray, sigma, solarize = (
-        column.tolist() for column in (params.flip, params.gray, params.sigma, params.solarize)
+    gain, bias = constant([scale, shift], views).view(2, channels, 1, 1)
+    turns = plan_jitter(params, rgb)
+    across, down, transpose = (flags.tolist() for flags in params.orientation())
+    gray, sigma, solarize = (
+        column.tolist() for column in (params.gray * rgb, params.sigma, params.solarize)
     )
     for start in range(0, count, step):
         rows = slice(start, start + step)
@@ -59,8 +62,10 @@ def render(
             pixels = chunk.to(torch.float32, memory_format=torch.contiguous_format)
         else:
             pixels = resized_crops(chunk, boxes[rows], size, interpolation)
-        pixels = _where(flip[rows], pixels, lambda chosen: chosen.flip(-1))
-        pixels = jitter(pixels, turns[rows])
+        pixels = _where(across[rows], pixels, lambda chosen: chosen.flip(-1))
+        pixels = _where(down[rows], pixels, lambda chosen: chosen.flip(-2))
+        pixels = _where(transpose[rows], pixels, lambda chosen: chosen.mT.contiguous())
+        pixels = jitter(pixels, turns[rows], rgb)
         pixels = _where(gray[rows], pixels, lambda chosen: torch.cat([luma(chosen)] * 3, 1))
         pixels = _where(sigma[rows], pixels, partial(_blur, sigmas=[s for s in sigma[rows] if s]))
         pixels = _where(solarize[rows], pixels, lambda chosen: chosen.clamp_(max=255 - chosen))
@@ -80,14 +85,14 @@ def _where(chosen: Sequence[float], pixels: Tensor, change: Callable[[Tensor], T
 
 def _blur(pixels: Tensor, sigmas: list[float]) -> Tensor:
     """A row is a weighted sum of its neighbours, which `embedding_bag` takes in a single pass."""
-    count, size, radius = len(sigmas), pixels.shape[-1], blur_radius(max(sigmas))
-    neighbours = _neighbours(3 * count, size, radius, pixels.device)
+    (count, channels, size, _), radius = pixels.shape, blur_radius(max(sigmas))
+    neighbours = _neighbours(channels * count, size, radius, pixels.device)
     weights = constant([_gaussian(sigma, radius) for sigma in sigmas], pixels)
-    weights = weights[:, None].expand(-1, 3 * size, -1).reshape(neighbours.shape)
+    weights = weights[:, None].expand(-1, channels * size, -1).reshape(neighbours.shape)
     for _ in range(2):
         lines = pixels.reshape(-1, size)
         lines = embedding_bag(neighbours, lines, mode="sum", per_sample_weights=weights)
-        pixels = lines.view(count, 3, size, size).mT
+        pixels = lines.view(count, channels, size, size).mT
     return pixels
 
 
@@ -115,15 +120,19 @@ Turns = list[list[tuple[int, float]]]
 """For each image, the operator and its amount at each of four turns."""
 
 
-def plan_jitter(params: ViewParams) -> Turns:
+def plan_jitter(params: ViewParams, rgb: bool) -> Turns:
     """Lists, because on a few dozen numbers Python is faster than a torch operator."""
+    known = _IDLE if rgb else SATURATION
     return [
-        [(_IDLE if amounts[op] == NEUTRAL_JITTER[op] else op, amounts[op]) for op in order]
+        [
+            (_IDLE if op >= known or amounts[op] == NEUTRAL_JITTER[op] else op, amounts[op])
+            for op in order
+        ]
         for amounts, order in zip(params.jitter.tolist(), params.order.tolist(), strict=True)
     ]
 
 
-def jitter(pixels: Tensor, turns: Turns) -> Tensor:
+def jitter(pixels: Tensor, turns: Turns, rgb: bool) -> Tensor:
     """Adjust each image in its own order. `pixels`, of levels from 0 to 255, is overwritten.
 
     At each turn the images are sorted by the operator that is due, so an operator runs in place
@@ -135,7 +144,9 @@ def jitter(pixels: Tensor, turns: Turns) -> Tensor:
         due, amounts = zip(*[turns[image][turn] for image in origin], strict=True)
         amount = constant(amounts, pixels).view(-1, 1, 1, 1)
         start = 0
-        for op, operator in enumerate((_brightness, _contrast, _saturation, _hue)):
+        for op, operator in enumerate(
+            (_brightness, partial(_contrast, rgb=rgb), _saturation, _hue)
+        ):
             if (stop := start + due.count(op)) > start:
                 operator(pixels[start:stop], amount[start:stop])
             start = stop
@@ -166,9 +177,11 @@ def _brightness(pixels: Tensor, factor: Tensor) -> None:
     pixels.mul_(factor).clamp_(max=255)
 
 
-def _contrast(pixels: Tensor, factor: Tensor) -> None:
-    means = pixels.mean((2, 3), keepdim=True) * constant(LUMA, pixels).view(3, 1, 1)
-    pixels.mul_(factor).add_(means.sum(1, keepdim=True) * (1 - factor)).clamp_(0, 255)
+def _contrast(pixels: Tensor, factor: Tensor, rgb: bool) -> None:
+    means = pixels.mean((2, 3), keepdim=True)
+    if rgb:
+        means = (means * constant(LUMA, pixels).view(3, 1, 1)).sum(1, keepdim=True)
+    pixels.mul_(factor).add_(means * (1 - factor)).clamp_(0, 255)
 
 
 def _saturation(pixels: Tensor, factor: Tensor) -> None:
@@ -197,7 +210,7 @@ def _hue(pixels: Tensor, shift: Tensor) -> None:
 def resized_crop(
     image: Tensor, box: Sequence[int], size: int | tuple[int, int], interpolation: Interpolation
 ) -> Tensor:
-    """Resize the box (top, left, height, width) of one uint8 image (3, h, w)."""
+    """Resize the box (top, left, height, width) of one uint8 image (c, h, w)."""
     top, left, height, width = box
     crop = image[:, top : top + height, left : left + width]
     # Added here, the batch axis lets torch see interleaved pixels, which it resizes twice as fast.
@@ -211,33 +224,33 @@ def resized_crop(
 def resized_crops(
     images: Tensor | Sequence[Tensor], boxes: Tensor, size: int, interpolation: Interpolation
 ) -> Tensor:
-    """Return a float32 tensor (n, 3, size, size) of whole levels from 0 to 255."""
+    """Return a float32 tensor (n, c, size, size) of whole levels from 0 to 255."""
     if isinstance(images, Tensor) and max(size, *images.shape[2:]) <= MATRIX_SIDE:
         return _by_matrices(images, upload(boxes.long(), images.device), size, interpolation)
-    crops = torch.empty(len(boxes), 3, size, size, dtype=torch.float32, device=images[0].device)
+    crops = images[0].new_empty((len(boxes), len(images[0]), size, size), dtype=torch.float32)
     for crop, image, box in zip(crops, images, boxes.tolist(), strict=True):
         crop.copy_(resized_crop(image, box, size, interpolation))
     return crops
 
 
 def _by_matrices(images: Tensor, boxes: Tensor, size: int, interpolation: Interpolation) -> Tensor:
-    count, _, height, width = images.shape
+    count, channels, height, width = images.shape
     top, left, box_height, box_width = boxes.unbind(1)
     # Two buffers take turns. With more, malloc gives pages back and has to fault them in again.
-    room = count * 3 * max(height, size) * max(width, size)
+    room = count * channels * max(height, size) * max(width, size)
     first, second = (images.new_empty(room, dtype=torch.float32) for _ in range(2))
 
     def shaped(buffer: Tensor, *shape: int) -> Tensor:
         return buffer[: count * math.prod(shape)].view(count, *shape)
 
-    rows = shaped(first, height, 3, width).copy_(images.transpose(1, 2)).flatten(1, 2)
-    narrow, resized = shaped(second, height * 3, size), shaped(first, size, 3 * size)
+    rows = shaped(first, height, channels, width).copy_(images.transpose(1, 2)).flatten(1, 2)
+    narrow, resized = shaped(second, height * channels, size), shaped(first, size, channels * size)
     # Like Pillow and torchvision, resize the rows first and round after each direction.
     torch.bmm(rows, _matrices(width, left, box_width, size, interpolation), out=narrow)
     columns = _to_levels(narrow, interpolation).view(count, height, -1)
     torch.bmm(_matrices(height, top, box_height, size, interpolation).mT, columns, out=resized)
-    levels = _to_levels(resized, interpolation).view(count, size, 3, size)
-    return shaped(second, 3, size, size).copy_(levels.transpose(1, 2))
+    levels = _to_levels(resized, interpolation).view(count, size, channels, size)
+    return shaped(second, channels, size, size).copy_(levels.transpose(1, 2))
 
 
 def _matrices(

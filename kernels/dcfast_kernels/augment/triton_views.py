@@ -28,6 +28,7 @@ def render(
     interpolation: Interpolation,
     scale: Sequence[float],
     shift: Sequence[float],
+    rgb: bool,
     views: Tensor,
 ) -> None:
     """Fill `views`. `boxes` is None where `images` is a tensor of finished crops."""
@@ -36,6 +37,8 @@ def render(
             "The triton back end takes images on a GPU, or on the CPU with TRITON_INTERPRET=1. "
             'Use backend="torch" here.'
         )
+    if not rgb or any(flags.any() for flags in params.orientation()[1:]):
+        raise ValueError('The triton back end takes upright RGB views. Use backend="torch" here.')
     count, _, size, _ = views.shape
     table = upload(_table(params), views.device)
     if boxes is None:
@@ -70,7 +73,8 @@ def _table(params: ViewParams) -> Tensor:
     order = params.order.long()
     contrast_turn = (order == CONTRAST).byte().argmax(1)
     radius = (3 * params.sigma.double()).ceil()
-    singles = (contrast_turn, params.flip, params.gray, params.sigma, radius, params.solarize)
+    flip = params.orientation()[0]
+    singles = (contrast_turn, flip, params.gray, params.sigma, radius, params.solarize)
     return torch.column_stack([order, params.jitter.gather(1, order), *singles]).float()
 
 

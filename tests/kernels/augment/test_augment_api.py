@@ -16,7 +16,12 @@ NEUTRAL = ViewParams.neutral(2)
     ("changes", "message"),
     [
         ({"images": IMAGES.float()}, "uint8"),
-        ({"images": IMAGES[:, :1]}, "uint8 tensor"),
+        ({"images": IMAGES[:, :0]}, "from 1 to 16.* not 0"),
+        ({"images": IMAGES.repeat(1, 6, 1, 1)}, "from 1 to 16.* not 18"),
+        ({"images": [IMAGES[0], IMAGES[0, :1]]}, "one channel count.* not 1 and 3"),
+        ({"images": IMAGES[:, :2], "mean": (0, 0, 0)}, "each of their 2 channels"),
+        ({"images": IMAGES[:, :2], "rgb": True}, "these have 2"),
+        ({"params": replace(NEUTRAL, quarter_turns=torch.ones(2))}, "integers"),
         ({"images": IMAGES[0]}, "uint8 tensor"),
         ({"images": [IMAGES[0], IMAGES[0, 0]]}, "uint8 tensor"),
         ({"images": [IMAGES[0], IMAGES[0].to("meta")]}, "several devices"),

@@ -1,7 +1,7 @@
 """Both back ends against torchvision, at fixed parameters."""
 
 from dataclasses import fields, replace
-from itertools import permutations
+from itertools import permutations, product
 
 import pytest
 import torch
@@ -45,6 +45,8 @@ def mixed_params(count):
         gray=draw[:, 9] < 0.3,
         sigma=(3 * draw[:, 10] - 1).clamp(min=0),
         solarize=draw[:, 11] < 0.3,
+        vertical_flip=torch.zeros(count, dtype=torch.bool),
+        quarter_turns=torch.zeros(count, dtype=torch.int64),
     )
 
 
@@ -56,9 +58,11 @@ def torchvision_effects(images, params):
     views = []
     for row, image in enumerate(images):
         image = tv.hflip(image) if params.flip[row] else image
+        image = tv.vflip(image) if params.vertical_flip[row] else image
+        image = image.rot90(params.quarter_turns[row].item(), (1, 2))
         for op in params.order[row].tolist():
             image = ADJUSTMENTS[op](image, params.jitter[row, op].item())
-        image = tv.rgb_to_grayscale(image, 3) if params.gray[row] else image
+        image = tv.rgb_to_grayscale(image, len(image)) if params.gray[row] else image
         if sigma := params.sigma[row].item():
             image = tv.gaussian_blur(image, 23 if sigma <= 3 else 65, sigma)
         threshold = 0.5 if image.is_floating_point() else 128
@@ -151,6 +155,35 @@ def test_a_whole_view_of_mixed_sizes_matches_torchvision(run):
     ours = run(images, params, size=size, boxes=boxes, mean=mean, std=std)
     difference = ours - 255 * tv.normalize(expected, mean, std)
     assert errors(difference * torch.tensor(std).view(3, 1, 1), torch.zeros(1)).max() < 0.25
+
+
+@pytest.mark.parametrize("run", ["torch"], indirect=True)
+@pytest.mark.parametrize("channels", [1, 3, 4, 13])
+@pytest.mark.parametrize("width", [30, 66])
+def test_each_band_of_other_data_is_treated_as_a_gray_image(run, channels, width):
+    images, params, size = noise(4, channels, 20, width), mixed_params(4), 17
+    params.gray[0] = True
+    boxes = torch.tensor([[row, 2, 15, 20 + row] for row in range(4)])
+    mean, std = torch.linspace(0.3, 0.6, channels), torch.linspace(0.5, 0.2, channels)
+    bands = [torchvision_crops(band, boxes, size) / 255 for band in images.split(1, 1)]
+    expected = torch.cat([torchvision_effects(band, params) for band in bands], 1)
+    options = {"mean": mean.tolist(), "std": std.tolist(), "rgb": False if channels == 3 else None}
+    ours = run(images, params, size=size, boxes=boxes, **options)
+    ours = ours * std.view(-1, 1, 1) + 255 * mean.view(-1, 1, 1)
+    assert (ours - 255 * expected).abs().mean((2, 3)).max() < 0.25
+
+
+@pytest.mark.parametrize("run", ["torch"], indirect=True)
+def test_flips_and_turns_match_torch(run):
+    flip, vertical_flip, turns = torch.tensor(list(product((0, 1), (0, 1), range(4)))).T
+    params = replace(
+        ViewParams.neutral(16),
+        flip=flip.bool(),
+        vertical_flip=vertical_flip.bool(),
+        quarter_turns=turns,
+    )
+    images = noise(16, 3, 9, 9)
+    assert (run(images, params, size=9) - torchvision_effects(images, params)).abs().max() < 1e-3
 
 
 def test_a_sample_does_not_depend_on_its_batch(run):
