@@ -3,7 +3,9 @@
 from dcfast_loaders.choose import make_loader
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.loader import Batch, Loader
+from dcfast_loaders.measure import measure_format
 from dcfast_loaders.packing import pack
+from dcfast_loaders.pixel_format import PixelFormat
 from dcfast_loaders.plain import plain_batches
 from dcfast_loaders.sheet import draw_sheet
 from dcfast_loaders.sources import open_dataset, open_images
@@ -17,11 +19,13 @@ __all__ = [
     "DataError",
     "Dataset",
     "Loader",
+    "PixelFormat",
     "Split",
     "ViewSpec",
     "check_overlap",
     "draw_sheet",
     "make_loader",
+    "measure_format",
     "open_dataset",
     "open_images",
     "pack",

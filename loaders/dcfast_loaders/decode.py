@@ -7,13 +7,15 @@ from io import BytesIO
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from dcfast_loaders.errors import BadImageError
+from dcfast_loaders.pixel_format import PixelFormat
 
 Pixels = NDArray[np.uint8]
-"""An image as (height, width, 3)."""
+"""An image as (height, width, channels)."""
 
 MAX_PIXELS = 128_000_000
 MAX_FILE_BYTES = 2**30
@@ -64,8 +66,26 @@ def read_file(name: str) -> bytes:
         return path.read_bytes()
 
 
-def decode(data: bytes, name: str) -> Pixels:
+def stored_values(data: bytes, name: str) -> NDArray[np.generic]:
+    """The values as the file holds them, as (height, width, bands)."""
+    with _blame(name):
+        is_tiff = data[:2] in (b"II", b"MM")
+        return np.atleast_3d(tifffile.imread(BytesIO(data)) if is_tiff else np.array(_open(data)))
+
+
+def to_pixels(values: NDArray[np.generic], format: PixelFormat) -> Pixels:
+    """Choose the format's bands of (height, width, bands), and scale them to 8 bits."""
+    chosen = values[..., list(format.bands)] if format.bands else values
+    if format.range:
+        black, white = np.array(format.range).T
+        chosen = np.nan_to_num((chosen - black) * 255 / (white - black)).clip(0, 255).round()
+    return np.broadcast_to(chosen, (*chosen.shape[:2], format.channels)).astype(np.uint8, "C")
+
+
+def decode(data: bytes, name: str, format: PixelFormat = PixelFormat()) -> Pixels:  # noqa: B008
     """Decode the first frame, turned as its EXIF tag says, with transparency laid over white."""
+    if format != PixelFormat():
+        return to_pixels(stored_values(data, name), format)
     with _blame(name):
         image = _open(data)
     return upright_rgb(image, name)
@@ -82,6 +102,8 @@ def upright_rgb(image: Image.Image, name: str) -> Pixels:
 def header_extent(data: bytes, name: str) -> tuple[int, int]:
     """Return the stored height and width without decoding."""
     with _blame(name):
+        if data[:2] in (b"II", b"MM"):
+            return stored_values(data, name).shape[:2]
         return _open(data).size[::-1]
 
 

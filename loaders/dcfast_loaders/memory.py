@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dcfast_loaders.decode import Pixels
 from dcfast_loaders.errors import BadImageError
+from dcfast_loaders.pixel_format import PixelFormat
 from dcfast_loaders.split import Split
 from dcfast_loaders.stores import Store
 from dcfast_loaders.workers import default_workers, parallel_map
@@ -29,7 +30,7 @@ IMAGES_PER_TASK = 256
 # Decoding this many takes long enough to be worth a line in the log.
 MANY_IMAGES = 10_000
 
-_decoded: WeakKeyDictionary[Store, dict[int, Pixels | str]] = WeakKeyDictionary()
+_decoded: WeakKeyDictionary[Store, dict[PixelFormat, dict[int, Pixels | str]]] = WeakKeyDictionary()
 _areas: WeakKeyDictionary[Store, NDArray[np.int64]] = WeakKeyDictionary()
 
 
@@ -44,7 +45,9 @@ def mean_pixels(split: Split) -> float:
 
 def is_small(split: Split) -> bool:
     def fits(area: float) -> bool:
-        return area <= SMALL_IMAGE_PIXELS and 3 * area * len(split) <= SMALL_SPLIT_BYTES
+        return (
+            area <= SMALL_IMAGE_PIXELS and split.channels * area * len(split) <= SMALL_SPLIT_BYTES
+        )
 
     # A few headers are enough to rule out a large set, which spares reading a million.
     areas = [height * width for height, width in split.probe(split.store.extent)]
@@ -54,12 +57,12 @@ def is_small(split: Split) -> bool:
 def load(split: Split, indices: NDArray[np.int64], workers: int) -> dict[int, Pixels]:
     """Return the readable images among `indices`, and name the others."""
     store = split.store
-    known = _decoded.setdefault(store, {})
+    known = _decoded.setdefault(store, {}).setdefault(split.format, {})
     rows = split.rows[indices].tolist()
     missing = [row for row in rows if row not in known]
     if len(missing) >= MANY_IMAGES:
         logger.info("Decoding %s images into memory.", f"{len(missing):,}")
-    images = _in_workers(partial(_pixels_or_fault, store), missing, workers)
+    images = _in_workers(partial(_pixels_or_fault, store, split.format), missing, workers)
     known.update(zip(missing, images, strict=True))
     found = {index: known[row] for index, row in zip(indices.tolist(), rows, strict=True)}
     split.report({index: fault for index, fault in found.items() if isinstance(fault, str)})
@@ -84,8 +87,8 @@ def _area(store: Store, row: int) -> int:
         return 0
 
 
-def _pixels_or_fault(store: Store, row: int) -> Pixels | str:
+def _pixels_or_fault(store: Store, format: PixelFormat, row: int) -> Pixels | str:
     try:
-        return store.pixels(row)
+        return store.pixels(row, format)
     except BadImageError as error:
         return str(error)

@@ -28,6 +28,7 @@ from dcfast_loaders.hashing import (
     content_hash,
     file_key,
 )
+from dcfast_loaders.pixel_format import PixelFormat
 from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.stores import Names, Rows, Store
 from dcfast_loaders.workers import default_workers, parallel_map
@@ -76,10 +77,10 @@ class PackStore(Store):
         pairs = as_hashes(bytes.fromhex("".join(pair)) for pair in described.converted.values())
         self._converted[list(described.converted)] = pairs.reshape(-1, 2)
 
-    def pixels(self, row: int) -> Pixels:
+    def pixels(self, row: int, format: PixelFormat) -> Pixels:
         image = self._read(row)
         if image.mode == beton.JPEG:
-            return decode(image.data, f"{self.names[row]} in {self.file.path}")
+            return decode(image.data, f"{self.names[row]} in {self.file.path}", format)
         return np.frombuffer(image.data, np.uint8).reshape(image.height, image.width, 3).copy()
 
     def extent(self, row: int) -> tuple[int, int]:
@@ -247,7 +248,7 @@ def _write_split(
 def _encode(split: Split, row: int) -> beton.PackedImage | str:
     """Keep a plain JPEG's own bytes and any other image's pixels, or say why it is bad."""
     try:
-        pixels, plain = split.store.pixels(row), split.store.plain_jpeg(row)
+        pixels, plain = split.store.pixels(row, split.format), split.store.plain_jpeg(row)
     except BadImageError as error:
         return str(error)
     height, width, _ = pixels.shape

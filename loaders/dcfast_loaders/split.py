@@ -4,7 +4,8 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from dcfast_loaders.errors import BadImageError, DataError
 from dcfast_loaders.hashing import Hashes
+from dcfast_loaders.measure import measure_format
+from dcfast_loaders.pixel_format import PixelFormat
 from dcfast_loaders.stores import Names, Store, spread
 
 logger = logging.getLogger(__name__)
@@ -22,6 +25,20 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PROBED_IMAGES = 64
+
+
+@dataclass
+class _SharedFormat:
+    """The format of a split, its subsets and its validation split, measured at its first use."""
+
+    path: Path
+    store: Store
+    rows: NDArray[np.int64]
+    given: PixelFormat | None
+
+    @cached_property
+    def value(self) -> PixelFormat:
+        return self.given or measure_format(Split(self.path, self.store, rows=self.rows))
 
 
 class Split:
@@ -33,6 +50,7 @@ class Split:
         store: Store,
         labels: ArrayLike | None = None,
         rows: NDArray[np.int64] | None = None,
+        format: PixelFormat | None = None,
     ) -> None:
         self.path = path
         self.store = store
@@ -40,9 +58,25 @@ class Split:
         self.rows = np.arange(len(store.names)) if rows is None else rows
         """Each sample's number in the store."""
         self._named: set[int] = set()
+        self._format = _SharedFormat(path, store, self.rows, format)
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def format(self) -> PixelFormat:
+        """How files become pixels. Unless one was given, it is measured on the training images."""
+        return self._format.value
+
+    @property
+    def channels(self) -> int:
+        return self.format.channels
+
+    def with_format(self, format: PixelFormat) -> "Split":
+        """The same samples, read in this format."""
+        split = copy(self)
+        split._format = replace(self._format, given=format)
+        return split
 
     @cached_property
     def names(self) -> Names:
@@ -75,12 +109,13 @@ class Split:
         chosen = chosen if chosen.size else chosen.astype(np.int64)
         labels = None if self.labels is None else self.labels[chosen]
         subset = Split(self.path, self.store, labels, self.rows[chosen])
-        subset._named = self._named
+        subset._named, subset._format = self._named, self._format
         return subset
 
     def read(self, index: int) -> torch.Tensor:
-        """One sample as an upright RGB uint8 tensor (3, height, width)."""
-        return torch.from_numpy(self.store.pixels(int(self.rows[index]))).permute(2, 0, 1)
+        """One sample as an upright uint8 tensor (channels, height, width)."""
+        pixels = self.store.pixels(int(self.rows[index]), self.format)
+        return torch.from_numpy(pixels).permute(2, 0, 1)
 
     def probe(self, ask: Callable[[int], T]) -> Iterator[T]:
         """Put a question about a row of the store to a few readable samples, evenly spaced."""
@@ -113,6 +148,16 @@ class Dataset:
     train: Split
     val: Split | None
     classes: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        # Brightness means the same on both sides only if both have the training images' range.
+        if self.val is not None and self.val._format.given is None:
+            self.val._format = self.train._format
+
+    def with_format(self, format: PixelFormat) -> "Dataset":
+        """The same samples, read in this format."""
+        val = None if self.val is None else self.val.with_format(format)
+        return replace(self, train=self.train.with_format(format), val=val)
 
     @cached_property
     def labelled(self) -> Split | None:

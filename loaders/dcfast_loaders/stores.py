@@ -25,6 +25,7 @@ from dcfast_loaders.hashing import (
     content_hash,
     file_key,
 )
+from dcfast_loaders.pixel_format import PixelFormat
 
 Rows = NDArray[np.int64]
 
@@ -65,7 +66,10 @@ class Store(ABC):
     """Whether each name is a file that another library could open."""
 
     @abstractmethod
-    def pixels(self, row: int) -> Pixels: ...
+    def pixels(self, row: int, format: PixelFormat) -> Pixels: ...
+
+    def values(self, row: int) -> NDArray[Any]:
+        return self.pixels(row, PixelFormat())
 
     @abstractmethod
     def extent(self, row: int) -> tuple[int, int]:
@@ -109,8 +113,11 @@ class FileStore(Store):
     def encoded(self, row: int) -> bytes:
         return decode.read_file(self.names[row])
 
-    def pixels(self, row: int) -> Pixels:
-        return decode.decode(self.encoded(row), self.names[row])
+    def pixels(self, row: int, format: PixelFormat) -> Pixels:
+        return decode.decode(self.encoded(row), self.names[row], format)
+
+    def values(self, row: int) -> NDArray[Any]:
+        return decode.stored_values(self.encoded(row), self.names[row])
 
     def extent(self, row: int) -> tuple[int, int]:
         return decode.header_extent(self.encoded(row), self.names[row])
@@ -148,8 +155,8 @@ class ArrayStore(Store):
     def __init__(self, names: Names, images: Pixels) -> None:
         self.names, self.images = names, images
 
-    def pixels(self, row: int) -> Pixels:
-        return self.images[row].transpose(1, 2, 0).copy()
+    def pixels(self, row: int, format: PixelFormat) -> Pixels:
+        return decode.to_pixels(self.images[row].transpose(1, 2, 0), format)
 
     def extent(self, row: int) -> tuple[int, int]:
         return self.images.shape[2], self.images.shape[3]
@@ -171,9 +178,13 @@ class JoinedStore(Store):
         """The row of each store's first image."""
         self._stores = stores
 
-    def pixels(self, row: int) -> Pixels:
+    def pixels(self, row: int, format: PixelFormat) -> Pixels:
         store, row = self._find(row)
-        return store.pixels(row)
+        return store.pixels(row, format)
+
+    def values(self, row: int) -> NDArray[Any]:
+        store, row = self._find(row)
+        return store.values(row)
 
     def extent(self, row: int) -> tuple[int, int]:
         store, row = self._find(row)

@@ -63,7 +63,7 @@ def test_other_requests_that_cannot_be_met(hundred, monkeypatch):
 def decoded(monkeypatch):
     """The names of the files that this process decodes."""
     names, real = [], decode.decode
-    monkeypatch.setattr(decode, "decode", lambda data, name: names.append(name) or real(data, name))
+    monkeypatch.setattr(decode, "decode", lambda *given: names.append(given[1]) or real(*given))
     return names
 
 

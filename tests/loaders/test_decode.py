@@ -7,13 +7,13 @@ import pytest
 import torch
 from PIL import ExifTags, Image, ImageFile
 
-from dcfast_loaders import DataError, open_images
+from dcfast_loaders import DataError, PixelFormat, open_images
 from dcfast_loaders.decode import plain_jpeg_extent, read_file
 from support.pictures import write_picture
 
 
 def read(path):
-    return open_images(path).read(0).permute(1, 2, 0).numpy().astype(int)
+    return open_images(path).with_format(PixelFormat()).read(0).permute(1, 2, 0).numpy().astype(int)
 
 
 # By the EXIF standard, the sides of the scene that the stored first row and first column lie along.
@@ -95,7 +95,7 @@ def test_what_is_no_picture_is_named_with_the_cause(tmp_path):
     (tmp_path / "link.jpg").symlink_to("gone.jpg")
     (tmp_path / "script.jpg").write_text("%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n")
     Image.new("F", (4, 4), 900).save(tmp_path / "depth.tif")
-    split = open_images(tmp_path)
+    split = open_images(tmp_path).with_format(PixelFormat())
     for index, cause in enumerate(["leave the range", "not exist", "not a file", "known format"]):
         with pytest.raises(DataError, match=f"{split.names[index]}: .*{cause}"):
             split.read(index)

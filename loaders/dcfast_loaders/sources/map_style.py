@@ -13,6 +13,7 @@ from dcfast_loaders import decode
 from dcfast_loaders.decode import Pixels
 from dcfast_loaders.errors import BadImageError, DataError
 from dcfast_loaders.hashing import UNREADABLE, Hashes, as_hashes, content_hash
+from dcfast_loaders.pixel_format import PixelFormat
 from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.stores import Names, Rows, Store
 
@@ -62,15 +63,15 @@ class MapStore(Store):
         labels = [_label(target) for target in targets]
         return [classes[n] if classes and isinstance(n, int) else n for n in labels]
 
-    def pixels(self, row: int) -> Pixels:
+    def pixels(self, row: int, format: PixelFormat) -> Pixels:
         try:
             image = _parts(self._items[row])[0]
         except OSError as error:
             raise BadImageError(f"Cannot read {self.names[row]}: {error}.") from error
-        return as_pixels(image, self.names[row])
+        return as_pixels(image, self.names[row], format)
 
     def extent(self, row: int) -> tuple[int, int]:
-        height, width, _ = self.pixels(row).shape
+        height, width, _ = self.pixels(row, PixelFormat()).shape
         return height, width
 
     def format_1_digest(self) -> bytes:
@@ -83,25 +84,27 @@ class MapStore(Store):
 
     def _hash_of(self, row: int) -> bytes:
         try:
-            pixels = self.pixels(row)
+            pixels = self.pixels(row, PixelFormat())
         except BadImageError:
             return UNREADABLE.tobytes()
         return content_hash(repr(pixels.shape).encode() + pixels.tobytes())
 
 
-def as_pixels(image: Any, name: str) -> Pixels:
+def as_pixels(image: Any, name: str, format: PixelFormat = PixelFormat()) -> Pixels:  # noqa: B008
     """From a path, a PIL image, a tensor (channels, h, w) or an array (h, w, channels)."""
     if _is_path(image):
-        return decode.decode(decode.read_file(os.fspath(image)), name)
+        return decode.decode(decode.read_file(os.fspath(image)), name, format)
     if isinstance(image, Tensor):
         image = (image.movedim(0, -1) if image.ndim == 3 else image).numpy(force=True)
+    if isinstance(image, np.ndarray) and format != PixelFormat():
+        return decode.to_pixels(np.atleast_3d(image), format)
     if isinstance(image, np.ndarray):
         image = _from_array(image, name)
     if not isinstance(image, Image.Image):
         raise DataError(
             f"{name} is a {type(image).__name__}, where an image or (image, label) is needed."
         )
-    return decode.upright_rgb(image.copy(), name)
+    return decode.to_pixels(decode.upright_rgb(image.copy(), name), format)
 
 
 def _from_array(values: Any, name: str) -> Image.Image:

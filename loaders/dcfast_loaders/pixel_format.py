@@ -1,0 +1,54 @@
+"""How the values in a data set's files become the 8-bit channels that the network sees."""
+
+from dataclasses import dataclass
+
+MAX_CHANNELS = 16
+
+
+@dataclass(frozen=True)
+class PixelFormat:
+    """`PixelFormat()` reads ordinary pictures as RGB, and scales 16 bits by their whole range.
+
+    The fields are plain values, so `PixelFormat(**json.loads(json.dumps(asdict(f)))) == f`.
+    """
+
+    channels: int = 3
+    bands: tuple[int, ...] | None = None
+    """The files' bands to use, counted from 0. None takes them all, and repeats gray to three."""
+    range: tuple[tuple[float, float], ...] | None = None
+    """For each channel, the values that become black and white."""
+    file_bands: int | None = None
+    """How many bands each file must have. None takes any gray or RGB picture."""
+    rgb: bool = True
+    """False where three channels are not red, green and blue."""
+    scales_8_bit: bool = False
+    """Whether `range` also applies to 8-bit files, which otherwise keep their values."""
+
+    def __post_init__(self) -> None:
+        # JSON turns tuples into lists, which can be neither hashed nor compared with tuples.
+        if self.bands is not None:
+            object.__setattr__(self, "bands", tuple(map(int, self.bands)))
+        if self.range is not None:
+            pairs = tuple((float(black), float(white)) for black, white in self.range)
+            object.__setattr__(self, "range", pairs)
+        if not 1 <= self.channels <= MAX_CHANNELS:
+            raise ValueError(f"channels must be from 1 to {MAX_CHANNELS}, not {self.channels}")
+        for name, values in (("bands", self.bands), ("range", self.range)):
+            if values is not None and len(values) != self.channels:
+                raise ValueError(f"{name} must have one entry for each of {self.channels} channels")
+
+    @property
+    def is_rgb(self) -> bool:
+        """Whether colour operators apply. They do to gray that is repeated to three channels."""
+        return self.channels == 3 and self.rgb
+
+    def __str__(self) -> str:
+        if self.bands is not None:
+            what = f"band{'s' * (self.channels > 1)} {', '.join(map(str, self.bands))}"
+        else:
+            what = "gray or RGB" if self.is_rgb else f"{self.channels} bands"
+        if self.range is None:
+            return f"{what}, in 8 bits"
+        pairs = self.range[:1] if len(set(self.range)) == 1 else self.range
+        spans = ", ".join(f"{black:.7g} to {white:.7g}" for black, white in pairs)
+        return f"{what}; black to white is {spans}"
