@@ -17,8 +17,9 @@ from dcfast.config.recipes import find_recipe
 from dcfast.engine.loggers import Logger
 from dcfast.errors import UserError, nearest
 from dcfast.evaluation import evaluate as evaluations
-from dcfast.evaluation.embedding import Preprocess, embed_split
+from dcfast.evaluation.embedding import Preprocess, embed_split, encoder_for
 from dcfast.evaluation.encoders import open_eval_encoder
+from dcfast.evaluation.settings import reading_settings
 from dcfast.models.custom import using_module
 from dcfast.pretraining import run
 from dcfast.pretraining.defaults import default_recipe
@@ -26,7 +27,7 @@ from dcfast.runs.encoder_file import load_encoder_file
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.launch import join_world
 from dcfast.runtime.process import borrowed_process
-from dcfast_loaders import DataError, Dataset, open_images, wrap_dataset
+from dcfast_loaders import DataError, Dataset, Split, open_images, wrap_dataset
 
 
 class MapDataset(Protocol):
@@ -113,18 +114,36 @@ def evaluate(
         )
 
 
-def embed(encoder: Encoder, images: PathLike | MapDataset) -> tuple[NDArray[np.float32], list[str]]:
-    """Return a row of features for each readable image, and those images' paths."""
+def embed(
+    encoder: Encoder, images: PathLike | MapDataset, *, settings: Mapping[str, Any] | None = None
+) -> tuple[NDArray[np.float32], list[str]]:
+    """Return a row of features for each readable image, and those images' paths.
+
+    `settings` may hold `data.bands` and `data.range`, in place of the encoder's own.
+    """
+    reading = reading_settings(typed_settings(settings or {}))
     with _session(), join_world() as world:
-        is_path = isinstance(images, str | os.PathLike)
-        split = open_images(Path(images)) if is_path else wrap_dataset(images).train  # type: ignore[arg-type]
-        return embed_split(open_eval_encoder(encoder), split, world)
+        split = _given_images(images)
+        return embed_split(encoder_for(open_eval_encoder(encoder), split, reading), split, world)
 
 
-def load_encoder(encoder: PathLike) -> nn.Module:
-    """The encoder in eval mode. Its `preprocess` turns an image into the tensor that it takes."""
+def load_encoder(
+    encoder: PathLike,
+    *,
+    images: PathLike | MapDataset | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> nn.Module:
+    """The encoder in eval mode. Its `preprocess` turns an image into the tensor that it takes.
+
+    With `images`, it gets the bands and the range that `embed` would use for those.
+    """
+    if settings and images is None:
+        raise UserError("`settings` say how images are read, so give some as `images=` too.")
+    reading = reading_settings(typed_settings(settings or {}))
     with _session():
         opened = open_eval_encoder(encoder)
+        if images is not None:
+            opened = encoder_for(opened, _given_images(images), reading)
     vars(opened.network)["preprocess"] = Preprocess(opened.spec)
     return opened.network.eval()
 
@@ -142,6 +161,12 @@ def _session() -> Iterator[None]:
 def _join(flags: Mapping[str, Any]) -> Any:
     folder, stage = flags.get("engine.rendezvous"), flags.get("engine.zero_stage", 0)
     return join_world(rendezvous=Path(folder) if folder else None, zero_stage=stage)
+
+
+def _given_images(images: PathLike | MapDataset) -> Split:
+    if isinstance(images, str | os.PathLike):
+        return open_images(Path(images))
+    return wrap_dataset(images).train
 
 
 def _given_data(data: Data | None, flags: dict[str, Any]) -> Dataset | None:

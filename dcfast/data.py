@@ -64,17 +64,18 @@ def log_summary(data: Dataset, roots: Sequence[Path]) -> None:
     """Say what was understood, so that a wrong reading is seen before it gives a score."""
     train, labelled = data.train, len(data.labelled or ())
     share = "all" if labelled == len(train) else f"{labelled:,}" if labelled else "none"
-    log.info("Data: %s", ", ".join(map(str, roots)))
-    log.info("  train: %s images, %s with labels", f"{len(train):,}", share)
+    lines = [f"Data: {', '.join(map(str, roots))}"]
+    lines.append(f"train: {len(train):,} images, {share} with labels")
     if data.val:
         share = "none" if data.val.labels is None else "all"
-        log.info("  val: %s images, %s with labels", f"{len(data.val):,}", share)
+        lines.append(f"val: {len(data.val):,} images, {share} with labels")
     else:
-        log.info("  val: none")
+        lines.append("val: none")
     if data.classes:
         more = ", ..." if len(data.classes) > SHOWN_CLASSES else ""
         first = ", ".join(data.classes[:SHOWN_CLASSES])
-        log.info("  %s classes: %s%s", f"{len(data.classes):,}", first, more)
+        lines.append(f"{len(data.classes):,} classes: {first}{more}")
+    log.info("%s", "\n  ".join(lines))
 
 
 def _with_held_out_fifth(data: Dataset) -> Dataset:
@@ -114,19 +115,19 @@ def view_specs(config: Config, count: int, size: int | None = None) -> list[View
 def training_loader(
     config: Config, split: Split, world: World, *, views: int, size: int | None = None
 ) -> Loader:
-    train = config.train
+    train, spec = config.train, config.encoder_spec
     if 0 < (rows := train.micro_batch_size) < world.size:
         raise UserError(
             f"train.micro_batch_size is {rows}, which leaves some of {world.size} ranks idle."
         )
     return make_loader(
         config.data.loader,
-        split,
+        split.with_format(spec.format),
         view_specs(config, views, size),
         batch_size=train.batch_size,
         seed=config.run.seed,
-        mean=config.data.mean,
-        std=config.data.std,
+        mean=spec.mean,
+        std=spec.std,
         device=world.device,
         rank=world.rank,
         world_size=world.size,

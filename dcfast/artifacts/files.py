@@ -20,8 +20,8 @@ from dcfast.errors import DamagedFile, UserError
 FORMAT_VERSIONS = {
     "run": 2,
     "checkpoint": 1,
-    "encoder": 1,
-    "classifier": 1,
+    "encoder": 2,
+    "classifier": 2,
     "target": 1,
     "features": 1,
     "evaluation": 1,

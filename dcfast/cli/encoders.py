@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import dcfast
 from dcfast.cli.options import TAKES_SETTINGS, Force, settings_of
 from dcfast.errors import UserError
+
+if TYPE_CHECKING:
+    from dcfast.config.schema import DataSettings
 
 SUMMARIES = {
     "knn": "Classify by nearest neighbours among frozen features.",
@@ -23,6 +26,13 @@ SETTINGS = (
     "run's own unless given. `--eval.steps` shortens training, and `--eval.label_fraction` "
     "classifies with a share of the labels."
 )
+
+Bands = Annotated[
+    str, typer.Option("--data.bands", help="The bands to use, such as 3,2,1. Unset, the encoder's.")
+]
+Range = Annotated[
+    str, typer.Option("--data.range", help="Black and white, such as 0,4095. Unset, the encoder's.")
+]
 
 eval_app = typer.Typer(help="Score an encoder.", no_args_is_help=True)
 
@@ -54,6 +64,8 @@ def embed(
     run: Annotated[Path, typer.Argument(help="A run folder, an exported file, or a timm model.")],
     images: Annotated[Path, typer.Argument(help="A folder of images, a list of them, or one.")],
     out: Annotated[Path, typer.Option(help="The .npz file for the arrays `features` and `paths`.")],
+    bands: Bands = "",
+    span: Range = "",
     force: Force = False,
 ) -> None:
     """Write an encoder's features for any images."""
@@ -61,7 +73,7 @@ def embed(
     from dcfast.runtime.launch import join_world
 
     with join_world() as world:
-        embed_images(run, images, out, world, force=force)
+        embed_images(run, images, out, _reading(bands, span), world, force=force)
 
 
 def predict(
@@ -70,6 +82,8 @@ def predict(
     ],
     images: Annotated[Path, typer.Argument(help="A folder of images, a list of them, or one.")],
     out: Annotated[Path, typer.Option(help="The CSV file, of path, label and confidence.")],
+    bands: Bands = "",
+    span: Range = "",
     force: Force = False,
 ) -> None:
     """Label any images with a classifier."""
@@ -77,7 +91,14 @@ def predict(
     from dcfast.runtime.launch import join_world
 
     with join_world() as world:
-        predict_images(classifier, images, out, world, force=force)
+        predict_images(classifier, images, out, _reading(bands, span), world, force=force)
+
+
+def _reading(bands: str, span: str) -> "DataSettings":
+    from dcfast.config.loading import typed_settings
+    from dcfast.evaluation.settings import reading_settings
+
+    return reading_settings(typed_settings({"data.bands": bands, "data.range": span}))
 
 
 class ExportFormat(StrEnum):

@@ -141,11 +141,18 @@ def preview(
     from dcfast.artifacts.files import write_bytes
     from dcfast.config import load_config
     from dcfast.data import list_data, view_specs
+    from dcfast.pixels import log_format
+    from dcfast.pretraining.initial_weights import open_initial_weights
+    from dcfast.pretraining.resuming import with_new_format
     from dcfast.runs.folder import prepare_output
     from dcfast_loaders import draw_sheet
 
     config = load_config(cfg, context.args)
     split = list_data(config).train
+    # Weights by a timm name bring no format, and so need not be downloaded.
+    weights = open_initial_weights(config) if isinstance(config.model.weights, Path) else None
+    split = split.with_format(with_new_format(config, weights, split).encoder_spec.format)
+    log_format(split.format)
     prepare_output(out, force=force)
     sheet = draw_sheet(
         split, view_specs(config, config.view_count), seed=config.run.seed, count=count

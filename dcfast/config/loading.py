@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -173,7 +174,8 @@ def build_config(tables: Tables, overrides: Mapping[str, Any]) -> Config:
 
 
 def changed(config: Config, values: Mapping[str, Any]) -> Config:
-    return build_config(config.model_dump(mode="json", exclude_unset=True), values)
+    given = config.model_dump(mode="json", exclude_unset=True)
+    return build_config(given, values).with_format(config.pixel_format)
 
 
 def to_toml(config: Config, *, exclude: Mapping[str, set[str]] | None = None) -> str:
@@ -263,7 +265,8 @@ def _typed(key: str, text: str) -> Any:
     annotation: Any = FIELDS[key].annotation
     adapter = TypeAdapter(annotation)
     try:
-        value = adapter.validate_python(text.strip("[]()").split(",") if is_list(key) else text)
+        items = re.sub(r"[][()]", "", text).split(",")
+        value = adapter.validate_python(items if is_list(key) else text)
     except ValidationError as error:
         raise UserError(f"{key} cannot be '{text}'. {error.errors()[0]['msg']}.") from None
     return adapter.dump_python(value, mode="json")

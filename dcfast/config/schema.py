@@ -1,8 +1,8 @@
 """A run's settings as a whole, and the sections that no one component owns."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
 from dcfast.engine.settings import (
     OPTIMIZER_DEFAULTS,
@@ -29,6 +29,8 @@ from dcfast.settings import (
     Section,
     setting,
 )
+from dcfast_loaders import PixelFormat
+from dcfast_loaders.pixel_format import MAX_CHANNELS
 
 # VAEs that have had fewer steps are close to random networks. One epoch of 16,000 images, the
 # shortest stage of the published studies, is just longer.
@@ -47,6 +49,20 @@ def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _unnested(values: Any) -> Any:
+    """`[[0, 1], [0, 2]]` is the natural way to write two pairs in a recipe or in Python."""
+    if not isinstance(values, list | tuple):
+        return values
+    return tuple(v for item in values for v in (item if isinstance(item, list) else [item]))
+
+
+def _ascending_pairs(values: tuple[float, ...]) -> tuple[float, ...]:
+    if len(values) % 2 or any(values[n] >= values[n + 1] for n in range(0, len(values), 2)):
+        raise ValueError("it takes pairs of black and white, each with the smaller value first")
+    return values
+
+
+Ranges = Annotated[tuple[float, ...], BeforeValidator(_unnested), AfterValidator(_ascending_pairs)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Sigma = Annotated[float, Field(gt=0, le=8)]
 
@@ -120,8 +136,27 @@ class DataSettings(Section):
     eval_crop: Fraction = setting(
         0.875, "The share of the short side that evaluation keeps.", RUN | CLASSIFIERS
     )
-    mean: tuple[float, float, float] = setting((0.485, 0.456, 0.406), "Subtracted from RGB in 0–1.")
-    std: tuple[Positive, Positive, Positive] = setting((0.229, 0.224, 0.225), "Divides RGB next.")
+    bands: tuple[Annotated[int, Field(ge=0)], ...] = setting(
+        (),
+        "The bands to use, counted from 0. Unset, those of the encoder, or else all.",
+        RUN | EVALUATIONS,
+        max_length=MAX_CHANNELS,
+    )
+    range: Ranges = setting(
+        (),
+        "The values that become black and white: one pair, or a pair for each band in use. Unset, "
+        "the encoder's, or else measured on images of more than 8 bits.",
+        RUN | EVALUATIONS,
+    )
+    mean: tuple[float, ...] = setting(
+        (0.485, 0.456, 0.406),
+        "Subtracted from each channel in 0–1. One value serves all channels, and so does the "
+        "average of three where the images have another number.",
+        min_length=1,
+    )
+    std: tuple[Positive, ...] = setting(
+        (0.229, 0.224, 0.225), "Divides each channel next, and is given likewise.", min_length=1
+    )
 
 
 class ViewSettings(Section):
@@ -259,6 +294,20 @@ class Config(Section):
     engine: EngineSettings = EngineSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
+    _pixel_format: PixelFormat | None = PrivateAttr(None)
+
+    @property
+    def pixel_format(self) -> PixelFormat | None:
+        """What the images and `data.bands` and `data.range` came to, which is no setting.
+
+        It is None until they have been looked at, and in a run from before formats were stored.
+        """
+        return self._pixel_format
+
+    def with_format(self, format: PixelFormat | None) -> Self:
+        config = self.model_copy()
+        config._pixel_format = format
+        return config
 
     @property
     def encoder_spec(self) -> EncoderSpec:
@@ -267,7 +316,7 @@ class Config(Section):
             backbone=self.model.backbone,
             small_stem=stem == "small" or (stem == "auto" and small_image),
             **self.data.model_dump(include={"image_size", "eval_crop", "mean", "std"}),
-        )
+        ).with_format(self.pixel_format)
 
     @property
     def has_twin_encoders(self) -> bool:

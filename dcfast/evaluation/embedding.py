@@ -15,13 +15,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dcfast.artifacts.files import partial_path
+from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.evaluation.encoders import EvalEncoder, open_eval_encoder
 from dcfast.evaluation.features import Features, extract_features
 from dcfast.models.spec import EncoderSpec
+from dcfast.pixels import encoder_format
 from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
-from dcfast_loaders import Split, open_images
+from dcfast_loaders import Split, measure_format, open_images, wrap_dataset
 from dcfast_loaders.plain import centre_crop
 from dcfast_loaders.sources.map_style import as_pixels
 
@@ -33,15 +35,30 @@ GATHERED_ROWS = 128
 
 @dataclass(frozen=True)
 class Preprocess:
-    """Turns a path, a PIL image or a uint8 tensor into the tensor that an encoder takes."""
+    """Turns a path, a PIL image, a tensor or an array into the tensor that an encoder takes."""
 
     spec: EncoderSpec
 
     def __call__(self, image: Any) -> Tensor:
-        spec, pixels = self.spec, torch.from_numpy(as_pixels(image, "the image")).permute(2, 0, 1)
+        spec, own = self.spec, self.spec.pixel_format
+        if (
+            own
+            and not own.range
+            and measure_format(wrap_dataset([image]).train, bands=own.bands).range
+        ):
+            # Measuring one image would take its brightness away.
+            raise UserError(
+                "The image has more than 8 bits, and the encoder has no range for those. Give "
+                "`load_encoder` a set of such images as `images=`, to measure one on."
+            )
+        pixels = torch.from_numpy(as_pixels(image, "the image", spec.format)).permute(2, 0, 1)
         crop = centre_crop(pixels, spec.image_size, round(spec.image_size / spec.eval_crop))
-        mean, std = torch.tensor([spec.mean, spec.std]).view(2, 3, 1, 1)
+        mean, std = torch.tensor([spec.mean, spec.std]).view(2, -1, 1, 1)
         return (crop / 255 - mean) / std
+
+
+def encoder_for(encoder: EvalEncoder, split: Split, settings: DataSettings) -> EvalEncoder:
+    return encoder.reading(encoder_format(encoder.spec, split, settings, learns=False))
 
 
 def embed_split(
@@ -62,10 +79,12 @@ def _own_share(encoder: EvalEncoder, split: Split, world: World) -> Features:
     return share
 
 
-def embed_images(run: Path, images: Path, out: Path, world: World, *, force: bool) -> None:
+def embed_images(
+    run: Path, images: Path, out: Path, settings: DataSettings, world: World, *, force: bool
+) -> None:
     encoder, split = open_eval_encoder(run), open_images(images)
     prepare_output(out, force=force, inputs=[run, images])
-    share = _own_share(encoder, split, world)
+    share = _own_share(encoder_for(encoder, split, settings), split, world)
     shape = share.total(world), share.values.shape[1]
     blocks = share.gathered_blocks(world, GATHERED_ROWS)
     if world.is_main:

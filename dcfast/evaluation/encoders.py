@@ -2,7 +2,7 @@
 
 import os
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -12,9 +12,12 @@ from dcfast.artifacts.files import digest
 from dcfast.errors import UserError
 from dcfast.export.classifier_file import stock_timm_arguments
 from dcfast.export.onnx_file import OnnxEncoder, load_onnx
+from dcfast.models.channels import adapt_channels
 from dcfast.models.spec import EncoderSpec
+from dcfast.pixels import ORDINARY
 from dcfast.runs.encoder_file import open_encoder
 from dcfast.runs.folder import RunFolder
+from dcfast_loaders import PixelFormat
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,12 @@ class EvalEncoder:
     """Changes with the weights."""
     results: Path
     run: RunFolder | None = None
+
+    def reading(self, format: PixelFormat | None) -> "EvalEncoder":
+        """The encoder for images in this format. Its digest stays that of the stored weights."""
+        spec = self.spec.with_format(format)
+        network = adapt_channels(self.network, self.spec, spec.channels, self.name)
+        return replace(self, network=network, spec=spec)
 
 
 def open_eval_encoder(
@@ -86,7 +95,9 @@ def _from_timm(source: str, image_size: int | None) -> EvalEncoder:
         card = timm.get_pretrained_cfg(name)
         assert card is not None
         size = image_size if image_size and card.fixed_input_size else card.input_size[-1]
-        network = timm.create_model(name, pretrained=True, **stock_timm_arguments(name, size))
+        network = timm.create_model(
+            name, pretrained=True, **stock_timm_arguments(name, size, ORDINARY.channels)
+        )
     # The hub's client raises errors of many families, from several libraries.
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
@@ -94,7 +105,7 @@ def _from_timm(source: str, image_size: int | None) -> EvalEncoder:
     if image_size:
         try:
             with torch.no_grad():
-                network.eval()(torch.zeros(1, 3, image_size, image_size))
+                network.eval()(torch.zeros(1, ORDINARY.channels, image_size, image_size))
         except (AssertionError, RuntimeError, ValueError) as error:
             raise UserError(
                 f"{name} does not take images of {image_size} pixels: {error}"
@@ -107,6 +118,7 @@ def _from_timm(source: str, image_size: int | None) -> EvalEncoder:
             "eval_crop": min(1.0, card.crop_pct),
             "mean": card.mean,
             "std": card.std,
+            "pixel_format": ORDINARY,
         }
     )
     results = Path("runs", f"timm-{name}", "eval")

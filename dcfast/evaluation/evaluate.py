@@ -29,6 +29,7 @@ from dcfast.evaluation.linear import evaluate_linear
 from dcfast.evaluation.results import result_id, save_result, scores_in_words
 from dcfast.evaluation.settings import check_flags, deciding_settings, evaluation_config
 from dcfast.export.onnx_file import OnnxEncoder
+from dcfast.pixels import encoder_format
 from dcfast.runs.folder import lock_folder
 from dcfast.runtime.launch import require_kernels
 from dcfast.runtime.world import World
@@ -73,6 +74,11 @@ def evaluate(
         config = evaluation_config(task, encoder, flags)
         other_root = "data.root" in flags and "data.classes" not in flags
         data = open_labelled(config, encoder.run, dataset, other_root=other_root)
+    learnt = data.train.split if isinstance(data, Benchmark) else data.train
+    encoder = encoder.reading(encoder_format(encoder.spec, learnt, config.data, learns=True))
+    config = config.with_format(encoder.spec.pixel_format)
+    for pictures in (data.train, data.test) if isinstance(data, Benchmark) else ():
+        pictures.split = pictures.split.with_format(encoder.spec.format)
     if task != "knn":
         config = _fit_batch(config, len(data.train), world)
         check_speed(config.train, config.engine, world)

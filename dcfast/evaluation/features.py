@@ -74,7 +74,7 @@ def rank_share(images: int, world: World, period: int | None = None) -> Position
 
 @torch.no_grad()
 def feature_width(network: nn.Module, spec: EncoderSpec, world: World) -> int:
-    blank = torch.zeros(1, 3, spec.image_size, spec.image_size, device=world.device)
+    blank = torch.zeros(1, *spec.image_shape, device=world.device)
     return network.to(world.device).eval()(blank).shape[1]
 
 
@@ -94,7 +94,7 @@ def feature_batches(
     network.to(device).eval()
     batch_size = max(1, min(MAX_BATCH, PIXELS_PER_BATCH // spec.image_size**2))
     batches = plain_batches(
-        split.subset(positions),
+        split.subset(positions).with_format(spec.format),
         size=spec.image_size,
         crop_fraction=spec.eval_crop,
         batch_size=batch_size,

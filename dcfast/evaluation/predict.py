@@ -5,15 +5,19 @@ import io
 import logging
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from dcfast.artifacts.files import write_bytes
+from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.evaluation.features import feature_batches, rank_share
 from dcfast.export.classifier_file import Classifier, load_classifier
+from dcfast.models.channels import channel_mismatch
+from dcfast.pixels import encoder_format
 from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
 from dcfast_loaders import Split, open_images
@@ -24,10 +28,17 @@ log = logging.getLogger(__name__)
 FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)\s*[=+\-@]")
 
 
-def predict_images(source: Path, images: Path, out: Path, world: World, *, force: bool) -> None:
+def predict_images(
+    source: Path, images: Path, out: Path, settings: DataSettings, world: World, *, force: bool
+) -> None:
     classifier, split = load_classifier(source), open_images(images)
     prepare_output(out, force=force, inputs=[source, images])
-    found = _classify(classifier, split, world)
+    spec = classifier.spec.with_format(
+        encoder_format(classifier.spec, split, settings, learns=False)
+    )
+    if spec.channels != classifier.spec.channels:  # Its classes were learnt from the others.
+        raise channel_mismatch(str(source), classifier.spec.channels, spec.channels)
+    found = _classify(replace(classifier, spec=spec), split, world)
     if not len(found):
         raise UserError(f"None of the images in {split.path} can be read.")
     if not found.isfinite().all():

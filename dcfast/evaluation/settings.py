@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from dcfast.config import Config, build_config
 from dcfast.config.keys import decides, effects, flatten
+from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.evaluation.encoders import EvalEncoder
+from dcfast.pixels import ORDINARY
 from dcfast.settings import EVALUATIONS
 
 log = logging.getLogger(__name__)
@@ -80,8 +83,19 @@ def evaluation_config(task: str, encoder: EvalEncoder, flags: Mapping[str, Any])
 
 def deciding_settings(task: str, config: Config) -> dict[str, Any]:
     """The settings that the result depends on. The others may change when it resumes."""
-    return {
+    settings = {
         key: value
         for key, value in flatten(config).items()
         if decides(key, task) or (key.startswith("eval.") and task in effects(key).read_by)
     }
+    # The format stands for these two, since it may also be the encoder's or be measured.
+    del settings["data.bands"], settings["data.range"]
+    format = config.encoder_spec.format
+    return settings if format == ORDINARY else settings | {"pixel_format": asdict(format)}
+
+
+def reading_settings(flags: Mapping[str, Any]) -> DataSettings:
+    """The settings of a command that only runs an encoder."""
+    if others := sorted(flags.keys() - {"data.bands", "data.range"}):
+        raise UserError(f"{others[0]} has no effect here. Only data.bands and data.range have.")
+    return build_config({"run": {"dir": "."}}, flags).data

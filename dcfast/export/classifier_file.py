@@ -90,7 +90,7 @@ def weights_digest(tensors: Mapping[str, Tensor]) -> str:
     return digest(*(digest(tensors[name].cpu().numpy()) for name in sorted(tensors)))
 
 
-def stock_timm_arguments(name: str, image_size: int) -> dict[str, Any]:
+def stock_timm_arguments(name: str, image_size: int, channels: int) -> dict[str, Any]:
     """What `timm.create_model` needs, besides the name, for the encoder that a timm name means."""
     import timm  # It takes a second, which other encoders need not wait for.
 
@@ -98,7 +98,8 @@ def stock_timm_arguments(name: str, image_size: int) -> dict[str, Any]:
     card = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
     if card is None:
         raise UserError(f"The installed timm has no model named {name}. Upgrade timm.")
-    return {"num_classes": 0, **({"img_size": image_size} if card.fixed_input_size else {})}
+    size = {"img_size": image_size} if card.fixed_input_size else {}
+    return {"num_classes": 0, "in_chans": channels, **size}
 
 
 def _build_encoder(
@@ -110,7 +111,7 @@ def _build_encoder(
         return spec.model_copy(update={"image_size": built_for}).restore(weights)
     import timm
 
-    arguments = stock_timm_arguments(spec.timm_name, built_for)
+    arguments = stock_timm_arguments(spec.timm_name, built_for, spec.channels)
     encoder = timm.create_model(spec.timm_name, pretrained=False, **arguments)
     encoder.load_state_dict(weights)
     return encoder.eval()

@@ -14,6 +14,7 @@ from dcfast.export.detectron2_file import config_path, save_detectron2
 from dcfast.export.onnx_file import save_onnx
 from dcfast.export.stock_models import Source, as_timm, as_torchvision
 from dcfast.models.custom import UnknownModule
+from dcfast.pixels import ORDINARY
 from dcfast.runs.encoder_file import encoder_record, open_encoder
 from dcfast.runs.folder import prepare_output
 
@@ -42,8 +43,13 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
 
     prepare_output(out, force=force, inputs=[path])
     if library == "onnx":
-        save_onnx(out, encoder, spec.image_size, record, head)
+        save_onnx(out, encoder, spec.image_shape, record, head)
     elif library == "detectron2":
+        if spec.format != ORDINARY:
+            raise UserError(
+                f"detectron2 reads images as 8-bit RGB, and its configuration cannot say how this "
+                f"encoder reads them ({spec.format}). Use --format timm or --format onnx."
+            )
         if config_path(out) == out:
             raise UserError(f"{out} is where the configuration would go. End the name in .pkl.")
         prepare_output(config_path(out), force=force, inputs=[path])
@@ -57,9 +63,17 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
     if out.suffix != SUFFIXES[library]:
         log.warning("Loaders go by a file's name, and expect it to end in %s.", SUFFIXES[library])
     log.info(
-        "Wrote %s. It takes RGB at %d pixels, in 0–1, less %s and divided by %s.",
-        *(out, spec.image_size, spec.mean, spec.std),
+        "Wrote %s. It takes %s at %d pixels, in 0–1, less %s and divided by %s.",
+        *(
+            out,
+            "RGB" if spec.format == ORDINARY else "images",
+            spec.image_size,
+            spec.mean,
+            spec.std,
+        ),
     )
+    if spec.format != ORDINARY:
+        log.info("Read them as its record's pixel_format says: %s.", spec.format)
 
 
 def _open(path: Path) -> Source:

@@ -50,17 +50,18 @@ class OnnxEncoder(nn.Module):
 def save_onnx(
     path: Path,
     encoder: nn.Module,
-    size: int,
+    image_shape: tuple[int, int, int],
     record: Mapping[str, Any],
     head: nn.Linear | None = None,
 ) -> None:
     """The graph gives `features`, or with a `head`, `logits`."""
     _require("onnxscript")
     _require("onnxruntime")
+    channels, size, _ = image_shape
     if isinstance(encoder, OnnxEncoder):
         model = _require("onnx").load_from_string(encoder.graph.numpy().tobytes())
     else:
-        model = _trace_encoder(encoder, size)
+        model = _trace_encoder(encoder, channels, size)
     if model.graph.input[0].type.tensor_type.shape.dim[-1].HasField("dim_value"):
         log.info("This graph takes only images of %d×%d pixels.", size, size)
     if head is not None:
@@ -73,9 +74,9 @@ def save_onnx(
     write_bytes(path, model.SerializeToString())
 
 
-def check_images(height: int, width: int) -> Tensor:
+def check_images(channels: int, height: int, width: int) -> Tensor:
     """Fixed noise, on which an export is compared with its source."""
-    return torch.randn(1, 3, height, width, generator=torch.Generator().manual_seed(0))
+    return torch.randn(1, channels, height, width, generator=torch.Generator().manual_seed(0))
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
@@ -93,7 +94,7 @@ def _append_head(graph: Any, head: nn.Linear) -> None:
     graph.output.append(onnx.helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, shape))
 
 
-def _trace_encoder(network: nn.Module, size: int) -> Any:
+def _trace_encoder(network: nn.Module, channels: int, size: int) -> Any:
     """A graph for any size where one gives PyTorch's features, or else one for `size` alone.
 
     The exporter drops what a network assumes about sizes, so only running the graph can tell.
@@ -101,26 +102,26 @@ def _trace_encoder(network: nn.Module, size: int) -> Any:
     # timm builds these for one size, and a transformer's grid of patches is traced as a constant.
     if not getattr(network, "pretrained_cfg", {}).get("fixed_input_size", False):
         with suppress(torch.onnx.OnnxExporterError):
-            model = _trace(network, *TRACED_SIZE, any_size=True)
-            if _agrees(model, network, [(size, size), *CHECKED_SIZES]):
+            model = _trace(network, channels, *TRACED_SIZE, any_size=True)
+            if _agrees(model, network, channels, [(size, size), *CHECKED_SIZES]):
                 return model
     try:
-        model = _trace(network, size, size, any_size=False)
+        model = _trace(network, channels, size, size, any_size=False)
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(f"PyTorch cannot export this encoder to ONNX: {reason}") from None
-    if not _agrees(model, network, [(size, size)]):
+    if not _agrees(model, network, channels, [(size, size)]):
         raise UserError("This encoder's ONNX graph does not give its features, so none is written.")
     return model
 
 
-def _trace(network: nn.Module, height: int, width: int, *, any_size: bool) -> Any:
+def _trace(network: nn.Module, channels: int, height: int, width: int, *, any_size: bool) -> Any:
     sides = dict.fromkeys((2, 3), torch.export.Dim.AUTO) if any_size else {}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
             network,
-            (torch.zeros(2, 3, height, width),),
+            (torch.zeros(2, channels, height, width),),
             input_names=["images"],
             output_names=["features"],
             dynamic_shapes=({0: torch.export.Dim("batch"), **sides},),
@@ -133,10 +134,12 @@ def _trace(network: nn.Module, height: int, width: int, *, any_size: bool) -> An
 
 
 @torch.no_grad()
-def _agrees(model: Any, network: nn.Module, sizes: Iterable[tuple[int, int]]) -> bool:
+def _agrees(
+    model: Any, network: nn.Module, channels: int, sizes: Iterable[tuple[int, int]]
+) -> bool:
     try:
         graph = OnnxEncoder(model.SerializeToString())
-        batches = (check_images(*size) for size in sizes)
+        batches = (check_images(channels, *size) for size in sizes)
         return all(is_close(graph(images), network(images)) for images in batches)
     # Neither ONNX Runtime nor timm has one kind of error for a size that does not fit.
     except Exception:

@@ -17,6 +17,7 @@ from dcfast.export.classifier_file import Classifier, stock_timm_arguments
 from dcfast.export.onnx_file import check_images, is_close
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
+from dcfast.pixels import ORDINARY
 from dcfast.runs.encoder_file import StoredEncoder
 
 Source = StoredEncoder | Classifier
@@ -30,6 +31,11 @@ TORCHVISION_RESNETS = (
 def as_torchvision(source: Source, library: str) -> tuple[nn.Module, dict[str, Any]]:
     """The loaded ResNet, and its arguments to `get_model`. `library` is the one that was asked."""
     _refuse_own_architectures(source, library)
+    if source.spec.channels != ORDINARY.channels:
+        raise UserError(
+            f"{library}'s models take three channels, and this one takes {source.spec.channels}. "
+            "Use --format timm or --format onnx."
+        )
     shapes = _shapes(_encoder(source).state_dict())
     for name in TORCHVISION_RESNETS if "layer4.0.conv1.weight" in shapes else ():
         with torch.device("meta"):
@@ -56,14 +62,16 @@ def as_timm(source: Source) -> tuple[nn.Module, dict[str, Any]]:
     _refuse_own_architectures(source, "timm")
     spec, name = source.spec, source.spec.timm_name
     if not isinstance(source, Classifier):
-        arguments = timm_arguments(name, spec.image_size, small_stem=spec.small_stem)
+        arguments = timm_arguments(name, spec.image_size, spec.channels, small_stem=spec.small_stem)
     elif source.built_by == "timm":
-        arguments = stock_timm_arguments(name, source.built_for)
+        arguments = stock_timm_arguments(name, source.built_for, spec.channels)
     else:
-        arguments = timm_arguments(name, source.built_for, small_stem=spec.small_stem)
+        arguments = timm_arguments(
+            name, source.built_for, spec.channels, small_stem=spec.small_stem
+        )
     # Or timm's `resolve_model_data_config` would give the preprocessing of timm's own weights.
     card: dict[str, Any] = {
-        "input_size": [3, spec.image_size, spec.image_size],
+        "input_size": list(spec.image_shape),
         "interpolation": "bicubic",
         "crop_mode": "center",
         # timm rounds the resized side down, and dcfast to the nearest pixel.
@@ -89,7 +97,7 @@ def _loaded(model: nn.Module, source: Source, name: str) -> nn.Module:
                 tensors[key] = head.weight.reshape(tensors[key].shape)
                 tensors[f"{key.removesuffix('weight')}bias"] = head.bias
     tensors |= given
-    images = check_images(source.spec.image_size, source.spec.image_size)
+    images = check_images(*source.spec.image_shape)
     if _shapes(tensors) == _shapes(model.state_dict()):
         model.load_state_dict(tensors)
         if is_close(model.eval()(images), source.network(images)):

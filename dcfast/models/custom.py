@@ -49,7 +49,7 @@ def using_module(module: nn.Module) -> Iterator[str]:
         _given.reset(token)
 
 
-def build_custom(name: str, image_size: int) -> Backbone:
+def build_custom(name: str, image_shape: tuple[int, int, int]) -> Backbone:
     given_name, given = _given.get()
     if given is not None and name == given_name:
         module: Any = deepcopy(given).cpu()
@@ -61,7 +61,7 @@ def build_custom(name: str, image_size: int) -> Backbone:
             f"This encoder is a {name.removeprefix(PREFIX)}, whose code dcfast cannot store. Pass "
             "the module itself, which `dcfast.pretrain` trained in place or restores from its run."
         )
-    calls, features = _trace(module.cpu(), image_size)
+    calls, features = _trace(module.cpu(), image_shape)
     # A wrapper module would rename the weights. CustomBackbone comes last, and so hides nothing.
     module.__class__ = type(type(module).__name__, (type(module), CustomBackbone), {})
     module.feature_width, module.traced_calls = features.shape[1], calls
@@ -146,7 +146,9 @@ def _as_maps(output: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _trace(module: nn.Module, image_size: int) -> tuple[list[tuple[str, int]], Tensor]:
+def _trace(
+    module: nn.Module, image_shape: tuple[int, int, int]
+) -> tuple[list[tuple[str, int]], Tensor]:
     calls: list[tuple[str, int]] = []
     names = {part: name for name, part in module.named_modules() if name}
 
@@ -156,11 +158,11 @@ def _trace(module: nn.Module, image_size: int) -> tuple[list[tuple[str, int]], T
 
     hooks = [part.register_forward_hook(note) for part in names]
     try:
-        features = module.eval()(torch.zeros(2, 3, image_size, image_size, device="cpu"))
+        features = module.eval()(torch.zeros(2, *image_shape, device="cpu"))
     except RuntimeError as error:
         raise UserError(
-            f"The module does not take RGB images of {image_size} pixels, which is "
-            f"data.image_size: {error}"
+            f"The module does not take images of the shape {image_shape}, which data.bands and "
+            f"data.image_size decide: {error}"
         ) from error
     if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
         found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__

@@ -20,13 +20,15 @@ class ResNet(resnet.ResNet, Backbone):
     layer4: nn.Sequential
     fc: Any
 
-    def __init__(self, name: str, *, small_stem: bool) -> None:
+    def __init__(self, name: str, channels: int, *, small_stem: bool) -> None:
         super().__init__(*LAYOUTS[name])
         self.feature_width = self.fc.in_features
         self.fc = nn.Identity()
-        if small_stem:
-            self.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        if small_stem or channels != self.conv1.in_channels:
+            side, stride = (3, 1) if small_stem else (7, 2)
+            self.conv1 = nn.Conv2d(channels, 64, side, stride, side // 2, bias=False)
             nn.init.kaiming_normal_(self.conv1.weight, mode="fan_out", nonlinearity="relu")
+        if small_stem:
             self.maxpool = nn.Identity()
 
     def taps(self) -> list[Layer]:

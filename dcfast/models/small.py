@@ -60,16 +60,18 @@ def cosine_filters() -> Tensor:
 class SmallNet(Backbone):
     feature_width = CHANNELS[-1]
 
-    def __init__(self) -> None:
+    def __init__(self, channels: int) -> None:
         super().__init__()
         self.blocks = nn.Sequential(
-            *(ConvBlock(*pair, stride=2) for pair in pairwise((3, *CHANNELS)))
+            *(ConvBlock(*pair, stride=2) for pair in pairwise((channels, *CHANNELS)))
         )
         # A buffer, so it is never trained. In a short run these score about three points of kNN
         # more than learnt filters, since their norm whitens each patch from the first step.
-        first = self.get_submodule("blocks.0.conv")
-        del first.weight
-        first.register_buffer("weight", cosine_filters())
+        # They are patterns in three colours, so any other number of channels learns its own.
+        if channels == (filters := cosine_filters()).shape[1]:
+            first = self.get_submodule("blocks.0.conv")
+            del first.weight
+            first.register_buffer("weight", filters)
 
     def forward(self, images: Tensor) -> Tensor:
         return average_over_image(self.blocks(images))

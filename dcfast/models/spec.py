@@ -1,6 +1,8 @@
 """All that is needed to rebuild an encoder and to feed it."""
 
 from collections.abc import Mapping
+from statistics import fmean
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
@@ -9,6 +11,7 @@ from dcfast.models.backbone import Backbone
 from dcfast.models.custom import PREFIX, build_custom
 from dcfast.models.resnet import LAYOUTS, ResNet
 from dcfast.models.small import SmallNet
+from dcfast_loaders import PixelFormat
 
 # The standard stem shrinks its input four times, which leaves too little of an image this small.
 LARGEST_SMALL_IMAGE = 64
@@ -21,8 +24,31 @@ class EncoderSpec(BaseModel):
     small_stem: bool
     image_size: int
     eval_crop: float
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    pixel_format: PixelFormat | None = None
+    """None in files from before formats were stored, whose reading of images must not change."""
+
+    @property
+    def format(self) -> PixelFormat:
+        return self.pixel_format or PixelFormat()
+
+    @property
+    def channels(self) -> int:
+        return self.format.channels
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        return self.channels, self.image_size, self.image_size
+
+    def with_format(self, format: PixelFormat | None) -> Self:
+        """Statistics for another number of channels give each one their average, as in timm."""
+        channels = (format or PixelFormat()).channels
+        statistics = {
+            name: values if len(values) == channels else (fmean(values),) * channels
+            for name, values in (("mean", self.mean), ("std", self.std))
+        }
+        return self.model_copy(update={"pixel_format": format, **statistics})
 
     def build(self, weights: Mapping[str, Tensor] | None = None) -> Backbone:
         """A new encoder that holds `weights`, or else is initialised from torch's generator."""
@@ -33,14 +59,16 @@ class EncoderSpec(BaseModel):
 
     def _build_random(self) -> Backbone:
         if self.backbone == "small":
-            return SmallNet()
+            return SmallNet(self.channels)
         if self.backbone in LAYOUTS:
-            return ResNet(self.backbone, small_stem=self.small_stem)
+            return ResNet(self.backbone, self.channels, small_stem=self.small_stem)
         if self.is_custom:
-            return build_custom(self.backbone, self.image_size)
+            return build_custom(self.backbone, self.image_shape)
         from dcfast.models.timm_backbone import build_timm  # Importing timm takes a second.
 
-        return build_timm(self.timm_name, self.image_size, small_stem=self.small_stem)
+        return build_timm(
+            self.timm_name, self.image_size, self.channels, small_stem=self.small_stem
+        )
 
     @property
     def is_custom(self) -> bool:

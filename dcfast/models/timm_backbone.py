@@ -15,9 +15,11 @@ PLAIN_TRANSFORMERS = ["vision_transformer", "deit", "eva"]
 SMALL_IMAGE_PATCHES = 8
 
 
-def timm_arguments(name: str, image_size: int, *, small_stem: bool) -> dict[str, Any]:
+def timm_arguments(
+    name: str, image_size: int, channels: int, *, small_stem: bool
+) -> dict[str, Any]:
     """What `timm.create_model` needs, besides the name, to build this encoder."""
-    arguments: dict[str, Any] = {"num_classes": 0}
+    arguments: dict[str, Any] = {"num_classes": 0, "in_chans": channels}
     if timm.models.is_model_in_modules(name, PLAIN_TRANSFORMERS):
         arguments |= {"img_size": image_size, "dynamic_img_size": True, "dynamic_img_pad": True}
         if small_stem:
@@ -27,7 +29,7 @@ def timm_arguments(name: str, image_size: int, *, small_stem: bool) -> dict[str,
     return arguments
 
 
-def build_timm(name: str, image_size: int, *, small_stem: bool) -> Backbone:
+def build_timm(name: str, image_size: int, channels: int, *, small_stem: bool) -> Backbone:
     # Only a listed name will do, since timm would also take the address of a model to fetch.
     if name in timm.list_pretrained():
         raise UserError(f"'{name}' names pretrained weights, so give it as model.weights.")
@@ -36,7 +38,8 @@ def build_timm(name: str, image_size: int, *, small_stem: bool) -> Backbone:
             f"model.backbone cannot be '{name}'. It is resnet18, resnet50, small or the name of a "
             f"timm model, such as '{nearest(name, ['small', *timm.list_models()])}'."
         )
-    model: Any = timm.create_model(name, **timm_arguments(name, image_size, small_stem=small_stem))
+    arguments = timm_arguments(name, image_size, channels, small_stem=small_stem)
+    model: Any = timm.create_model(name, **arguments)
     # A wrapper module would rename the weights, and hide timm's own methods.
     model.__class__ = _as_backbone(model.__class__)
     model.feature_width = model.head_hidden_size

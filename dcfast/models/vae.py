@@ -18,7 +18,9 @@ LOG_VARIANCE_LIMIT = 10.0
 
 
 class Vae(nn.Module):
-    def __init__(self, backbone: Backbone, tap: Layer, width: int, image_size: int) -> None:
+    def __init__(
+        self, backbone: Backbone, tap: Layer, width: int, image_shape: tuple[int, int, int]
+    ) -> None:
         super().__init__()
         trunk = backbone.trunk_to(tap)
         self.encoder = nn.Sequential(
@@ -29,7 +31,7 @@ class Vae(nn.Module):
         )
         # One of a timm model's stages may hold many convolutions.
         spatial = sum(isinstance(m, nn.Conv2d) and m.kernel_size != (1, 1) for m in trunk.modules())
-        self.decoder = Decoder(width, max(tap.number, spatial), image_size)
+        self.decoder = Decoder(width, max(tap.number, spatial), *image_shape[:2])
 
     def posterior(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the log-variance of each image's latents."""
@@ -48,7 +50,7 @@ class Vae(nn.Module):
 class Decoder(nn.Module):
     """`depth` convolutions, spread over grids that double up to half the image's side."""
 
-    def __init__(self, latent_width: int, depth: int, image_size: int) -> None:
+    def __init__(self, latent_width: int, depth: int, channels: int, image_size: int) -> None:
         super().__init__()
         self.image_size = image_size
         sides = [math.ceil(image_size / 2)]
@@ -67,7 +69,9 @@ class Decoder(nn.Module):
             self.sides.append(sides[level])
             width = widths[level]
         # Four pixels from each cell, so that no convolution runs at the full size.
-        self.pixels = nn.Sequential(nn.Conv2d(width, 3 * 4, 3, padding=1), nn.PixelShuffle(2))
+        self.pixels = nn.Sequential(
+            nn.Conv2d(width, channels * 4, 3, padding=1), nn.PixelShuffle(2)
+        )
         self.finest_side = sides[0]
 
     def forward(self, latents: Tensor) -> Tensor:

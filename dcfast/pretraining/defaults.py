@@ -145,7 +145,7 @@ def _seconds_per_image(spec: EncoderSpec, config: Config, world: World) -> float
     precision = resolve_precision(config.train.precision, world.device)
     network = Autocast(spec.build(), world.device, precision).to(world.device).eval()
     count = TIMED_IMAGES * (1 if world.device.type == "cpu" else 8)
-    batch = torch.zeros(count, spec.image_size, spec.image_size, 3, device=world.device)
+    batch = torch.zeros(count, spec.image_size, spec.image_size, spec.channels, device=world.device)
     times = []
     for _ in range(4):  # The first call prepares its kernels, and others may be interrupted.
         started = time.monotonic()

@@ -35,9 +35,9 @@ def check_encoder(config: Config) -> None:
     try:
         encoder = spec.build().eval()
         for size in sizes:
-            encoder(torch.zeros(1, 3, size, size))
+            encoder(torch.zeros(1, spec.channels, size, size))
         if config.coloring.weight:
-            blank = torch.zeros(1, 3, spec.image_size, spec.image_size)
+            blank = torch.zeros(1, *spec.image_shape)
             layer = encoder.find_tap(config.coloring.tap)
             cut = encoder.trunk_to(layer)(blank)
             tap = Tap(encoder, layer)

@@ -12,6 +12,7 @@ from dcfast.config import Config
 from dcfast.config.keys import SET_BY_WEIGHTS, flatten
 from dcfast.config.loading import changed
 from dcfast.errors import UserError
+from dcfast.models.channels import adapt_channels
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder, save_encoder
 from dcfast.runs.folder import RunFolder
@@ -26,6 +27,12 @@ class InitialWeights:
     @property
     def tensors(self) -> dict[str, Tensor]:
         return self.encoder.network.state_dict()
+
+    def tensors_for(self, config: Config) -> dict[str, Tensor]:
+        """Adapted to the run's channels. The digest and the run's copy are of the original."""
+        stored, channels = self.encoder, config.encoder_spec.channels
+        name = f"The encoder in model.weights, {config.model.weights},"
+        return adapt_channels(stored.network, stored.spec, channels, name).state_dict()
 
     def save(self, path: Path) -> None:
         stored = self.encoder
@@ -76,7 +83,7 @@ def with_implied_settings(config: Config, weights: InitialWeights) -> Config:
             )
     config = changed(config, implied)
     if config.data.image_size != spec.image_size:
-        _require_same_shapes(config.encoder_spec, weights)
+        _require_same_shapes(config.encoder_spec.with_format(spec.format), weights)
     return config
 
 

@@ -110,7 +110,8 @@ def _views(config: Config, count: int, world: World) -> list[Tensor]:
     """One rank's share of a micro-batch. BatchNorm refuses a single row."""
     rows = max(2, (config.train.micro_batch_size or config.train.batch_size) // world.size)
     sizes = [spec.size for spec in view_specs(config, count)]
-    return [torch.empty(rows, 3, size, size, device=META) for size in sizes]
+    channels = config.encoder_spec.channels
+    return [torch.empty(rows, channels, size, size, device=META) for size in sizes]
 
 
 def _measure(

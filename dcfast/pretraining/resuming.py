@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from dcfast.config.format_1 import implied_settings
 from dcfast.config.keys import bound_settings, decides, flatten, holds_paths
 from dcfast.config.loading import changed
 from dcfast.errors import UserError
+from dcfast.pixels import ORDINARY, format_for_learning
 from dcfast.pretraining.initial_weights import (
     InitialWeights,
     open_initial_weights,
@@ -22,7 +23,7 @@ from dcfast.pretraining.initial_weights import (
 from dcfast.runs.folder import RunFolder
 from dcfast.targets.stage import load_target
 from dcfast_kernels import ColoringTarget
-from dcfast_loaders import Dataset
+from dcfast_loaders import Dataset, Split
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,27 @@ def resolve_settings(
         values = ", ".join(f"{key} {_shown(value)}" for key, value in kept.items())
         log.info("%s was begun by an earlier release, and keeps its %s.", folder.path, values)
     return changed(config, kept), weights
+
+
+def resolve_format(config: Config, weights: InitialWeights | None, split: Split) -> Config:
+    """A run measures its images once, and then keeps that format whatever a later release finds."""
+    folder = RunFolder(config.run.dir)
+    if _has_work(folder):
+        return config.with_format(folder.read_format())
+    return with_new_format(config, weights, split)
+
+
+def with_new_format(config: Config, weights: InitialWeights | None, split: Split) -> Config:
+    own = weights.encoder.spec.format if weights else ORDINARY
+    format = format_for_learning(own, split, config.data)
+    for name in ("mean", "std"):
+        count = len(getattr(config.data, name))
+        if count not in (1, own.channels, format.channels):
+            raise UserError(
+                f"data.{name} has {count} values, but the images give {format.channels} channels. "
+                "Give one value for each channel, or one for all."
+            )
+    return config.with_format(format)
 
 
 def bind_folder(
@@ -161,14 +183,19 @@ def _next_record(inputs: RunInputs) -> dict[str, Any]:
     kept = folder.read_record() if folder.record.exists() else {}
     if _has_work(folder) and _began_in_format_1(kept):
         kept["began_in_format"] = 1
-    if not folder.has_pretrained() and any(kept.get(key) != binding[key] for key in binding):
+    is_other = any(kept.get(key) != binding[key] for key in binding)
+    if not folder.has_pretrained() and (
+        is_other or folder.read_format() != inputs.config.pixel_format
+    ):
         # Whatever else is there, such as the untrained score, is of a run that never began.
         of_target = ["began_in_format", "target_digest", folder.target_checkpoints.record_key]
         kept = {key: kept[key] for key in of_target if key in kept and folder.has_target_work()}
     if "target_digest" in kept and not _has_work(folder):  # It was removed, to be built again.
         kept = {}
     sources = {key: settings[key] for key in ("data.root", "model.weights")}
-    return kept | stamp("run") | binding | {"sources": sources}
+    format = inputs.config.pixel_format
+    found = {"sources": sources, "pixel_format": format and asdict(format)}
+    return kept | stamp("run") | binding | found
 
 
 def _other_images(

@@ -11,21 +11,28 @@ from dcfast.artifacts.metrics import seconds_spent
 from dcfast.config import Config
 from dcfast.config.keys import bound_settings
 from dcfast.config.loading import read_json
-from dcfast.data import GrowingViews, open_data, training_loader
+from dcfast.data import GrowingViews, list_data, training_loader
 from dcfast.engine.loggers import Logger, check_loggers, open_loggers
 from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
 from dcfast.engine.speed import check_speed
+from dcfast.engine.task import Tensors
 from dcfast.engine.trainer import under
 from dcfast.errors import UserError
 from dcfast.models.spec import EncoderSpec
+from dcfast.pixels import log_format
 from dcfast.pretraining.comparison import log_comparison
 from dcfast.pretraining.defaults import log_expected_time
 from dcfast.pretraining.fit import check_encoder
-from dcfast.pretraining.initial_weights import InitialWeights
 from dcfast.pretraining.memory import check_memory
 from dcfast.pretraining.monitor import Monitor
-from dcfast.pretraining.resuming import RunInputs, bind_folder, bind_target, resolve_settings
+from dcfast.pretraining.resuming import (
+    RunInputs,
+    bind_folder,
+    bind_target,
+    resolve_format,
+    resolve_settings,
+)
 from dcfast.pretraining.scores import RunScores
 from dcfast.pretraining.task import PretrainTask
 from dcfast.pretraining.teacher import open_teacher, teacher_features
@@ -36,7 +43,7 @@ from dcfast.runtime.world import World
 from dcfast.targets.stage import given_target, provide_target
 from dcfast.targets.statistics import report
 from dcfast_kernels import ColoringTarget
-from dcfast_loaders import Dataset, Loader
+from dcfast_loaders import Dataset, Loader, check_overlap
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +59,7 @@ class Run:
     data: Dataset
     loader: Loader
     given_target: ColoringTarget | None
-    initial_weights: InitialWeights | None
+    initial_weights: Tensors | None
     teacher: StoredEncoder | None
     loggers: Sequence[Logger]
 
@@ -72,13 +79,11 @@ class Run:
         return target
 
     def task(self, target: ColoringTarget | None) -> PretrainTask:
-        weights = self.initial_weights
-        if weights:
+        if self.initial_weights:
             source, backbone = self.config.model.weights, self.spec.backbone
             log.info("The encoder starts from the '%s' in %s.", backbone, source)
         features = teacher_features(self.config, self.teacher, self.data.train, self.world)
-        start = weights.tensors if weights else None
-        return PretrainTask(self.config, target, self.world, start, features)
+        return PretrainTask(self.config, target, self.world, self.initial_weights, features)
 
     def plan(self) -> Plan:
         config, steps = self.config, self.loader.steps_per_epoch
@@ -113,17 +118,22 @@ def open_run(
 ) -> Iterator[Run]:
     """Make every check that can fail before anything is written, and then take the run folder."""
     config, weights = resolve_settings(config, flagged)
-    folder, spec = RunFolder(config.run.dir), config.encoder_spec
     check_speed(config.train, config.engine, world)
     require_kernels(config.engine.kernels, world.device)
     check_loggers(config.run.loggers)
+    data = list_data(config, data)
+    config = resolve_format(config, weights, data.train)
+    log_format(config.pixel_format)
+    folder, spec = RunFolder(config.run.dir), config.encoder_spec
+    data = data.with_format(spec.format)
+    start = weights.tensors_for(config) if weights else None
     check_encoder(config)
     given = given_target(config, folder)
     if not folder.is_finished():
         builds = bool(config.coloring.weight) and given is None and not folder.target.exists()
         check_memory(config, world, builds_target=builds, pretrains=pretrains)
-    data = open_data(config, data)
-    teacher = open_teacher(config) if pretrains else None
+    check_overlap(data)
+    teacher = open_teacher(config, data.train) if pretrains else None
     with ExitStack() as stack:
         loader = stack.enter_context(
             training_loader(config, data.train, world, views=config.view_count)
@@ -137,7 +147,7 @@ def open_run(
                 named = open_loggers(config.run.loggers, folder.path, bound_settings(config))
                 loggers = [*stack.enter_context(named), *loggers]
         world.barrier()
-        yield Run(config, world, folder, spec, data, loader, given, weights, teacher, loggers)
+        yield Run(config, world, folder, spec, data, loader, given, start, teacher, loggers)
 
 
 def make_target(config: Config, world: World, flagged: Collection[str] = ()) -> None:

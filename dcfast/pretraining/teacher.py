@@ -20,15 +20,18 @@ from torch import Tensor
 
 from dcfast.artifacts.files import digest, load_tensors, save_tensors
 from dcfast.config import Config
+from dcfast.config.schema import DataSettings
 from dcfast.engine.speed import Autocast, resolve_precision
 from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.features import BLOCK_ROWS, Features, feature_batches, feature_width
 from dcfast.methods.distill import DistillSettings
+from dcfast.models.channels import adapt_channels
+from dcfast.pixels import ORDINARY, format_for_learning
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunFolder
 from dcfast.runs.weights import open_weights
 from dcfast.runtime.world import World
-from dcfast_loaders import Split
+from dcfast_loaders import PixelFormat, Split
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +39,7 @@ USUAL_SIZE = 224
 SECONDS_BETWEEN_SAVES = 20
 
 
-def open_teacher(config: Config) -> StoredEncoder | None:
+def open_teacher(config: Config, split: Split) -> StoredEncoder | None:
     """None where the run has no teacher, or has no more need of it."""
     settings, folder = config.method, RunFolder(config.run.dir)
     if not isinstance(settings, DistillSettings) or _has_own_copy(folder):
@@ -47,11 +50,22 @@ def open_teacher(config: Config) -> StoredEncoder | None:
         raise UserError(f"method.teacher cannot be used: {error}") from None
     size = settings.teacher_size or teacher.spec.image_size
     spec = teacher.spec.model_copy(update={"image_size": size, "eval_crop": 1.0})
+    spec = spec.with_format(_teacher_format(teacher.spec.format, config, split))
+    network = adapt_channels(teacher.network, teacher.spec, spec.channels, "method.teacher")
     try:
-        feature_width(teacher.network, spec, World())
+        feature_width(network, spec, World())
     except (AssertionError, RuntimeError) as error:
         raise UserError(f"The teacher takes no method.teacher_size of {size}: {error}") from None
-    return StoredEncoder(teacher.network, spec, teacher.step, teacher.total_steps)
+    return StoredEncoder(network, spec, teacher.step, teacher.total_steps)
+
+
+def _teacher_format(own: PixelFormat, config: Config, split: Split) -> PixelFormat:
+    """A teacher that knows bands and a range sees those, even where its student sees others."""
+    if own == ORDINARY or config.pixel_format is None:
+        return config.encoder_spec.format
+    if own.range is None and own.channels == config.pixel_format.channels:
+        return config.pixel_format
+    return format_for_learning(own, split, DataSettings())
 
 
 def teacher_features(
@@ -63,7 +77,11 @@ def teacher_features(
     folder = RunFolder(config.run.dir)
     if teacher is not None:
         weights = sorted(teacher.network.state_dict().items())
-        name = digest(teacher.spec.model_dump(), *(tensor.numpy() for _, tensor in weights))
+        # The ordinary format is left out, as it is in the names that earlier runs recorded.
+        spec = teacher.spec.model_dump(
+            exclude={"pixel_format"} if teacher.spec.format == ORDINARY else None
+        )
+        name = digest(spec, *(tensor.numpy() for _, tensor in weights))
         if folder.has_pretrained() and folder.read_record().get("teacher_digest") != name:
             raise UserError(
                 f"{folder.teacher_features} is missing, and method.teacher holds other weights "

@@ -3,7 +3,9 @@
 import base64
 import logging
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,9 @@ import jinja2
 import torch
 
 from dcfast.artifacts.files import write_bytes
+from dcfast.config import Config
 from dcfast.config.keys import FIELDS, flatten
+from dcfast.data import log_summary
 from dcfast.evaluation.encoders import open_eval_encoder
 from dcfast.reports.plots import COLOURS, draw_curves
 from dcfast.reports.run_report import RunReport, add_pictures, read_run
@@ -22,7 +26,26 @@ from dcfast.runtime.world import World
 
 log = logging.getLogger(__name__)
 
+PIXELS = "pixels"
 
+
+@contextmanager
+def _each_summary_once() -> Iterator[None]:
+    """Every run and every score opens its images, and they are mostly the same ones."""
+    logger, said = logging.getLogger(log_summary.__module__), Counter[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        said[record.getMessage()] += 1
+        return said[record.getMessage()] == 1
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
+
+
+@_each_summary_once()
 def write_report(
     sources: Sequence[Path],
     out: Path,
@@ -68,17 +91,28 @@ def write_report(
         compared=compared,
         curves={m: draw_curves([report.curves.get(m, []) for report in reports]) for m in measures},
         differences=differing_settings(reports),
-        flatten=flatten,
+        used_settings=used_settings,
     )
     # A file name need not be valid UTF-8.
     write_bytes(out, page.encode(errors="replace"))
     log.info("Wrote %s.", out)
 
 
+def used_settings(config: Config) -> dict[str, Any]:
+    """Those that the run read, and the format that its images came to."""
+    unused = () if config.coloring.weight else ("coloring.", "target.")
+    settings = {
+        key: value
+        for key, value in flatten(config).items()
+        if key == "coloring.weight" or not key.startswith(unused)
+    }
+    return settings | {PIXELS: str(config.encoder_spec.format)}
+
+
 def differing_settings(reports: Sequence[RunReport]) -> dict[str, list[Any]]:
-    settings = [flatten(report.config) for report in reports]
+    settings = [used_settings(report.config) for report in reports]
     # A method's own keys are absent from the settings of another.
-    keys = [key for key in FIELDS if key != "run.dir"]
+    keys = [key for key in (*FIELDS, PIXELS) if key != "run.dir"]
     table = {key: [each.get(key) for each in settings] for key in keys}
     return {key: row for key, row in table.items() if any(value != row[0] for value in row)}
 

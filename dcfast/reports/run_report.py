@@ -98,6 +98,7 @@ def add_pictures(report: RunReport, root: Path | None, world: World) -> None:
         report.note("Its pictures are left out, because dcfast cannot store the encoder's code.")
         return
     data = _images(report, root)
+    data = data and data.with_format(config.encoder_spec.format)
     if data and folder.checkpoints.steps():
         matrices = run_correlations(folder, data.train, world)
     else:

@@ -16,6 +16,7 @@ from dcfast.config import Config, build_config
 from dcfast.config.keys import FIELDS
 from dcfast.config.loading import read_json, read_recipe
 from dcfast.errors import DamagedFile, UserError
+from dcfast_loaders import PixelFormat
 
 # The entries of `run.json` that say what a run is. Each is there from format 2 on.
 BINDING = ("settings", "data_fingerprint", "scoring_fingerprint", "weights_digest")
@@ -77,7 +78,16 @@ class RunFolder:
     def read_config(self) -> Config:
         """The settings that the run was trained with, and the others of its `config.toml`."""
         bound = self.read_record().get("settings", {}) if self.record.exists() else {}
-        return build_config(read_recipe(self.config), bound | {"run.dir": self.path})
+        config = build_config(read_recipe(self.config), bound | {"run.dir": self.path})
+        return config.with_format(self.read_format())
+
+    def read_format(self) -> PixelFormat | None:
+        """How the run reads images. None if it began before formats were stored."""
+        stored = self.read_record().get("pixel_format") if self.record.exists() else None
+        try:
+            return None if stored is None else PixelFormat(**stored)
+        except (TypeError, ValueError) as error:
+            raise DamagedFile(f"{self.record} has a damaged pixel_format ({error}).") from None
 
     def read_record(self) -> dict[str, Any]:
         record = read_json(self.record)

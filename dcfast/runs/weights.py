@@ -16,6 +16,8 @@ from dcfast.errors import UserError
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder, open_encoder
+from dcfast_loaders import PixelFormat
+from dcfast_loaders.pixel_format import MAX_CHANNELS
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,8 @@ LIKELY_BACKBONES = (
     *("vit_small_patch14_dinov2", "vit_base_patch14_dinov2"),
 )
 CLASSIFIER_PREFIXES = ("fc.", "head.weight", "head.bias", "head.fc.", "classifier.")
+INPUT_LAYERS = ("conv1", "blocks.0.conv", "patch_embed.proj", "conv_stem", "stem.0")
+ORDINARY_CHANNELS = PixelFormat().channels
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
@@ -71,17 +75,21 @@ def _download(name: str, image_size: int) -> StoredEncoder:
         ) from None
 
 
-def _through_timm(name: str, image_size: int, **overlay: Any) -> StoredEncoder:
+def _through_timm(
+    name: str, image_size: int, channels: int = ORDINARY_CHANNELS, **overlay: Any
+) -> StoredEncoder:
     """timm fits a transformer's position embeddings to the size."""
     import timm
 
     from dcfast.models.timm_backbone import timm_arguments
 
     backbone = name.partition(".")[0]
-    arguments = timm_arguments(backbone, image_size, small_stem=False)
+    arguments = timm_arguments(backbone, image_size, channels, small_stem=False)
+    if channels != ORDINARY_CHANNELS:  # Or timm would take these weights for RGB, and adapt them.
+        overlay["input_size"] = (channels, image_size, image_size)
     model: Any = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **arguments)
     statistics = {key: model.pretrained_cfg[key] for key in IMAGENET}
-    return _stored(_spec(backbone, image_size, **statistics), model.state_dict())
+    return _stored(_spec(backbone, image_size, channels, **statistics), model.state_dict())
 
 
 def _from_state_dict(path: Path, image_size: int, backbone: str | None) -> StoredEncoder:
@@ -91,20 +99,29 @@ def _from_state_dict(path: Path, image_size: int, backbone: str | None) -> Store
         if not (key := name.removeprefix("module.")).startswith(CLASSIFIER_PREFIXES)
     }
     named = backbone or _named_beside(path)
-    misfits = []
+    misfits, channels = [], _input_channels(weights)
     for name in [named] if named else LIKELY_BACKBONES:
         architecture = name.removeprefix("timm/").partition(".")[0]
         small_stem = architecture in LAYOUTS and _shape(weights, "conv1.weight")[2:] == (3, 3)
-        spec = _spec(architecture, image_size, small_stem=small_stem, **IMAGENET)
+        spec = _spec(architecture, image_size, channels, small_stem=small_stem, **IMAGENET)
         if misfit := list(_misfits(spec, weights)):
             misfits.append((len(misfit), architecture, misfit[0]))
         elif architecture in ("small", *LAYOUTS):
             return _stored(spec, weights)
         else:
-            return _through_timm(name.removeprefix("timm/"), image_size, state_dict=weights)
+            return _through_timm(
+                name.removeprefix("timm/"), image_size, channels, state_dict=weights
+            )
     count, nearest, first = min(misfits)
     advice = "" if named else " That is the nearest guess: name the right one in model.backbone."
     raise UserError(f"{path} does not fit {nearest} in {count} keys: {first}.{advice}")
+
+
+def _input_channels(weights: Mapping[str, Tensor]) -> int:
+    """Weights for satellites and scanners come with a first convolution for their own bands."""
+    shapes = (_shape(weights, f"{layer}.weight") for layer in INPUT_LAYERS)
+    counts = (shape[1] for shape in shapes if len(shape) == 4 and 0 < shape[1] <= MAX_CHANNELS)
+    return next(counts, ORDINARY_CHANNELS)
 
 
 def _misfits(spec: EncoderSpec, weights: Mapping[str, Tensor]) -> Iterator[str]:
@@ -168,11 +185,11 @@ def _shape(weights: Mapping[str, Tensor], key: str) -> tuple[int, ...]:
 
 
 def _spec(
-    backbone: str, image_size: int, small_stem: bool = False, **statistics: Any
+    backbone: str, image_size: int, channels: int, small_stem: bool = False, **statistics: Any
 ) -> EncoderSpec:
     return EncoderSpec(
         backbone=backbone, small_stem=small_stem, image_size=image_size, eval_crop=1, **statistics
-    )
+    ).with_format(PixelFormat(channels))
 
 
 def _stored(spec: EncoderSpec, weights: Mapping[str, Tensor]) -> StoredEncoder:

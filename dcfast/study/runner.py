@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import product
 
 from dcfast.artifacts.files import digest, write_bytes
@@ -13,7 +13,7 @@ from dcfast.config.schema import DataSettings
 from dcfast.data import open_data
 from dcfast.errors import UserError
 from dcfast.pretraining.fit import check_encoder
-from dcfast.pretraining.resuming import RunInputs, differences, resolve_settings
+from dcfast.pretraining.resuming import RunInputs, differences, resolve_format, resolve_settings
 from dcfast.runs.folder import RunFolder, lock_folder
 from dcfast.runtime.console import console
 from dcfast.study.design import Study
@@ -64,10 +64,11 @@ def _plan(study: Study) -> tuple[dict[str, RunInputs], dict[str, Config]]:
     # Seed by seed, so that a study that is stopped early has whole pairs to show.
     for seed, cell in product(study.seeds, study.cells):
         config, weights = resolve_settings(cell.runs[seed])
-        if seed == study.seeds[0]:
-            check_encoder(config)
         if config.data not in images:
             images[config.data] = open_data(config)
+        config = resolve_format(config, weights, images[config.data].train)
+        if seed == study.seeds[0]:
+            check_encoder(config)
         digest_of_weights = weights.digest if weights else None
         runs[cell.run_name(seed)] = RunInputs(config, images[config.data], digest_of_weights)
 
@@ -91,7 +92,8 @@ def _plan(study: Study) -> tuple[dict[str, RunInputs], dict[str, Config]]:
 
 def _target_key(run: RunInputs) -> str:
     shaping = {key: value for key, value in flatten(run.config).items() if decides(key, "target")}
-    return digest(run.data.train.fingerprint, shaping)
+    # Starting weights can bring a format that no setting shows.
+    return digest(run.data.train.fingerprint, shaping, asdict(run.config.encoder_spec.format))
 
 
 def _target_in_use(run: RunInputs) -> str | None:

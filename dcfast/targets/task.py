@@ -75,7 +75,7 @@ class VaeTask(Task):
         for _ in range(config.coloring.view_count):
             backbone = spec.build()
             tap = backbone.find_tap(config.coloring.tap)
-            self.vaes.append(Vae(backbone, tap, config.coloring.width, spec.image_size))
+            self.vaes.append(Vae(backbone, tap, config.coloring.width, spec.image_shape))
 
     def inputs(self, batch: Batch, step: int) -> list[Tensor]:
         """The views, and each sample's noise, which is the same on any number of ranks."""

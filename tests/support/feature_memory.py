@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from dcfast.config.schema import DataSettings
 from dcfast.evaluation import embedding, evaluate, labelled
 from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.models.spec import EncoderSpec
@@ -80,7 +81,9 @@ def _run(task, encoder, images):
         patch.object(embedding, "open_images", return_value=whole),
     ):
         if task == "embed":
-            embedding.embed_images(folder, folder, folder / "f.npz", this_world(), force=True)
+            embedding.embed_images(
+                folder, folder, folder / "f.npz", DataSettings(), this_world(), force=True
+            )
         else:
             steps = {"eval.steps": PROBE_STEPS} if task == "linear" else {}
             evaluate.evaluate(task, "wide", flags | steps, this_world())

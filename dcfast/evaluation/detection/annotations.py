@@ -68,7 +68,7 @@ class Pictures:
         return len(self.items)
 
     def pixels(self, index: int) -> NDArray[np.uint8]:
-        """(3, height, width)."""
+        """(channels, height, width)."""
         picture, pixels = self.items[index], self.split.read(index).numpy()
         if all(picture.extent) and picture.extent != pixels.shape[1:]:
             raise BadImageError(

@@ -147,7 +147,11 @@ def training_bytes_per_image(
 
     heads, channels = detector.roi_heads, detector.backbone.out_channels
     regions = heads.fg_bg_sampler.batch_size_per_image
-    kept = kept_for_one(propose, 3, TRIAL_SIDE, TRIAL_SIDE) * pixels / TRIAL_SIDE**2
+    kept = (
+        kept_for_one(propose, encoder.spec.channels, TRIAL_SIDE, TRIAL_SIDE)
+        * pixels
+        / TRIAL_SIDE**2
+    )
     kept += regions * kept_for_one(heads.box_head, channels, *heads.box_roi_pool.output_size)
     if heads.has_mask():
         masks = nn.Sequential(heads.mask_head, heads.mask_predictor)
@@ -165,7 +169,7 @@ def find_levels(encoder: EvalEncoder) -> list[PyramidLevel]:
         names = [layer.source for layer in network.taps()]
     elif not getattr(network, "pretrained_cfg", {}).get("fixed_input_size"):
         names = [stage["module"] for stage in getattr(network, "feature_info", ())]
-    blank = torch.zeros(1, 3, TRIAL_SIDE, TRIAL_SIDE)
+    blank = torch.zeros(1, encoder.spec.channels, TRIAL_SIDE, TRIAL_SIDE)
     levels = {}
     for name, output in (_outputs_of(network, names, blank) if names else {}).items():
         if output.ndim == 4 and output.shape[2] == output.shape[3]:

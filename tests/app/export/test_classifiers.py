@@ -16,6 +16,7 @@ from torch import nn
 
 from dcfast import evaluate
 from dcfast.artifacts.files import load_tensors
+from dcfast.config.schema import DataSettings
 from dcfast.evaluation import linear
 from dcfast.evaluation.embedding import Preprocess
 from dcfast.evaluation.predict import predict_images
@@ -151,7 +152,7 @@ def test_names_stay_text_and_paths_still_open(work, tmp_path, monkeypatch):
 
 
 def predict_on_each_rank(classifier, images, out):
-    predict_images(classifier, images, out, this_world(), force=False)
+    predict_images(classifier, images, out, DataSettings(), this_world(), force=False)
 
 
 def test_two_ranks_write_what_one_does(work, tmp_path):

@@ -194,7 +194,7 @@ class ScaledByWidth(torch.nn.Module):
 def test_a_graph_that_is_wrong_at_other_sizes_takes_only_its_own(exported, images, tmp_path):
     stored = load_encoder_file(exported / "small")
     record = stamp("encoder") | encoder_record(stored.spec, 1, 1)
-    save_onnx(tmp_path / "odd.onnx", ScaledByWidth().eval(), 32, record)
+    save_onnx(tmp_path / "odd.onnx", ScaledByWidth().eval(), (3, 32, 32), record)
     session = onnxruntime.InferenceSession(tmp_path / "odd.onnx")
     assert session.get_inputs()[0].shape[1:] == [3, 32, 32]
     (features,) = session.run(None, {"images": IMAGES.numpy()})

@@ -14,8 +14,8 @@ from dcfast.models.vae import Vae
 
 @pytest.fixture(scope="module")
 def encoders():
-    resnets = {name: ResNet(name, small_stem=False).eval() for name in ("resnet18", "resnet50")}
-    return resnets | {"small": SmallNet().eval()}
+    resnets = {name: ResNet(name, 3, small_stem=False).eval() for name in ("resnet18", "resnet50")}
+    return resnets | {"small": SmallNet(3).eval()}
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_small_images_get_the_small_stem(recipe, kernel):
     [("small", 1, 17), ("small", 4, 32), ("resnet18", 10, 45), ("resnet50", 47, 64)],
 )
 def test_a_vae_is_as_deep_as_its_tap_and_uses_every_weight(encoders, name, depth, size):
-    vae = Vae(encoders[name], encoders[name].find_tap(depth), 6, size)
+    vae = Vae(encoders[name], encoders[name].find_tap(depth), 6, (3, size, size))
     for half in (vae.encoder, vae.decoder):
         convolutions = [n for n, module in half.named_modules() if isinstance(module, nn.Conv2d)]
         assert sum("downsample" not in name for name in convolutions) == depth

@@ -17,9 +17,9 @@ from support.runs import dcfast, train_tiny
     "name", ["test_vit", "test_resnet", "test_convnext", "test_efficientnet", "test_mambaout"]
 )
 def test_a_tap_is_timm_s_own_stage_and_its_vae_uses_every_weight(name):
-    encoder = build_timm(name, 64, small_stem=True).eval()
+    encoder = build_timm(name, 64, 3, small_stem=True).eval()
     layer, images = encoder.find_tap(None), torch.randn(2, 3, 64, 64)
-    vae = Vae(encoder, layer, 6, 64)
+    vae = Vae(encoder, layer, 6, (3, 64, 64))
     error, _ = vae(images, torch.randn(2, 6))
     torch.autograd.grad(error.sum(), list(vae.parameters()))  # Raises for a weight left unused.
 

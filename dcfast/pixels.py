@@ -1,0 +1,103 @@
+"""The bands and the range that images are read with: the settings', an encoder's, or measured."""
+
+import logging
+from contextlib import suppress
+
+import numpy as np
+
+from dcfast.config.schema import DataSettings
+from dcfast.models.spec import EncoderSpec
+from dcfast_loaders import DataError, PixelFormat, Split, measure_format
+
+log = logging.getLogger(__name__)
+
+ORDINARY = PixelFormat()
+# Two ranges that share less of their joint span are taken for other units, such as 12 bits and 16.
+LEAST_OVERLAP = 1 / 8
+
+
+def encoder_format(
+    spec: EncoderSpec, split: Split, settings: DataSettings, *, learns: bool
+) -> PixelFormat | None:
+    """How a stored encoder reads these images. `learns`: a classifier or a detector is fitted."""
+    if spec.pixel_format is None and not (settings.bands or settings.range):
+        _warn_of_old_scaling(split)
+        return None
+    choose = format_for_learning if learns else _format_for_inference
+    log_format(format := choose(spec.format, split, settings))
+    return format
+
+
+def format_for_learning(own: PixelFormat, split: Split, settings: DataSettings) -> PixelFormat:
+    """For a run or an evaluation, whose encoder knows the format `own`.
+
+    These store the format that they use, so images in other units can have a range of their own.
+    """
+    found = _measured(own, split, settings)
+    if not _has_range_for(own, found, settings):
+        return found
+    if _is_far(own, found):
+        log.info("These images lie far from the encoder's range (%s), so they get their own.", own)
+        return found
+    return own
+
+
+def _format_for_inference(own: PixelFormat, split: Split, settings: DataSettings) -> PixelFormat:
+    """An encoder's range always holds here, since a few dark images must stay dark."""
+    found = _measured(own, split, settings)
+    if not _has_range_for(own, found, settings):
+        if found.range and not settings.range:
+            log.warning(
+                "The encoder has no range for images of this depth, so one is measured on these. "
+                "To read other images alike, give them --data.range=%s",
+                _as_flag(found.range),
+            )
+        return found
+    if _is_far(own, found):
+        log.warning(
+            "These images lie far from the encoder's range (%s). If they are in other units, "
+            "give their black and white as data.range.",
+            own,
+        )
+    return own
+
+
+def _warn_of_old_scaling(split: Split) -> None:
+    with suppress(DataError):
+        if (found := measure_format(split)) != ORDINARY:
+            every_band = f"--data.bands={','.join(map(str, range(found.channels)))}"
+            log.warning(
+                "This encoder is from an earlier release, and reads images as that did: as RGB, "
+                "with 16 bits scaled by their whole range. To read these in full, give %s",
+                f"--data.range={_as_flag(found.range)}" if found.range else every_band,
+            )
+
+
+def log_format(format: PixelFormat | None) -> None:
+    if format not in (None, ORDINARY):
+        log.info("Pixels: %s.", format)
+
+
+def _measured(own: PixelFormat, split: Split, settings: DataSettings) -> PixelFormat:
+    pairs = np.reshape(settings.range, (-1, 2)).tolist()
+    given = None if not pairs else pairs[0] if len(pairs) == 1 else pairs
+    return measure_format(split, bands=settings.bands or own.bands, range=given)
+
+
+def _has_range_for(own: PixelFormat, found: PixelFormat, settings: DataSettings) -> bool:
+    same_bands = (own.channels, own.bands) == (found.channels, found.bands)
+    return own.range is not None and same_bands and not settings.range
+
+
+def _is_far(own: PixelFormat, found: PixelFormat) -> bool:
+    """A range that the user gave may be a narrow window on purpose, so it is never far."""
+    if found.range is None or own.scales_8_bit:
+        return False
+    black, white = np.array([own.range, found.range]).transpose(2, 0, 1)
+    shared, joint = white.min(0) - black.max(0), white.max(0) - black.min(0)
+    return bool((shared < LEAST_OVERLAP * joint).all())
+
+
+def _as_flag(pairs: tuple[tuple[float, float], ...]) -> str:
+    shown = pairs[:1] if len(set(pairs)) == 1 else pairs
+    return ",".join(repr(value).removesuffix(".0") for pair in shown for value in pair)
