@@ -12,6 +12,7 @@ from dcfast_loaders.backends.resident import ResidentLoader
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.loader import Loader, LoaderSpec
 from dcfast_loaders.packing import PackStore
+from dcfast_loaders.pixel_format import PixelFormat
 from dcfast_loaders.split import Split
 from dcfast_loaders.views import ViewSpec
 from dcfast_loaders.workers import default_workers
@@ -43,6 +44,11 @@ def make_loader(
             f"{split.path} holds {len(split)} images, too few for one batch of {batch_size}. "
             "Add images or lower train.batch_size."
         )
+    if not len(mean) == len(std) == split.channels:
+        raise DataError(
+            f"The images in {split.path} have {split.channels} channels, and each needs a mean "
+            f"and a std. There are {len(mean)} and {len(std)}."
+        )
     if batch_size < world_size:
         raise DataError(f"A batch of {batch_size} cannot be shared among {world_size} ranks.")
     workers = default_workers() if workers is None else workers
@@ -59,6 +65,8 @@ def make_loader(
 def _choose(job: LoaderSpec) -> tuple[str, str]:
     if memory.is_small(job.split):
         return "resident", "the images are small, and all fit in memory"
+    if job.split.format != PixelFormat():
+        return "folder", "the images are read as they are needed, and are not 8-bit RGB"
     if isinstance(job.split.store, PackStore):
         if extras.is_installed("ffcv"):
             return "ffcv", "the data is packed"
@@ -77,6 +85,11 @@ def _backend(name: str, split: Split) -> type[Loader]:
         return ResidentLoader
     if name == "folder":
         return FolderLoader
+    if name in ("dali", "ffcv") and split.format != PixelFormat():
+        raise DataError(
+            f"The {name} loader takes only 8-bit RGB, and {split.path} is read as {split.format}. "
+            "Set data.loader to auto."
+        )
     if name == "dali":
         extras.require(name)
         from dcfast_loaders.backends.dali import DaliLoader

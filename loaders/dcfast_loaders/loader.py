@@ -23,7 +23,7 @@ class Batch:
     """One rank's share of a step."""
 
     views: list[Tensor]
-    """Normalised float32 tensors (n, 3, size, size) on the device, in channels-last memory."""
+    """Normalised float32 tensors (n, c, size, size) on the device, in channels-last memory."""
     indices: Tensor
     """Each row's position in the split, on the CPU."""
     labels: Tensor | None
@@ -160,6 +160,7 @@ class Loader(ABC):
                 interpolation=sampler.spec.interpolation,
                 mean=self.job.mean,
                 std=self.job.std,
+                rgb=self.job.split.format.is_rgb,
                 backend=self.job.kernels,
             )
             for view, sampler in enumerate(self.job.samplers)

@@ -159,6 +159,12 @@ def pack(
     advance: Callable[[], None] = lambda: None,
 ) -> None:
     """Write FFCV files to the new or empty folder `out`, calling `advance` after each image."""
+    for split in filter(None, (dataset.train, dataset.val)):
+        if split.format != PixelFormat():
+            raise DataError(
+                f"A pack holds only 8-bit RGB, and {split.path} is read as {split.format}. "
+                "Train on the files themselves."
+            )
     workers = default_workers() if workers is None else workers
     try:
         with _staged(out) as staging:

@@ -221,7 +221,9 @@ class CropPool:
         self, split: Split, fill: Fill, sizes: Sequence[int], rows: int, workers: int
     ) -> None:
         self._split = split
-        self._slots = slots = [[_shared(rows, size) for size in sizes] for _ in range(SLOTS)]
+        self._slots = slots = [
+            [_shared(rows, size, split.channels) for size in sizes] for _ in range(SLOTS)
+        ]
 
         def work(slot: int, start: int, indices: Indices, *context: Any) -> Any:
             crops = [view[start : start + len(indices)] for view in slots[slot]]
@@ -258,7 +260,8 @@ class CropPool:
         )
 
 
-def _shared(rows: int, size: int) -> Tensor:
+def _shared(rows: int, size: int, channels: int) -> Tensor:
     """Anonymous shared memory, which a container's small /dev/shm does not limit."""
-    memory = mmap.mmap(-1, max(1, rows) * size * size * 3)
-    return torch.frombuffer(memory, dtype=torch.uint8).view(-1, size, size, 3).permute(0, 3, 1, 2)
+    memory = mmap.mmap(-1, max(1, rows) * size * size * channels)
+    crops = torch.frombuffer(memory, dtype=torch.uint8).view(-1, size, size, channels)
+    return crops.permute(0, 3, 1, 2)

@@ -2,10 +2,13 @@ import logging
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
+import tifffile
+import torch
 
-from dcfast_loaders import DataError, ViewSpec, decode, memory, open_dataset, plain_batches
+from dcfast_loaders import DataError, ViewSpec, decode, memory, open_dataset, pack, plain_batches
 from support.pictures import IN_LEVELS, build, need, split_for, write_picture
 
 
@@ -44,6 +47,33 @@ def test_a_loader_that_cannot_read_the_data_says_what_to_do(hundred):
         build("dali", split_for("ffcv", hundred))
     with pytest.raises(DataError, match="dcfast pack"):
         build("ffcv", open_dataset(hundred).train)
+
+
+@pytest.mark.parametrize(("bands", "dtype"), [(13, np.uint8), (5, np.uint16), (3, np.uint16)])
+def test_other_bands_and_depths_go_through_two_loaders_and_the_rest_say_so(tmp_path, bands, dtype):
+    for number in range(2):
+        levels = np.random.RandomState(number).randint(0, 250, (150, 150, bands)).astype(dtype)
+        kind = "rgb" if bands == 3 else "minisblack"
+        tifffile.imwrite(
+            tmp_path / f"{number}.tif", levels, photometric=kind, planarconfig="contig"
+        )
+    dataset = open_dataset(tmp_path)
+    whole = [ViewSpec(150, crop_scale=(1, 1), flip=0, jitter=0, gray=0)]
+    options = {"batch_size": 2, "mean": (0,) * bands, "std": (1 / 255,) * bands}
+    for name, chosen in [("auto", "folder"), ("resident", "resident")]:
+        with build(name, dataset.train, whole, **options) as loader:
+            (batch,) = loader.epoch(0)
+        assert loader.name == chosen
+        for view, index in zip(batch.views[0], batch.indices.tolist(), strict=True):
+            assert torch.equal(view.round().byte(), dataset.train.read(index))
+    for name in ("dali", "ffcv"):
+        with pytest.raises(DataError, match=f"{name} loader takes only 8-bit RGB"):
+            build(name, dataset.train, **options)
+    with pytest.raises(DataError, match="each needs a mean"):
+        build("folder", dataset.train, **options | {"mean": (0, 0)})
+    with pytest.raises(DataError, match="A pack holds only 8-bit RGB"):
+        pack(dataset, tmp_path / "packed")
+    assert not (tmp_path / "packed").exists()
 
 
 def test_other_requests_that_cannot_be_met(hundred, monkeypatch):

@@ -54,7 +54,7 @@ class ResidentLoader(Loader):
 
 
 def _check_room(job: LoaderSpec) -> None:
-    needed = 3 * memory.mean_pixels(job.split) * len(job.split)
+    needed = job.split.channels * memory.mean_pixels(job.split) * len(job.split)
     # The host holds the decoded images, their stack and its transpose at once.
     room = psutil.virtual_memory().available / 3
     if job.device.type == "cuda":
