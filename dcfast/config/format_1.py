@@ -10,6 +10,7 @@ IMPLIED_SETTINGS: dict[str, Any] = {
     "optimizer.decay_embeddings": True,
     "target.inputs": "plain",
     "target.min_steps": 0,
+    "target.rank": 0,
     "target.require_signal": "never",
 }
 

@@ -243,7 +243,12 @@ class TargetSettings(Section):
     spectrum_power: float = setting(
         1.0, "Ours: raise E's singular values to this power, and keep their sum.", gt=0, le=1
     )
-    rank: int = setting(0, "Store E as factors of this rank. 0 keeps it whole.", ge=0)
+    rank: int | None = setting(
+        None,
+        "Store E as factors of this rank. 0 keeps it whole. Unset, it is stored as factors where "
+        "that loses under 0.1% of its norm and is faster.",
+        ge=0,
+    )
 
 
 class EvalSettings(Section):
@@ -357,7 +362,7 @@ class Config(Section):
                 "train.frozen_batchnorm needs model.weights, whose statistics it keeps"
             )
         start = self.train.start_size
-        if self.target.rank > self.coloring.width:
+        if (self.target.rank or 0) > self.coloring.width:
             raise ValueError(
                 f"target.rank is {self.target.rank}, "
                 f"which is more than coloring.width, {self.coloring.width}"

@@ -43,7 +43,9 @@ def build_target(
         standardize = should_standardize(config, loader, world)
         matrix = _learn_matrix(config, split, loader, folder, world, standardize, loggers)
     target = ColoringTarget(reshape(matrix, config.target, config.run.seed))
-    if config.target.rank:
+    if config.target.rank is None:
+        target = target.compressed(config.train.batch_size)
+    elif config.target.rank:
         target = target.truncated(config.target.rank)
     target.provenance = {
         **stamp("target"),

@@ -60,8 +60,13 @@ def report(target: ColoringTarget) -> dict[str, Any]:
         target.dim,
         *(statistics[name] for name in ("norm", "mean_diagonal", "effective_rank")),
     )
-    if target.truncation_error:
-        log.info("It is stored at rank %s, %.2g from E.", target.rank, target.truncation_error)
+    if target.rank is None:
+        log.info("It is stored whole.")
+    else:
+        lost = 100 * target.truncation_error
+        log.info(
+            "It is stored as factors of rank %d, losing %.2g%% of its norm.", target.rank, lost
+        )
     withheld = target.provenance.get("withheld", False)
     if withheld:
         log.warning(

@@ -26,6 +26,11 @@ def batch_side_is_cheaper(batch: JoinedBatch, target: Sequence[Tensor] = ()) -> 
     return 4 * rows + target_cost < (batch.ranks + 2) * width
 
 
+def largest_useful_rank(rows: int, width: int) -> int:
+    """Up to this rank, factors cost one process fewer FLOPs than a dense target on either side."""
+    return (min(2 * width, 3 * width - 4 * rows) - 1) // 4
+
+
 def add_squared_norm(
     steps: Steps, values: Tensor, own: Tensor, weight: float, gradient: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:

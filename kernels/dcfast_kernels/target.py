@@ -10,10 +10,15 @@ import torch
 from torch import Tensor
 
 from dcfast_kernels import target_file
-from dcfast_kernels.checks import check_alike, check_matrix
-from dcfast_kernels.precision import sum_dtype, without_autocast
+from dcfast_kernels.algorithms import largest_useful_rank
+from dcfast_kernels.checks import check_alike, check_matrix, check_not_negative
+from dcfast_kernels.precision import squares_by_row, sum_dtype, without_autocast
 
 Provenance = dict[str, Any]
+
+# Tensor cores run at full speed on sizes that are multiples of this.
+RANK_STEP = 8
+FIRST_SEARCH = 64
 
 
 def check_square(name: str, matrix: Tensor) -> None:
@@ -22,11 +27,22 @@ def check_square(name: str, matrix: Tensor) -> None:
         raise ValueError(f"{name} must be square, but its shape is {tuple(matrix.shape)}")
 
 
+def _leading_directions(matrix: Tensor, count: int) -> Tensor:
+    """Orthonormal columns near the first left singular vectors (Halko et al., 2011).
+
+    `torch.svd_lowrank` would draw from the global generator, which is the caller's.
+    """
+    basis = torch.randn(len(matrix), count, generator=torch.Generator().manual_seed(0)).to(matrix)
+    for operand in (matrix, matrix.T, matrix):
+        basis = torch.linalg.qr(operand @ basis).Q
+    return basis
+
+
 class ColoringTarget:
     """A d×d target, dense or as the factors of u @ v.T, with its squared norm worked out once.
 
     `provenance` is any JSON-able record of what made it. `truncation_error` is ‖E − E′‖ / ‖E‖ for
-    a target E′ that `truncated` made from E, and 0 otherwise.
+    a target E′ that `truncated` or `compressed` made from E, and 0 otherwise.
     """
 
     def __init__(self, matrix: Tensor, *, provenance: Provenance | None = None) -> None:
@@ -96,12 +112,43 @@ class ColoringTarget:
         if not 1 <= rank <= self.dim:
             raise ValueError(f"rank must be between 1 and {self.dim}, not {rank}")
         left, spectrum, right = torch.linalg.svd(self.dense())
-        root = spectrum[:rank].sqrt()
-        target = self.from_factors(
-            left[:, :rank] * root, right[:rank].T * root, provenance=self.provenance
-        )
-        energy = spectrum.double().square()
-        lost = float(energy[rank:].sum() / energy.sum()) if energy.any() else 0.0
+        lost = float(spectrum[rank:].double().square().sum())
+        return self._factored(left[:, :rank], spectrum[:rank], right[:rank], lost)
+
+    def compressed(self, rows: int, tolerance: float = 1e-3) -> Self:
+        """Factors that lose under `tolerance` of the norm and are faster for a batch of `rows`.
+
+        Where there are none, this returns the target itself.
+        """
+        check_not_negative(rows=rows, tolerance=tolerance)
+        most = largest_useful_rank(rows, self.dim)
+        allowed = tolerance**2 * float(self._squared_norm)
+        if self.rank is not None or most < RANK_STEP:
+            return self
+        matrix, size = self.operands[0], 0
+        with without_autocast(matrix):
+            # A whole SVD takes most of a minute at a width of 4096, so ever more of the leading
+            # directions are found, until the last half of them is not needed.
+            while size < most:
+                size = min(2 * size or FIRST_SEARCH, self.dim)
+                basis = _leading_directions(matrix, size)
+                core = basis.T @ matrix
+                outside = float(squares_by_row(torch.addmm(matrix, basis, core, alpha=-1)).sum())
+                if outside >= allowed:
+                    continue
+                left, spectrum, right = torch.linalg.svd(core, full_matrices=False)
+                energy = spectrum.double().square()
+                for rank in range(RANK_STEP, 1 + (size // 2 if size < most else most), RANK_STEP):
+                    if (lost := outside + float(energy[rank:].sum())) < allowed:
+                        left = basis @ left[:, :rank]
+                        return self._factored(left, spectrum[:rank], right[:rank], lost)
+        return self
+
+    def _factored(self, left: Tensor, spectrum: Tensor, right: Tensor, lost: float) -> Self:
+        """The target of these singular vectors and values, which lack `lost` of ‖E‖²."""
+        root = spectrum.sqrt()
+        target = self.from_factors(left * root, right.T * root, provenance=self.provenance)
+        lost = lost and lost / float(self._squared_norm)
         # What an earlier truncation dropped is orthogonal to what this one drops.
         earlier = self.truncation_error**2
         target.truncation_error = math.sqrt(earlier + (1 - earlier) * lost)

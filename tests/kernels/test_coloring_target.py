@@ -54,6 +54,37 @@ def test_truncating_nothing_loses_nothing():
     assert ColoringTarget(MATRIX).truncated(12).truncation_error == 0
 
 
+def with_spectrum(spectrum):
+    width = len(spectrum)
+    noise = torch.randn(2, width, width, generator=torch.Generator().manual_seed(0))
+    left, right = torch.linalg.qr(noise).Q
+    return left * spectrum @ right
+
+
+@pytest.mark.parametrize("power", [1.7, 2.0, 4.0])
+def test_compressing_finds_the_least_rank_that_loses_under_a_thousandth(power):
+    spectrum = torch.arange(1.0, 601) ** -power
+    matrix, state = with_spectrum(spectrum), torch.get_rng_state()
+    target = ColoringTarget(matrix).compressed(rows=64)
+    least = next(r for r in range(8, 600, 8) if spectrum[r:].norm() < 1e-3 * spectrum.norm())
+    assert target.rank == least
+    assert target.truncation_error == pytest.approx(relative_error(target.dense(), matrix), 1e-2)
+    assert target.truncation_error < 1e-3
+    assert torch.equal(state, torch.get_rng_state())
+    again = torch.autocast("cpu")(ColoringTarget(matrix).compressed)(rows=64)
+    assert torch.equal(again.dense(), target.dense())
+
+
+@pytest.mark.parametrize(
+    ("rank", "rows", "stored"), [(56, 8, 56), (64, 8, None), (24, 71, 24), (24, 72, None)]
+)
+def test_compressing_keeps_the_matrix_where_factors_are_no_faster(rank, rows, stored):
+    matrix = with_spectrum((torch.arange(128) < rank).float())
+    target = ColoringTarget(matrix).compressed(rows)
+    assert target.rank == stored
+    assert relative_error(target.dense(), matrix) < 1e-5
+
+
 def test_a_target_is_cut_off_from_the_callers_tensors():
     matrix = MATRIX.clone().requires_grad_()
     target = ColoringTarget(matrix)

@@ -94,6 +94,23 @@ def test_a_target_can_be_stored_as_factors(images, tmp_path):
     assert recorded == pytest.approx(effective_rank(target.dense()), rel=1e-4)
 
 
+def test_a_built_target_is_factored_unasked_and_a_given_one_never(images, tmp_path):
+    wide = {"coloring.width": 256}
+    assert "stored whole" in make_target(images, tmp_path / "a", wide | {"target.rank": 0}).out
+    path = tmp_path / "a/target.safetensors"
+    whole = ColoringTarget.load(path).dense()
+
+    outcome = make_target(images, tmp_path / "b", wide)
+    target = ColoringTarget.load(tmp_path / "b/target.safetensors")
+    assert f"stored as factors of rank {target.rank}," in outcome.out
+    assert (target.dense() - whole).norm() < 1e-3 * whole.norm()
+
+    train_tiny(images, tmp_path / "c", wide | {"coloring.target": path, "train.epochs": 1})
+    given = ColoringTarget.load(tmp_path / "c/target.safetensors")
+    assert given.rank is None
+    assert torch.equal(given.dense(), whole)
+
+
 def test_a_run_keeps_to_the_target_that_it_started_with(images, finished_run, tmp_path):
     folder = shutil.copytree(finished_run, tmp_path / "run")
     ColoringTarget(torch.eye(20)).save(tmp_path / "other.safetensors")
