@@ -7,3 +7,7 @@ class DataError(Exception):
 
 class BadImageError(DataError):
     """One image cannot be read. Loaders name it and go on."""
+
+
+class MissingExtraError(BadImageError):
+    """An image needs a library that is not installed."""

@@ -2,12 +2,14 @@
 
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 import torch
 
-from dcfast_loaders.errors import DataError
+from dcfast_loaders.errors import DataError, MissingExtraError
 
-_MODULES = {"dali": "nvidia.dali", "ffcv": "ffcv"}
+_MODULES = {"dali": "nvidia.dali", "ffcv": "ffcv", "dicom": "pydicom", "heic": "pillow_heif"}
+_READERS = {"dicom": "pydicom>=3", "heic": "pillow-heif>=0.18"}
 
 
 def is_installed(extra: str) -> bool:
@@ -18,6 +20,8 @@ def is_installed(extra: str) -> bool:
 
 
 def install_command(extra: str) -> str:
+    if extra in _READERS:
+        return f'pip install "{_READERS[extra]}"'
     if extra == "dali":
         cuda = "120" if (torch.version.cuda or "").startswith("12") else "130"
         return f"pip install nvidia-dali-cuda{cuda}"
@@ -25,6 +29,17 @@ def install_command(extra: str) -> str:
         "sudo apt-get install --no-install-recommends g++ libopencv-dev libturbojpeg0-dev "
         "pkg-config && pip install ffcv==1.0.2 setuptools"
     )
+
+
+def reader(extra: str) -> ModuleType:
+    """Import the library that reads a kind of file."""
+    try:
+        return import_module(_MODULES[extra])
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{extra.upper()} files need the `{extra}` extra. "
+            f"Install it with: {install_command(extra)}"
+        ) from error
 
 
 def require(extra: str) -> None:

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dcfast_loaders.decode import Pixels
 from dcfast_loaders.errors import BadImageError
 from dcfast_loaders.pixel_format import PixelFormat
+from dcfast_loaders.raster import Pixels
 from dcfast_loaders.split import Split
 from dcfast_loaders.stores import Store
 from dcfast_loaders.workers import default_workers, parallel_map

@@ -42,6 +42,11 @@ class PixelFormat:
         """Whether colour operators apply. They do to gray that is repeated to three channels."""
         return self.channels == 3 and self.rgb
 
+    @property
+    def takes_pictures(self) -> bool:
+        """Whether files are read as gray or RGB pictures, with transparency laid over white."""
+        return self.is_rgb and self.bands is None
+
     def __str__(self) -> str:
         if self.bands is not None:
             what = f"band{'s' * (self.channels > 1)} {', '.join(map(str, self.bands))}"
@@ -52,3 +57,6 @@ class PixelFormat:
         pairs = self.range[:1] if len(set(self.range)) == 1 else self.range
         spans = ", ".join(f"{black:.7g} to {white:.7g}" for black, white in pairs)
         return f"{what}; black to white is {spans}"
+
+
+ORDINARY = PixelFormat()

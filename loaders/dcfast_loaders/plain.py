@@ -69,7 +69,7 @@ def plain_batches(
 
 
 def centre_crop(image: Tensor, size: int, short_side: int) -> Tensor:
-    """torchvision's Resize(short_side) and CenterCrop(size), on a uint8 image (3, h, w)."""
+    """torchvision's Resize(short_side) and CenterCrop(size), on a uint8 image (channels, h, w)."""
     if image.shape[1:] == (size, size) and short_side == size:
         return image
     short = min(image.shape[1:])

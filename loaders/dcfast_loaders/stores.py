@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from io import BytesIO
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcfast_loaders import decode
-from dcfast_loaders.decode import Pixels
 from dcfast_loaders.errors import BadImageError
 from dcfast_loaders.hashing import (
     HASH,
@@ -25,7 +25,8 @@ from dcfast_loaders.hashing import (
     content_hash,
     file_key,
 )
-from dcfast_loaders.pixel_format import PixelFormat
+from dcfast_loaders.pixel_format import ORDINARY, PixelFormat
+from dcfast_loaders.raster import Header, Pixels, Raster, to_pixels
 
 Rows = NDArray[np.int64]
 
@@ -53,6 +54,11 @@ class Names(Sequence[str]):
     def __iter__(self) -> Iterator[str]:
         return map(self.prefix.__add__, self.relative())
 
+    def endings(self) -> NDArray[np.bytes_]:
+        """Each name's last three characters, in lower case."""
+        letters = np.frombuffer(b"\0\0\0" + self.joined, np.uint8)
+        return (np.stack([letters[self._ends + n] for n in range(3)], 1) | 0x20).view("S3")[:, 0]
+
     def relative(self) -> list[str]:
         """The names without their prefix."""
         return os.fsdecode(self.joined).split("\0")[:-1]
@@ -68,16 +74,17 @@ class Store(ABC):
     @abstractmethod
     def pixels(self, row: int, format: PixelFormat) -> Pixels: ...
 
-    def values(self, row: int) -> NDArray[Any]:
-        return self.pixels(row, PixelFormat())
-
     @abstractmethod
     def extent(self, row: int) -> tuple[int, int]:
         """The two sides, in either order, found without decoding."""
 
-    def depth(self, row: int) -> str:
-        """How the pixels are stored, in words."""
-        return decode.DEPTHS["RGB"]
+    def header(self, row: int) -> Header:
+        """How the image is stored, found without decoding."""
+        return Header(*self.extent(row))
+
+    def raster(self, row: int) -> Raster:
+        """The image's own values, which a format is measured on."""
+        return Raster.of(self.pixels(row, ORDINARY))
 
     def plain_jpeg(self, row: int) -> tuple[bytes, tuple[int, int]] | None:
         """The bytes, height and width of an image that any JPEG decoder may be given."""
@@ -116,14 +123,17 @@ class FileStore(Store):
     def pixels(self, row: int, format: PixelFormat) -> Pixels:
         return decode.decode(self.encoded(row), self.names[row], format)
 
-    def values(self, row: int) -> NDArray[Any]:
-        return decode.stored_values(self.encoded(row), self.names[row])
-
     def extent(self, row: int) -> tuple[int, int]:
-        return decode.header_extent(self.encoded(row), self.names[row])
+        header = self.header(row)
+        return header.height, header.width
 
-    def depth(self, row: int) -> str:
-        return decode.header_depth(self.encoded(row), self.names[row])
+    def header(self, row: int) -> Header:
+        name = self.names[row]
+        with decode.open_file(name) if self.holds_files else BytesIO(self.encoded(row)) as file:
+            return decode.read_header(file, name)
+
+    def raster(self, row: int) -> Raster:
+        return decode.read_raster(self.encoded(row), self.names[row])
 
     def plain_jpeg(self, row: int) -> tuple[bytes, tuple[int, int]] | None:
         data = self.encoded(row)
@@ -156,7 +166,10 @@ class ArrayStore(Store):
         self.names, self.images = names, images
 
     def pixels(self, row: int, format: PixelFormat) -> Pixels:
-        return decode.to_pixels(self.images[row].transpose(1, 2, 0), format)
+        image = self.images[row].transpose(1, 2, 0)
+        if format == ORDINARY:
+            return image.copy()
+        return to_pixels(Raster.of(image), format, self.names[row])
 
     def extent(self, row: int) -> tuple[int, int]:
         return self.images.shape[2], self.images.shape[3]
@@ -182,17 +195,17 @@ class JoinedStore(Store):
         store, row = self._find(row)
         return store.pixels(row, format)
 
-    def values(self, row: int) -> NDArray[Any]:
+    def raster(self, row: int) -> Raster:
         store, row = self._find(row)
-        return store.values(row)
+        return store.raster(row)
 
     def extent(self, row: int) -> tuple[int, int]:
         store, row = self._find(row)
         return store.extent(row)
 
-    def depth(self, row: int) -> str:
+    def header(self, row: int) -> Header:
         store, row = self._find(row)
-        return store.depth(row)
+        return store.header(row)
 
     def plain_jpeg(self, row: int) -> tuple[bytes, tuple[int, int]] | None:
         store, row = self._find(row)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,17 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from dcfast_loaders import decode
-from dcfast_loaders.decode import Pixels
+from dcfast_loaders import decode, pillow
 from dcfast_loaders.errors import BadImageError, DataError
 from dcfast_loaders.hashing import UNREADABLE, Hashes, as_hashes, content_hash
-from dcfast_loaders.pixel_format import PixelFormat
+from dcfast_loaders.pixel_format import ORDINARY, PixelFormat
+from dcfast_loaders.raster import Header, Pixels, Raster, to_pixels
 from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.stores import Names, Rows, Store
 
 UNTRANSFORMED = "Give it no transform: dcfast draws the views, and normalises them itself."
+# Normalising 8-bit pictures by any usual mean and deviation leaves them within this of zero.
+NORMALISED = 6
 
 
 def wrap_dataset(data: Any) -> Dataset:
@@ -64,15 +67,21 @@ class MapStore(Store):
         return [classes[n] if classes and isinstance(n, int) else n for n in labels]
 
     def pixels(self, row: int, format: PixelFormat) -> Pixels:
-        try:
-            image = _parts(self._items[row])[0]
-        except OSError as error:
-            raise BadImageError(f"Cannot read {self.names[row]}: {error}.") from error
-        return as_pixels(image, self.names[row], format)
+        return as_pixels(self._image(row), self.names[row], format)
 
     def extent(self, row: int) -> tuple[int, int]:
-        height, width, _ = self.pixels(row, PixelFormat()).shape
-        return height, width
+        header = self.header(row)
+        return header.height, header.width
+
+    def header(self, row: int) -> Header:
+        if not _is_path(image := self._image(row)):
+            return _as_raster(image, self.names[row]).header
+        with decode.open_file(os.fspath(image)) as file:
+            return decode.read_header(file, self.names[row])
+
+    def raster(self, row: int) -> Raster:
+        image, name = self._image(row), self.names[row]
+        return _as_raster(image, name, refuse_normalised=True)
 
     def format_1_digest(self) -> bytes:
         return b""  # That format's runs were all made from files.
@@ -84,42 +93,63 @@ class MapStore(Store):
 
     def _hash_of(self, row: int) -> bytes:
         try:
-            pixels = self.pixels(row, PixelFormat())
+            image, name = self._image(row), self.names[row]
+            header, values = _as_raster(image, name)
         except BadImageError:
             return UNREADABLE.tobytes()
-        return content_hash(repr(pixels.shape).encode() + pixels.tobytes())
+        if header.is_picture:
+            with suppress(DataError):  # Stored runs know such images by these pixels.
+                values = as_pixels(image, name)
+        return content_hash(repr(values.shape).encode() + values.tobytes())
+
+    def _image(self, row: int) -> Any:
+        try:
+            return _parts(self._items[row])[0]
+        except OSError as error:
+            raise BadImageError(f"Cannot read {self.names[row]}: {error}.") from error
 
 
-def as_pixels(image: Any, name: str, format: PixelFormat = PixelFormat()) -> Pixels:  # noqa: B008
+def as_pixels(image: Any, name: str, format: PixelFormat = ORDINARY) -> Pixels:
     """From a path, a PIL image, a tensor (channels, h, w) or an array (h, w, channels)."""
     if _is_path(image):
         return decode.decode(decode.read_file(os.fspath(image)), name, format)
+    if isinstance(image, Image.Image) and format.takes_pictures and not format.scales_8_bit:
+        with decode.blame(name):
+            if format == ORDINARY or not pillow.header_of(image).is_deep:
+                return pillow.upright_rgb(image.copy())
+    return to_pixels(_as_raster(image, name, refuse_normalised=not format.range), format, name)
+
+
+def _as_raster(image: Any, name: str, *, refuse_normalised: bool = False) -> Raster:
+    if _is_path(image):
+        return decode.read_raster(decode.read_file(os.fspath(image)), name)
+    if isinstance(image, Image.Image):
+        with decode.blame(name):
+            return pillow.raster_of(image.copy())
     if isinstance(image, Tensor):
         image = (image.movedim(0, -1) if image.ndim == 3 else image).numpy(force=True)
-    if isinstance(image, np.ndarray) and format != PixelFormat():
-        return decode.to_pixels(np.atleast_3d(image), format)
-    if isinstance(image, np.ndarray):
-        image = _from_array(image, name)
-    if not isinstance(image, Image.Image):
+    if not isinstance(image, np.ndarray):
         raise DataError(
             f"{name} is a {type(image).__name__}, where an image or (image, label) is needed."
         )
-    return decode.to_pixels(decode.upright_rgb(image.copy(), name), format)
-
-
-def _from_array(values: Any, name: str) -> Image.Image:
-    if values.ndim == 3 and values.shape[2] == 1:
-        values = values[..., 0]
-    if values.ndim < 2 or values.shape[2:] not in ((), (3,)):
+    values = np.atleast_3d(image)
+    if image.ndim not in (2, 3) or values.shape[1] == values.shape[2] > max(4, len(values)):
         raise DataError(
-            f"{name} must be gray or RGB: a tensor (channels, height, width), "
+            f"{name} must be a tensor (channels, height, width), "
             "or an array (height, width, channels)."
         )
-    if values.dtype.kind == "f" and 0 <= values.min() <= values.max() <= 1:
-        values = (255 * values).round().astype(np.uint8)
-    if values.dtype != np.uint8:
-        raise DataError(f"{name} must hold uint8 values, or floats from 0 to 1. {UNTRANSFORMED}")
-    return Image.fromarray(values)
+    if values.dtype.kind == "f" and values.shape[2] in (1, 3) and values.size:
+        least, most = values.min(), values.max()
+        if refuse_normalised and -NORMALISED < least < 0 and most < NORMALISED:
+            raise DataError(
+                f"{name} looks normalised. {UNTRANSFORMED} If these are its own values, give "
+                "their black and white as data.range."
+            )
+        # torchvision's ToTensor leaves an 8-bit picture as such fractions.
+        if 0 <= least <= most <= 1 and np.abs((levels := 255 * values) - levels.round()).max() < 1e-3:
+            values = levels.round().astype(np.uint8)
+    with decode.blame(name):
+        return Raster.of(values)
 
 
 def _parts(item: Any) -> tuple[Any, Any]:

@@ -1,0 +1,164 @@
+"""The formats that Pillow reads, and the bits of 16-bit PNG and PPM that it would drop."""
+
+import struct
+from contextlib import suppress
+from dataclasses import replace
+from io import BytesIO
+from typing import IO, Any
+
+import imagecodecs
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from dcfast_loaders import extras
+from dcfast_loaders.raster import (
+    BYTE,
+    MAX_PIXELS,
+    TOO_MANY_PIXELS,
+    Header,
+    Pixels,
+    Raster,
+    outside,
+    upright,
+)
+
+# A file's contents decide its format, but only among these: others start outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
+PNG = b"\x89PNG\r\n\x1a\n"
+PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
+PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}
+"""By the header's colour type."""
+WORD = np.dtype(np.uint16)
+NOTES = {"1": "from 1 bit", "P": "from a palette", "CMYK": "from CMYK", "LAB": "from Lab"}
+
+
+def open_image(file: IO[bytes]) -> Image.Image:
+    """Read a header, and refuse an image that is too large to decode."""
+    if not (start := _start(file)):
+        raise ValueError("it is empty")
+    Image.init()
+    if start[4:8] == b"ftyp" and any(brand in start for brand in HEIC_BRANDS):
+        # Its class is used directly, as registering it would change Pillow for the whole program.
+        image: Image.Image = extras.reader("heic").HeifImageFile(file)
+    else:
+        try:
+            image = Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+        except (ValueError, OSError):
+            if not start.startswith(PNG):
+                raise
+            image = Image.open(_without_metadata(file), formats=["PNG"])
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(TOO_MANY_PIXELS)
+    return image
+
+
+def read_header(file: IO[bytes]) -> Header:
+    start, image = _start(file), open_image(file)
+    if start.startswith(PNG) and start[24] == 16:
+        bands = PNG_BANDS[start[25]]
+        extra = "alpha" if bands in (2, 4) else None
+        return Header(image.height, image.width, bands, WORD, bands > 2, extra)
+    header = header_of(image)
+    return replace(header, dtype=WORD) if _deep_ppm_top(image) else header
+
+
+def header_of(image: Image.Image) -> Header:
+    mode = image.mode
+    if mode.startswith(("I", "F")):
+        dtype = {"I": np.dtype(np.int32), "F": np.dtype(np.float32)}.get(mode, WORD)
+        return Header(image.height, image.width, 1, dtype, rgb=False)
+    rgb, clear = mode not in ("1", "L", "LA", "La"), image.has_transparency_data
+    bands, note = (3 if rgb else 1) + clear, NOTES.get(mode, "")
+    return Header(image.height, image.width, bands, BYTE, rgb, "alpha" if clear else None, note)
+
+
+def read_raster(file: IO[bytes]) -> Raster:
+    header, image = read_header(file), open_image(file)
+    if image.format == "PNG" and header.is_deep:
+        data = _without_metadata(file).getvalue()
+        values = np.atleast_3d(imagecodecs.png_decode(data))[..., : header.bands]
+        return Raster(header, upright(values, orientation(image) if b"eXIf" in data else 1))
+    if top := _deep_ppm_top(image):
+        file.seek(image.tile[0][2])  # type: ignore[attr-defined]
+        values = np.frombuffer(file.read(), ">u2", 3 * image.height * image.width)
+        # Pillow stretches gray files by their stated maximum in the same way.
+        return Raster(header, values.reshape(image.height, -1, 3) * np.float32(65535 / top))
+    return raster_of(_load(image, file))
+
+
+def raster_of(image: Image.Image) -> Raster:
+    """The same for an open image, which it may change."""
+    header = header_of(_turned(image))
+    mode = ("RGB" if header.rgb else "L") + "A" * bool(header.extra)
+    return Raster(header, np.atleast_3d(np.array(image if header.is_deep else image.convert(mode))))
+
+
+def read_rgb(file: IO[bytes]) -> Pixels:
+    """Decode the first frame, turned as its EXIF tag says, with transparency laid over white."""
+    return upright_rgb(_load(open_image(file), file))
+
+
+def upright_rgb(image: Image.Image) -> Pixels:
+    """The same for an open image, which it may change."""
+    image = _turned(image)
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips these at 255, which turns 16-bit images white.
+        levels = np.asarray(image)
+        white = 1 if image.mode == "F" else 65535
+        if not 0 <= levels.min() <= levels.max() <= white:
+            raise ValueError(outside(white))
+        image = Image.fromarray((levels * np.float32(255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def orientation(image: Image.Image) -> Any:
+    """The EXIF orientation, or None if the EXIF block is damaged."""
+    with suppress(Exception):
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    return None
+
+
+def _start(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    start = file.read(40)
+    file.seek(0)
+    return start
+
+
+def _load(image: Image.Image, file: IO[bytes]) -> Image.Image:
+    try:
+        image.load()
+    except (ValueError, OSError, SyntaxError):
+        if image.format != "PNG":
+            raise
+        image = open_image(_without_metadata(file))  # Some may follow the pixels.
+    return image
+
+
+def _turned(image: Image.Image) -> Image.Image:
+    image.load()
+    with suppress(Exception):  # A damaged EXIF block is no reason to lose the picture.
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _without_metadata(file: IO[bytes]) -> BytesIO:
+    """A PNG without its profile and its text, which Pillow refuses if they are large or damaged."""
+    file.seek(len(PNG))
+    data, start, kept = memoryview(file.read()), 0, [memoryview(PNG)]
+    while start + 8 <= len(data):
+        size, kind = struct.unpack_from(">I4s", data, start)
+        if kind not in PNG_METADATA:
+            kept.append(data[start : start + size + 12])
+        start += size + 12
+    return BytesIO(b"".join(kept))
+
+
+def _deep_ppm_top(image: Any) -> int:
+    """The stated maximum of a binary colour PPM with two bytes to a value, or else 0."""
+    if image.format == "PPM" and image.mode == "RGB" and image.tile[0][0] == "ppm":
+        return top if (top := image.tile[0][3][-1]) > 255 else 0
+    return 0

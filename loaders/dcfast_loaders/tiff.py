@@ -1,0 +1,149 @@
+"""TIFF files, through tifffile: which axis holds the bands, and which plane is the image."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
+
+from dcfast_loaders.raster import BYTE, Header, Raster, upright, without
+
+SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+GDAL_NODATA, ORIENTATION = 42113, 274
+# tifffile's letters for channels, wavelengths and a pixel's samples.
+BAND_AXES = "CES"
+# Its letters for an axis that an array's writer did not name, and for mere pages.
+UNNAMED, PAGES = "Q", "I"
+# These say nothing of other files, which tifffile would open by names that this one gives.
+ALONE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
+FEW_BANDS = 32
+
+
+def read_header(file: IO[bytes]) -> Header:
+    with _main_series(file) as series:
+        return _header(series, _roles(series))
+
+
+def read_raster(file: IO[bytes]) -> Raster:
+    with _main_series(file) as series:
+        page, roles = series.keyframe, _roles(series)
+        header = _header(series, roles)
+        values = _first_plane(series, roles, header)
+        orientation = page.tags.valueof(ORIENTATION, 1)
+        missing = _no_data(values, page.tags.valueof(GDAL_NODATA))
+        values = _as_brightness(values, page, header)
+    raster = Raster(header, values)
+    if header.extra == "alpha":  # Only premultiplied alpha is surely alpha.
+        colours = values[..., :-1] * (raster.opaque / np.maximum(values[..., -1:], 1e-9))
+        values = np.concatenate([colours, values[..., -1:]], axis=2)
+    values = values if missing is None else without(values, missing)
+    return Raster(header, upright(values, orientation))
+
+
+@contextmanager
+def _main_series(file: IO[bytes]) -> Iterator[TiffPageSeries]:
+    """The largest image, which is neither a thumbnail nor a pyramid's smaller level."""
+    for flags in ({}, {"is_ome": False, "is_shaped": False}):
+        file.seek(0)
+        with TiffFile(file, name="image.tif", **ALONE, **flags) as tiff:
+            if not (found := tiff.series):
+                raise ValueError("it holds no image")
+            series = max(found, key=lambda each: each.keyframe.imagelength * each.keyframe.imagewidth)
+            if series.dtype == found[0].dtype == BYTE and not found[0].keyframe.is_reduced:
+                series = found[0]  # A scanned document's first page need not be its largest.
+            # Planes may lie in other files, or have been written one by one as separate arrays.
+            partial = series.kind == "ome" and any(page is None for page in series)
+            twins = series.kind == "shaped" and sum(s.shape == series.shape for s in found) > 1
+            if flags or not (partial or (twins and series.ndim == 2)):
+                yield series
+                return
+
+
+def _roles(series: TiffPageSeries) -> str:
+    """For each axis: Y, X, B for bands, or F for frames, such as depth and time."""
+    axes, shape = series.axes, series.shape
+    if axes == f"{UNNAMED}YX" and shape[1] != shape[2]:
+        # tifffile writes an array (height, width, bands) as one narrow page for each row.
+        rows, columns, last = shape
+        if rows == columns or last < min(rows, columns, FEW_BANDS):
+            return "YXB"
+    if len(axes) == 3 and axes[0] in UNNAMED + PAGES and series.kind != "imagej":
+        return "FYX" if series.keyframe.photometric == PHOTOMETRIC.PALETTE else "BYX"
+    return "".join(axis if axis in "YX" else "B" if axis in BAND_AXES else "F" for axis in axes)
+
+
+def _header(series: TiffPageSeries, roles: str) -> Header:
+    page = series.keyframe
+    sizes = {
+        role: math.prod(size for size, own in zip(series.shape, roles, strict=True) if own == role)
+        for role in "YXBF"
+    }
+    height, width, bands, frames = sizes.values()
+    dtype = BYTE if series.dtype == bool else series.dtype
+    note = f"the first of {frames} planes" if frames > 1 else ""
+    if page.photometric in (PHOTOMETRIC.SEPARATED, PHOTOMETRIC.CIELAB) and bands in (3, 4):
+        return Header(height, width, note=f"from {PHOTOMETRIC(page.photometric).name.lower()}")
+    if _has_palette(page) and bands == 1:
+        return Header(height, width, note="from a palette")
+    rgb = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) and page.samplesperpixel >= 3
+    header = Header(height, width, bands, dtype, rgb, note=note)
+    if series.axes == f"{PAGES}YX" and bands > 1 and not header.is_deep:
+        return replace(header, extra="pages", note=f"the first of {bands} pages")
+    if bands != page.samplesperpixel or bands != header.colours + 1:
+        return header
+    if _has_palette(page) or page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,):
+        return replace(header, extra="alpha")
+    if page.extrasamples == (EXTRASAMPLE.UNSPECIFIED,):
+        return replace(header, extra="padding or band") if rgb else header
+    # GDAL, Pillow and tifffile all call a fourth band alpha unless they are told otherwise.
+    return replace(header, extra="alpha or band")
+
+
+def _has_palette(page: TiffPage) -> bool:
+    """A palette on deep values is only how ImageJ last displayed them."""
+    return page.photometric == PHOTOMETRIC.PALETTE and page.bitspersample <= 8
+
+
+def _first_plane(series: TiffPageSeries, roles: str, header: Header) -> NDArray[Any]:
+    """The bands of the first frame, as (height, width, bands)."""
+    shape = series.shape
+    first = tuple(slice(1 if role == "F" else None) for role in roles)
+    outer = next((n for n in range(len(shape)) if math.prod(shape[:n]) == len(series)), 0)
+    # Decoding threads would fight the loader's workers for the cores.
+    if "F" in roles[:outer] and "F" not in roles[outer:]:
+        header.check_size()
+        pages = np.arange(len(series)).reshape(shape[:outer])[first[:outer]]
+        values = series.asarray(key=pages.ravel().tolist(), maxworkers=1)
+        values = values.reshape(pages.shape + shape[outer:])
+    else:
+        header.check_size(math.prod(n for n, role in zip(shape, roles, strict=True) if role == "F"))
+        values = series.asarray(maxworkers=1).reshape(shape)[first]
+    values = np.moveaxis(values, [roles.index("Y"), roles.index("X")], [0, 1])
+    return values.reshape(header.height, header.width, -1)
+
+
+def _no_data(values: NDArray[Any], text: str | None) -> NDArray[np.bool_] | None:
+    with suppress(ValueError):
+        if text is not None:
+            fill = float(str(text).replace(",", "."))
+            return values == (values.dtype.type(fill) if values.dtype.kind == "f" else fill)
+    return None
+
+
+def _as_brightness(values: NDArray[Any], page: TiffPage, header: Header) -> NDArray[Any]:
+    """Undo whatever makes a stored value mean something else than how bright a band is."""
+    kind, top = page.photometric, 2**page.bitspersample - 1 if page.samplesperpixel == 1 else 0
+    is_jpeg = page.compression in (6, 7, 33007, 34892)  # Their decoder gives RGB.
+    if values.shape[2] != header.bands and _has_palette(page) and page.colormap is not None:
+        return (page.colormap.T >> 8).astype(np.uint8)[values[..., 0].astype(np.uint8)]
+    if header.note.startswith("from") or (kind == PHOTOMETRIC.YCBCR and not is_jpeg):
+        raise ValueError(f"its colours are {PHOTOMETRIC(kind).name}, in a layout that is not read")
+    if 0 < top < 255:
+        values, top = values.astype(np.uint8) * np.uint8(255 // top), 255
+    if kind == PHOTOMETRIC.MINISWHITE and top and values.dtype.kind == "u":
+        values = values.dtype.type(top) - values
+    return values
