@@ -13,7 +13,7 @@ from dcfast.runtime.console import console, progress_bar, track
 from dcfast.runtime.signals import Interrupted, StopRequest
 
 if TYPE_CHECKING:
-    from dcfast_loaders import Dataset, Split
+    from dcfast_loaders import Dataset, PixelFormat, Split
 
 MOST_HEADERS = 20_000
 SHOWN = 20
@@ -30,16 +30,28 @@ Unlabelled = Annotated[
 ]
 
 
-def data(root: Root, classes: Classes = None, unlabelled: Unlabelled = None) -> None:
-    """Show how images are understood: splits, classes, sizes, depth, and what is left out."""
-    from dcfast_loaders import check_overlap
+def data(
+    root: Root,
+    classes: Classes = None,
+    unlabelled: Unlabelled = None,
+    bands: Annotated[
+        str | None, typer.Option(help="The bands to use, counted from 0, such as 3,2,1.")
+    ] = None,
+) -> None:
+    """Show how images are understood: splits, classes, sizes, pixels, and what is left out."""
+    from dcfast_loaders import check_overlap, measure_format
 
+    try:
+        chosen = [int(band) for band in bands.strip("[]").split(",")] if bands else None
+    except ValueError:
+        raise UserError(f"--bands takes whole numbers, such as 3,2,1, not {bands!r}.") from None
     dataset = open_and_log(root, classes, unlabelled)
     splits = {"train": dataset.train, "val": dataset.val}
     _show_classes(dataset)
     for name, split in splits.items():
         if split:
             _show_images(name, split)
+    _show_format(measure_format(dataset.train, bands=chosen))
     check_overlap(dataset)
 
 
@@ -73,8 +85,9 @@ def _show_images(name: str, split: "Split") -> None:
     sizes, faults, depths = [], [], Counter[str]()
     for row in track(rows, f"reading {name}", len(rows)):
         try:
-            sizes.append(split.store.extent(row))
-            depths[split.store.depth(row)] += 1
+            header = split.store.header(row)
+            sizes.append((header.height, header.width))
+            depths[str(header)] += 1
         except BadImageError as error:
             faults.append(str(error))
     sample = f" (from {len(rows):,} evenly spaced images)" if len(rows) < len(split) else ""
@@ -91,6 +104,16 @@ def _show_images(name: str, split: "Split") -> None:
         )
         for fault in faults[:SHOWN]:
             console.print(f"    {fault}")
+
+
+def _show_format(format: "PixelFormat") -> None:
+    if format.range is None or len(set(format.range)) == 1:
+        console.print(f"  pixels: {format}")
+        return
+    console.print(f"  pixels: {format.channels} channels, each with its own black and white")
+    bands = format.bands or range(format.channels)
+    for band, (black, white) in zip(bands, format.range, strict=True):
+        console.print(f"    band {band}: {black:.7g} to {white:.7g}")
 
 
 def pack(

@@ -1,7 +1,6 @@
 """The one definition of how a file becomes an upright picture, and which library reads it."""
 
 import logging
-import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,8 +8,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import IO
 
-import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from dcfast_loaders import dicom, pillow, tiff
 from dcfast_loaders.errors import BadImageError, MissingExtraError
@@ -32,6 +30,13 @@ CLUTTER = {
     *("lost+found", "__pycache__"),
 }
 SIGNATURE_BYTES = 132
+_LOGGERS = [
+    logging.getLogger(name)
+    for name in (
+        *("tifffile", "imagecodecs", "PIL.TiffImagePlugin"),
+        *("pydicom", "pydicom.pixels.decoders.base"),
+    )
+]
 
 
 def is_clutter(name: str) -> bool:
@@ -139,13 +144,13 @@ def plain_jpeg_extent(data: bytes, name: str) -> tuple[int, int] | None:
 
 @contextmanager
 def blame(name: str) -> Iterator[None]:
-    """Turn whatever a damaged file makes a library raise, which is nearly anything, into one error."""
+    """Turn whatever a damaged file makes a library raise into one error that names the file."""
     try:
         with warnings.catch_warnings(action="ignore"), _quiet():
             yield
-    except (MemoryError, BadImageError) as error:
-        if not isinstance(error, MissingExtraError):
-            raise
+    except MemoryError:
+        raise
+    except MissingExtraError as error:
         raise MissingExtraError(f"Cannot read {name}: {error}") from error
     except Exception as error:
         reason = {
@@ -154,15 +159,6 @@ def blame(name: str) -> Iterator[None]:
         }.get(type(error), getattr(error, "strerror", None) or error)
         words = " ".join(str(reason).split()).rstrip(".")
         raise BadImageError(f"Cannot read {name}: {words}.") from error
-
-
-_LOGGERS = [
-    logging.getLogger(name)
-    for name in (
-        *("tifffile", "imagecodecs", "PIL.TiffImagePlugin"),
-        *("pydicom", "pydicom.pixels.decoders.base"),
-    )
-]
 
 
 @contextmanager

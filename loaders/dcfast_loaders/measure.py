@@ -24,6 +24,8 @@ OTHER_HEADERS = 256
 MOST_IMAGES = 256
 MOST_VALUES = 2**27
 ALPHA_IMAGES = 16
+# Floats from 0 to 1 in a program's arrays keep that range unless they are all darker than this.
+DIMMEST_PICTURE = 1 / 8
 PICTURE = 0
 """Stands for the band count of a gray or RGB file, since those may be mixed."""
 
@@ -51,7 +53,11 @@ def measure_format(
     deep = [file for file in files if file.header.is_deep]
     if range is not None and len(range):
         return replace(format, range=_given(range, format.channels), scales_8_bit=not deep)
-    return replace(format, range=_measure_range(split, deep, format)) if deep else format
+    measured = _measure_range(split, deep, format)
+    are_pictures = measured and all(file.header.fractions for file in deep)
+    if are_pictures and np.max(measured) > DIMMEST_PICTURE:
+        return format
+    return replace(format, range=measured)
 
 
 def _sample_headers(split: "Split") -> list[SampledFile]:

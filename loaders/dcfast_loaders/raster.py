@@ -36,6 +36,8 @@ class Header:
     """What follows the gray or RGB bands. Only the data set as a whole settles an "or"."""
     note: str = ""
     """Whatever else a person should know about how the file is read."""
+    fractions: bool = False
+    """Whether it is an array of floats from 0 to 1, which is how programs hold pictures."""
 
     def __post_init__(self) -> None:
         if self.height * self.width > MAX_PIXELS:

@@ -1,22 +1,26 @@
 """A contact sheet of originals and their views."""
 
+import math
+import textwrap
 from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
 from dcfast_loaders.choose import make_loader
+from dcfast_loaders.pixel_format import PixelFormat
 from dcfast_loaders.split import Split
 from dcfast_loaders.views import ViewSpec
 
 COLUMNS = 8
 TILE, GAP, MARGIN = 160, 6, 72
+LINE, FONT = 20, 15
 
 
 def draw_sheet(split: Split, views: Sequence[ViewSpec], *, seed: int, count: int) -> Image.Image:
     """Draw the first `count` samples that training with this seed meets, each above its views."""
     count = min(count, len(split))
-    mean, std = (0.0,) * 3, (1 / 255,) * 3
+    mean, std = (0.0,) * split.channels, (1 / 255,) * split.channels
     with make_loader(
         "folder",
         split,
@@ -30,25 +34,57 @@ def draw_sheet(split: Split, views: Sequence[ViewSpec], *, seed: int, count: int
     ) as loader:
         batch = next(loader.epoch(0))
 
-    captions = ["original", *(f"view {number + 1}" for number in range(len(views)))]
+    shown, legend = shown_channels(split.format)
+    # The channels that the colour picture leaves out can be seen in a mosaic.
+    mosaic = split.channels > 3
+    captions = ["original", *["bands"] * mosaic, *(f"view {n + 1}" for n in range(len(views)))]
+    if mosaic:
+        legend += ' The row "bands" shows each band in gray, in order from left to right.'
     pitch = TILE + GAP
     band = len(captions) * pitch + 3 * GAP
-    size = (MARGIN + min(count, COLUMNS) * pitch, -(-count // COLUMNS) * band - 2 * GAP)
-    sheet = Image.new("RGB", size, "white")
+    width, height = MARGIN + min(count, COLUMNS) * pitch, -(-count // COLUMNS) * band - 2 * GAP
+    lines = textwrap.wrap(legend, width // 8)
+    sheet = Image.new("RGB", (width, height + LINE * len(lines)), "white")
     draw = ImageDraw.Draw(sheet)
+    for number, line in enumerate(lines):
+        draw.text((GAP, height + number * LINE), line, "black", font_size=FONT)
     for place, index in enumerate(batch.indices.tolist()):
-        pictures = [split.read(index), *(view[place].round().byte() for view in batch.views)]
+        original = split.read(index)
+        pictures = [_tile(original[shown]), *([_mosaic(original)] if mosaic else [])]
+        pictures += [_tile(view[place, shown].round().byte()) for view in batch.views]
         for row, (caption, picture) in enumerate(zip(captions, pictures, strict=True)):
             top = GAP + place // COLUMNS * band + row * pitch
-            sheet.paste(_tile(picture), (MARGIN + place % COLUMNS * pitch, top))
+            sheet.paste(picture, (MARGIN + place % COLUMNS * pitch, top))
             if place % COLUMNS == 0:
-                draw.text((GAP, top + TILE // 2 - 8), caption, "black", font_size=15)
+                draw.text((GAP, top + TILE // 2 - 8), caption, "black", font_size=FONT)
     return sheet
 
 
-def _tile(picture: Tensor) -> Image.Image:
+def shown_channels(format: PixelFormat) -> tuple[list[int], str]:
+    """The channels that a picture shows as red, green and blue, and a sentence that says so."""
+    if format.is_rgb:
+        return [0, 1, 2], ""
+    bands = format.bands or range(format.channels)
+    if format.channels == 1:
+        return [0, 0, 0], f"Gray shows band {bands[0]}."
+    # Neighbouring bands are much alike, so those far apart show the most.
+    shown = [0, format.channels // 2, format.channels - 1]
+    red, green, blue = (bands[channel] for channel in shown)
+    return shown, f"False colour: red shows band {red}, green band {green} and blue band {blue}."
+
+
+def _mosaic(picture: Tensor) -> Image.Image:
+    columns = math.ceil(math.sqrt(len(picture)))
+    pitch, mosaic = TILE // columns, Image.new("RGB", (TILE, TILE), "white")
+    for number, band in enumerate(picture):
+        corner = number % columns * pitch, number // columns * pitch
+        mosaic.paste(_tile(band.expand(3, -1, -1), pitch - 1), corner)
+    return mosaic
+
+
+def _tile(picture: Tensor, size: int = TILE) -> Image.Image:
     """Small pictures are enlarged without smoothing, to show the pixels that the network gets."""
     image = Image.fromarray(picture.permute(1, 2, 0).numpy())
-    method = Image.Resampling.NEAREST if max(image.size) < TILE else Image.Resampling.BICUBIC
-    fitted = image.resize([max(1, side * TILE // max(image.size)) for side in image.size], method)
-    return ImageOps.pad(fitted, (TILE, TILE), color="white")
+    method = Image.Resampling.NEAREST if max(image.size) < size else Image.Resampling.BICUBIC
+    fitted = image.resize([max(1, side * size // max(image.size)) for side in image.size], method)
+    return ImageOps.pad(fitted, (size, size), color="white")

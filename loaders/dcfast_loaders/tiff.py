@@ -52,7 +52,9 @@ def _main_series(file: IO[bytes]) -> Iterator[TiffPageSeries]:
         with TiffFile(file, name="image.tif", **ALONE, **flags) as tiff:
             if not (found := tiff.series):
                 raise ValueError("it holds no image")
-            series = max(found, key=lambda each: each.keyframe.imagelength * each.keyframe.imagewidth)
+            series = max(
+                found, key=lambda each: each.keyframe.imagelength * each.keyframe.imagewidth
+            )
             if series.dtype == found[0].dtype == BYTE and not found[0].keyframe.is_reduced:
                 series = found[0]  # A scanned document's first page need not be its largest.
             # Planes may lie in other files, or have been written one by one as separate arrays.

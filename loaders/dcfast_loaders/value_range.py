@@ -74,12 +74,14 @@ def _ends(plane: Floats) -> tuple[float, float]:
 def _upper(plane: Floats, sample: Floats, median: float, noise: float) -> tuple[float, float]:
     """Where the bulk ends, and the brightest value that is no hot pixel."""
     high = peak = float(np.quantile(sample, 1 - TAIL, method="nearest"))
-    pairs = np.minimum(plane[1:], plane[:-1])
-    solid = np.minimum(pairs[:, 1:], pairs[:, :-1])  # What each square of four pixels reaches.
+    # Each pixel counts only as far as a neighbour in its row and one in its column bear it out.
+    down = np.fmax(plane[2:, 1:-1], plane[:-2, 1:-1])
+    across = np.fmax(plane[1:-1, 2:], plane[1:-1, :-2])
+    solid = np.minimum(plane[1:-1, 1:-1], np.minimum(down, across))
     if len(signal := solid[solid > median + STANDS_OUT * noise]):
         high = max(high, float(np.quantile(signal, 0.9, method="nearest")))
         peak = max(high, float(signal.max()))
-    # A small spot's own centre is brighter than any square that it lies in.
+    # A small spot's own centre is brighter than its neighbours.
     return high, float(plane.max(initial=peak, where=plane <= 2 * peak - median))
 
 

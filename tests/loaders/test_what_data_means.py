@@ -132,12 +132,12 @@ def test_a_mask_beside_its_picture_is_left_out(tmp_path, picture, mask):
 
 def test_images_beside_the_splits_are_counted_and_named(tmp_path, caplog):
     names = [*laid_out("train/*", "val/*"), "10.png", "11.png", "extra/12.png"]
-    (write_pictures(tmp_path, names) / "train/cat/13.heic").touch()
+    (write_pictures(tmp_path, names) / "train/cat/13.nef").touch()
     assert understood(open_dataset(tmp_path)) == SPLIT
     for count, name in [
         ("2 images", "10.png"),
         ("1 image", "extra/12.png"),
-        ("1 image", "train/cat/13.heic"),
+        ("1 image", "train/cat/13.nef"),
     ]:
         assert f"Left out {count}, such as {tmp_path / name}" in caplog.text
 
@@ -310,9 +310,9 @@ def test_unicode_is_never_taken_for_something_else(listed, encoding, classes):
 
 
 def test_leading_rows_in_an_unread_format_are_counted(listed, caplog):
-    data = open_dataset(listed("a.heic,cat\nb.npy,dog\n" + rows("{n}.png,{pet}")))
+    data = open_dataset(listed("a.nef,cat\nb.npy,dog\n" + rows("{n}.png,{pet}")))
     assert understood(data) == (pets(NUMBERS), {})
-    assert "(2 in all). They are left out, from row 1: 'a.heic,cat'" in caplog.text
+    assert "(2 in all). They are left out, from row 1: 'a.nef,cat'" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def list_images(root: Path) -> list[str]:
 def list_folder(root: Path) -> tuple[dict[str, list[str]], list[str]]:
     """The images in each folder that has any, by its path with a final slash; and the tables."""
     real = root.resolve()
-    cache = cache_file("listings", real, ".json")
+    cache = cache_file("listings", real, ".2.json")
     known = _read_cache(cache)
     seen: dict[str, Entry] = {}
     # A link to a folder above itself would bring in the other splits, and then itself again.

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -138,18 +139,22 @@ def _as_raster(image: Any, name: str, *, refuse_normalised: bool = False) -> Ras
             f"{name} must be a tensor (channels, height, width), "
             "or an array (height, width, channels)."
         )
-    if values.dtype.kind == "f" and values.shape[2] in (1, 3) and values.size:
-        least, most = values.min(), values.max()
-        if refuse_normalised and -NORMALISED < least < 0 and most < NORMALISED:
-            raise DataError(
-                f"{name} looks normalised. {UNTRANSFORMED} If these are its own values, give "
-                "their black and white as data.range."
-            )
-        # torchvision's ToTensor leaves an 8-bit picture as such fractions.
-        if 0 <= least <= most <= 1 and np.abs((levels := 255 * values) - levels.round()).max() < 1e-3:
-            values = levels.round().astype(np.uint8)
     with decode.blame(name):
-        return Raster.of(values)
+        raster = Raster.of(values)
+    if values.dtype.kind != "f" or not raster.header.is_picture:
+        return raster
+    least, most = values.min(), values.max()
+    if refuse_normalised and -NORMALISED < least < 0 and most < NORMALISED:
+        raise DataError(
+            f"{name} looks normalised. {UNTRANSFORMED} If these are its own values, give "
+            "their black and white as data.range."
+        )
+    if not 0 <= least <= most <= 1:
+        return raster
+    levels = 255 * values
+    if np.abs(levels - levels.round()).max() < 1e-3:  # ToTensor made these from 8 bits.
+        return Raster.of(levels.round().astype(np.uint8))
+    return Raster(replace(raster.header, fractions=True), values)
 
 
 def _parts(item: Any) -> tuple[Any, Any]:
