@@ -21,6 +21,7 @@ from dcfast.runs.folder import RunFolder
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset, Split, open_dataset, plain_batches
+from dcfast_loaders.sheet import shown_channels
 
 SIZE = 32
 DIGIT_SIZE = 26
@@ -56,7 +57,7 @@ def digit_pictures() -> Iterator[Picture]:
 
 
 def thumbnails(data: Dataset) -> Iterator[Picture]:
-    """Small copies of an even sample of the user's images."""
+    """Small copies of an even sample of the user's images, in the colours of a preview."""
     trained_classes = set()
     for label, index, picture in _sample(data.train, MAX_TRAINING_IMAGES):
         trained_classes.add(label)
@@ -69,11 +70,11 @@ def thumbnails(data: Dataset) -> Iterator[Picture]:
 
 def _sample(whole: Split, most: int) -> Iterator[tuple[str, int, Image.Image]]:
     split = whole.subset(np.unique(np.linspace(0, len(whole) - 1, most, dtype=int)))
-    batches = plain_batches(
-        split, size=SIZE, batch_size=BATCH, mean=(0, 0, 0), std=(1 / 255,) * 3, device="cpu"
-    )
+    mean, std = (0,) * split.channels, (1 / 255,) * split.channels
+    batches = plain_batches(split, size=SIZE, batch_size=BATCH, mean=mean, std=std, device="cpu")
+    shown, _ = shown_channels(split.format)
     for batch in track(batches, "thumbnails", -(-len(split) // BATCH)):
-        pixels = batch.views[0].round().byte().permute(0, 2, 3, 1).numpy()
+        pixels = batch.views[0][:, shown].round().byte().permute(0, 2, 3, 1).numpy()
         for index, picture in zip(batch.indices.tolist(), pixels, strict=True):
             label = "" if split.labels is None else str(split.labels[index])
             yield label, index, Image.fromarray(picture)

@@ -2,16 +2,17 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from dcfast.config.schema import DataSettings
 from dcfast.models.spec import EncoderSpec
 from dcfast_loaders import DataError, PixelFormat, Split, measure_format
+from dcfast_loaders.pixel_format import ORDINARY
 
 log = logging.getLogger(__name__)
 
-ORDINARY = PixelFormat()
 # Two ranges that share less of their joint span are taken for other units, such as 12 bits and 16.
 LEAST_OVERLAP = 1 / 8
 
@@ -81,17 +82,18 @@ def log_format(format: PixelFormat | None) -> None:
 def _measured(own: PixelFormat, split: Split, settings: DataSettings) -> PixelFormat:
     pairs = np.reshape(settings.range, (-1, 2)).tolist()
     given = None if not pairs else pairs[0] if len(pairs) == 1 else pairs
-    return measure_format(split, bands=settings.bands or own.bands, range=given)
+    found = measure_format(split, bands=settings.bands or own.bands, range=given)
+    return replace(found, range_is_chosen=bool(given))
 
 
 def _has_range_for(own: PixelFormat, found: PixelFormat, settings: DataSettings) -> bool:
     same_bands = (own.channels, own.bands) == (found.channels, found.bands)
-    return own.range is not None and same_bands and not settings.range
+    is_deeper = own.scales_8_bit and found.range is not None
+    return own.range is not None and same_bands and not (is_deeper or settings.range)
 
 
 def _is_far(own: PixelFormat, found: PixelFormat) -> bool:
-    """A range that the user gave may be a narrow window on purpose, so it is never far."""
-    if found.range is None or own.scales_8_bit:
+    if found.range is None or own.range_is_chosen:
         return False
     black, white = np.array([own.range, found.range]).transpose(2, 0, 1)
     shared, joint = white.min(0) - black.max(0), white.max(0) - black.min(0)

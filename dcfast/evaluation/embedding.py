@@ -23,7 +23,7 @@ from dcfast.models.spec import EncoderSpec
 from dcfast.pixels import encoder_format
 from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
-from dcfast_loaders import Split, measure_format, open_images, wrap_dataset
+from dcfast_loaders import Split, open_images, wrap_dataset
 from dcfast_loaders.plain import centre_crop
 from dcfast_loaders.sources.map_style import as_pixels
 
@@ -41,11 +41,7 @@ class Preprocess:
 
     def __call__(self, image: Any) -> Tensor:
         spec, own = self.spec, self.spec.pixel_format
-        if (
-            own
-            and not own.range
-            and measure_format(wrap_dataset([image]).train, bands=own.bands).range
-        ):
+        if own and not own.range and wrap_dataset([image]).train.store.header(0).is_deep:
             # Measuring one image would take its brightness away.
             raise UserError(
                 "The image has more than 8 bits, and the encoder has no range for those. Give "

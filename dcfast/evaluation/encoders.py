@@ -14,10 +14,10 @@ from dcfast.export.classifier_file import stock_timm_arguments
 from dcfast.export.onnx_file import OnnxEncoder, load_onnx
 from dcfast.models.channels import adapt_channels
 from dcfast.models.spec import EncoderSpec
-from dcfast.pixels import ORDINARY
 from dcfast.runs.encoder_file import open_encoder
 from dcfast.runs.folder import RunFolder
 from dcfast_loaders import PixelFormat
+from dcfast_loaders.pixel_format import ORDINARY
 
 
 @dataclass(frozen=True)

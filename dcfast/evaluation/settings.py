@@ -10,8 +10,8 @@ from dcfast.config.keys import decides, effects, flatten
 from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.evaluation.encoders import EvalEncoder
-from dcfast.pixels import ORDINARY
 from dcfast.settings import EVALUATIONS
+from dcfast_loaders.pixel_format import ORDINARY
 
 log = logging.getLogger(__name__)
 

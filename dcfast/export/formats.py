@@ -14,9 +14,9 @@ from dcfast.export.detectron2_file import config_path, save_detectron2
 from dcfast.export.onnx_file import save_onnx
 from dcfast.export.stock_models import Source, as_timm, as_torchvision
 from dcfast.models.custom import UnknownModule
-from dcfast.pixels import ORDINARY
 from dcfast.runs.encoder_file import encoder_record, open_encoder
 from dcfast.runs.folder import prepare_output
+from dcfast_loaders.pixel_format import ORDINARY
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from dcfast.export.classifier_file import Classifier, stock_timm_arguments
 from dcfast.export.onnx_file import check_images, is_close
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
-from dcfast.pixels import ORDINARY
 from dcfast.runs.encoder_file import StoredEncoder
+from dcfast_loaders.pixel_format import ORDINARY
 
 Source = StoredEncoder | Classifier
 

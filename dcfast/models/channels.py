@@ -7,7 +7,7 @@ from torch import nn
 
 from dcfast.errors import UserError
 from dcfast.models.spec import EncoderSpec
-from dcfast_loaders import PixelFormat
+from dcfast_loaders.pixel_format import ORDINARY
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -41,7 +41,7 @@ def channel_mismatch(name: str, takes: int, given: int) -> UserError:
 
 def _input_layers(network: nn.Module, spec: EncoderSpec) -> list[str]:
     """The convolutions that read the image, or none where they cannot be adapted."""
-    if spec.is_custom or spec.channels != PixelFormat().channels:
+    if spec.is_custom or spec.channels != ORDINARY.channels:
         return []
     convs = {name: m for name, m in network.named_modules() if isinstance(m, nn.Conv2d)}
     named = getattr(network, "pretrained_cfg", {}).get("first_conv") or list(convs)[:1]

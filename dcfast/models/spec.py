@@ -12,6 +12,7 @@ from dcfast.models.custom import PREFIX, build_custom
 from dcfast.models.resnet import LAYOUTS, ResNet
 from dcfast.models.small import SmallNet
 from dcfast_loaders import PixelFormat
+from dcfast_loaders.pixel_format import ORDINARY
 
 # The standard stem shrinks its input four times, which leaves too little of an image this small.
 LARGEST_SMALL_IMAGE = 64
@@ -31,7 +32,7 @@ class EncoderSpec(BaseModel):
 
     @property
     def format(self) -> PixelFormat:
-        return self.pixel_format or PixelFormat()
+        return self.pixel_format or ORDINARY
 
     @property
     def channels(self) -> int:
@@ -43,7 +44,7 @@ class EncoderSpec(BaseModel):
 
     def with_format(self, format: PixelFormat | None) -> Self:
         """Statistics for another number of channels give each one their average, as in timm."""
-        channels = (format or PixelFormat()).channels
+        channels = (format or ORDINARY).channels
         statistics = {
             name: values if len(values) == channels else (fmean(values),) * channels
             for name, values in (("mean", self.mean), ("std", self.std))

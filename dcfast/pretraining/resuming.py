@@ -14,7 +14,7 @@ from dcfast.config.format_1 import implied_settings
 from dcfast.config.keys import bound_settings, decides, flatten, holds_paths
 from dcfast.config.loading import changed
 from dcfast.errors import UserError
-from dcfast.pixels import ORDINARY, format_for_learning
+from dcfast.pixels import format_for_learning
 from dcfast.pretraining.initial_weights import (
     InitialWeights,
     open_initial_weights,
@@ -24,6 +24,7 @@ from dcfast.runs.folder import RunFolder
 from dcfast.targets.stage import load_target
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import Dataset, Split
+from dcfast_loaders.pixel_format import ORDINARY
 
 log = logging.getLogger(__name__)
 

@@ -26,12 +26,13 @@ from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.features import BLOCK_ROWS, Features, feature_batches, feature_width
 from dcfast.methods.distill import DistillSettings
 from dcfast.models.channels import adapt_channels
-from dcfast.pixels import ORDINARY, format_for_learning
+from dcfast.pixels import format_for_learning
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunFolder
 from dcfast.runs.weights import open_weights
 from dcfast.runtime.world import World
 from dcfast_loaders import PixelFormat, Split
+from dcfast_loaders.pixel_format import ORDINARY
 
 log = logging.getLogger(__name__)
 

@@ -1,9 +1,10 @@
 """Runs, exported files and timm models, scored side by side on one set of images."""
 
+import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from dcfast.config import Config, build_config
 from dcfast.config.loading import read_json
 from dcfast.errors import UserError
 from dcfast.evaluation import knn
-from dcfast.evaluation.encoders import open_eval_encoder
+from dcfast.evaluation.encoders import EvalEncoder, open_eval_encoder
 from dcfast.evaluation.evaluate import evaluate
 from dcfast.evaluation.labelled import Labelled, open_labelled
 from dcfast.evaluation.results import read_results, result_id
@@ -20,6 +21,7 @@ from dcfast.models.custom import UnknownModule
 from dcfast.reports.run_report import RunReport, Score, score_of
 from dcfast.runtime.world import World
 from dcfast_loaders import DataError
+from dcfast_loaders.pixel_format import ORDINARY
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,8 @@ class SameImages:
     """The size at which every encoder is scored. Unset, each has its own."""
     eval_crop: float | None
     """The first run's crop, which every encoder shares whenever it shares the size."""
+    reading: Mapping[str, Any] = field(default_factory=dict)
+    """The bands and range that the first run was given, for encoders that know none."""
 
     @property
     def name(self) -> str:
@@ -52,10 +56,12 @@ class SameImages:
             return []
         results = [*self._summary(run)] if run else []
         try:
-            results += self._stored(source)
+            own = open_eval_encoder(source, image_size=self.image_size)
+            reading = self.reading if own.spec.pixel_format == ORDINARY else {}
+            results += (r for r in self._stored(source, own) if _is_read_so(r, reading))
             if not any(result["task"] == "knn" for result in results):
                 log.info("%s has no kNN result on these images, so it is scored now.", source)
-                result = evaluate("knn", source, self.flags | self._feeding, world)
+                result = evaluate("knn", source, {**self.flags, **self._feeding, **reading}, world)
                 assert result is not None
                 results.insert(0, result)
         except UnknownModule:
@@ -74,9 +80,8 @@ class SameImages:
             about = {"task": "knn", "source": "after training", "protocol": knn.PROTOCOL}
             yield scores | about | {"settings": settings}
 
-    def _stored(self, source: str) -> Iterator[dict[str, Any]]:
+    def _stored(self, source: str, own: EvalEncoder) -> Iterator[dict[str, Any]]:
         """A result's ID shows whether it is of these weights and these images."""
-        own = open_eval_encoder(source, image_size=self.image_size)
         images = self.data.digest
 
         @cache
@@ -96,6 +101,11 @@ class SameImages:
                 yield result
 
 
+def _is_read_so(result: Mapping[str, Any], reading: Mapping[str, Any]) -> bool:
+    format = result["settings"].get("pixel_format", {})
+    return all(format.get(key.removeprefix("data.")) == value for key, value in reading.items())
+
+
 def choose_images(
     runs: Sequence[RunReport], root: Path | None, image_size: int | None
 ) -> SameImages:
@@ -103,7 +113,13 @@ def choose_images(
     own = runs[0].config.data if runs else None
     if not (place := root or (own and own.root)):
         raise UserError("There are no images to compare these on. Give some with --data.root.")
-    feeding = image_size, own.eval_crop if own and image_size else None
+    reading = {}
+    if own and place.absolute() == own.root:
+        format = json.loads(json.dumps(asdict(runs[0].config.encoder_spec.format)))
+        reading = {
+            f"data.{name}": format[name] for name in ("bands", "range") if getattr(own, name)
+        }
+    feeding = image_size, own.eval_crop if own and image_size else None, reading
     flags = {
         "data.root": str(place),
         "data.classes": "",

@@ -16,6 +16,7 @@ from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset, Split, draw_sheet
 from dcfast_loaders.plain import centre_crop
+from dcfast_loaders.sheet import shown_channels
 
 ROWS = 8
 NEIGHBOURS = 7
@@ -69,7 +70,8 @@ def _tile(
     label = -1 if split.labels is None else int(split.labels[index])
     caption = file if label < 0 else data.classes[label]
     wrong = query is not None and query.labelled and label >= 0 and caption != query.caption
-    picture = to_pil_image(centre_crop(split.read(index), side, side))
+    shown, _ = shown_channels(split.format)
+    picture = to_pil_image(centre_crop(split.read(index)[shown], side, side))
     return Tile(_png(picture), caption, file, label >= 0, wrong)
 
 

@@ -17,7 +17,7 @@ from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder, open_encoder
 from dcfast_loaders import PixelFormat
-from dcfast_loaders.pixel_format import MAX_CHANNELS
+from dcfast_loaders.pixel_format import MAX_CHANNELS, ORDINARY
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,6 @@ LIKELY_BACKBONES = (
 )
 CLASSIFIER_PREFIXES = ("fc.", "head.weight", "head.bias", "head.fc.", "classifier.")
 INPUT_LAYERS = ("conv1", "blocks.0.conv", "patch_embed.proj", "conv_stem", "stem.0")
-ORDINARY_CHANNELS = PixelFormat().channels
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
@@ -76,7 +75,7 @@ def _download(name: str, image_size: int) -> StoredEncoder:
 
 
 def _through_timm(
-    name: str, image_size: int, channels: int = ORDINARY_CHANNELS, **overlay: Any
+    name: str, image_size: int, channels: int = ORDINARY.channels, **overlay: Any
 ) -> StoredEncoder:
     """timm fits a transformer's position embeddings to the size."""
     import timm
@@ -85,7 +84,7 @@ def _through_timm(
 
     backbone = name.partition(".")[0]
     arguments = timm_arguments(backbone, image_size, channels, small_stem=False)
-    if channels != ORDINARY_CHANNELS:  # Or timm would take these weights for RGB, and adapt them.
+    if channels != ORDINARY.channels:  # Or timm would take these weights for RGB, and adapt them.
         overlay["input_size"] = (channels, image_size, image_size)
     model: Any = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **arguments)
     statistics = {key: model.pretrained_cfg[key] for key in IMAGENET}
@@ -121,7 +120,7 @@ def _input_channels(weights: Mapping[str, Tensor]) -> int:
     """Weights for satellites and scanners come with a first convolution for their own bands."""
     shapes = (_shape(weights, f"{layer}.weight") for layer in INPUT_LAYERS)
     counts = (shape[1] for shape in shapes if len(shape) == 4 and 0 < shape[1] <= MAX_CHANNELS)
-    return next(counts, ORDINARY_CHANNELS)
+    return next(counts, ORDINARY.channels)
 
 
 def _misfits(spec: EncoderSpec, weights: Mapping[str, Tensor]) -> Iterator[str]:

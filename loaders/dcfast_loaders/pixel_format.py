@@ -23,6 +23,8 @@ class PixelFormat:
     """False where three channels are not red, green and blue."""
     scales_8_bit: bool = False
     """Whether `range` also applies to 8-bit files, which otherwise keep their values."""
+    range_is_chosen: bool = False
+    """Whether a user chose `range`, which may then be a narrow window of the values on purpose."""
 
     def __post_init__(self) -> None:
         # JSON turns tuples into lists, which can be neither hashed nor compared with tuples.

@@ -10,7 +10,7 @@ from dcfast.runs.encoder_file import save_encoder
 from support.runs import dcfast, flags
 
 
-def write_encoder(path, backbone="small", *, small_stem=False, size=32, change=None):
+def write_encoder(path, backbone="small", *, small_stem=False, size=32, change=None, format=None):
     """An untrained encoder whose norms all differ, so that swapping two of them shows."""
     spec = EncoderSpec(
         backbone=backbone,
@@ -19,6 +19,7 @@ def write_encoder(path, backbone="small", *, small_stem=False, size=32, change=N
         eval_crop=1.0,
         mean=(0.5, 0.4, 0.3),
         std=(0.2, 0.25, 0.3),
+        pixel_format=format,
     )
     torch.manual_seed(0)
     encoder = spec.build()

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tomli_w
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from dcfast.artifacts.metrics import read_metrics
@@ -121,6 +122,16 @@ def test_an_encoder_gives_the_features_that_it_gave_then(old, encoder):
     assert dcfast("embed", encoder, "images/val", "--out", "now.npz").code == 0
     now, then = (np.load(old / name)["features"] for name in ("now.npz", "features.npz"))
     np.testing.assert_allclose(now, then, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("encoder", ["finished", "export.onnx"])
+def test_an_encoder_scales_sixteen_bits_by_their_whole_range_as_it_did_then(old, encoder):
+    levels = np.random.RandomState(0).randint(0, 16, (32, 32))
+    Image.fromarray(levels.astype(np.uint8)).save("shallow.png")
+    Image.fromarray(257 * levels.astype(np.uint16)).save("deep.png")
+    assert dcfast("embed", encoder, "shallow.png", "--out", "shallow.npz").code == 0
+    assert "--data.range=" in dcfast("embed", encoder, "deep.png", "--out", "deep.npz").out
+    assert np.array_equal(np.load("deep.npz")["features"], np.load("shallow.npz")["features"])
 
 
 def test_the_pack_holds_the_images_and_their_labels(old):

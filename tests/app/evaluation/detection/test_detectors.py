@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import tifffile
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from dcfast.evaluation.detection import protocol
@@ -61,6 +63,17 @@ def test_detection_trains_the_encoder_and_resumes_to_the_same_bits(finished_run,
     assert not (tmp_path / "detect.json").exists()
     assert scored("detect", finished_run, tmp_path, settings) == result
     assert largest_gap(trained(tmp_path), weights) == 0
+
+
+@pytest.mark.usefixtures("frugal")
+def test_a_detector_takes_the_bands_of_deep_images(finished_run, tmp_path):
+    root = write_voc(tmp_path / "voc")
+    for path in root.rglob("*.jpg"):  # A file's contents decide its format.
+        values = 16 * np.asarray(Image.open(path), np.uint16)[..., [0, 1, 2, 0, 1]]
+        tifffile.imwrite(path, values, photometric="minisblack", planarconfig="contig")
+    result = scored("detect", finished_run, tmp_path, {**SHORT, "data.root": root})
+    assert (result["images"], result["settings"]["pixel_format"]["channels"]) == (5, 5)
+    assert trained(tmp_path)["model/detector.backbone.encoder.blocks.0.conv.weight"].shape[1] == 5
 
 
 class Oracle(torch.nn.Module):
