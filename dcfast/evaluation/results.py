@@ -36,7 +36,9 @@ SCORES = {
 
 def pretraining_note(share: float | None) -> str:
     """What follows a score's name where pre-training saw this share of the scored images."""
-    return f"{'' if share >= 1 else ' partly'} on pre-training images" if share else ""
+    if not share:
+        return ""
+    return " on pre-training images" if share >= 1 else " on a mix of new and pre-training images"
 
 
 def scores_in_words(result: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ import time
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from io import BytesIO
 from pathlib import Path
 
@@ -65,7 +65,7 @@ def cached_hashes(place: Path, keys: NDArray[np.uint64], compute: Callable[[int]
     """A hash for each key: from the cache of `place`, or else `compute` of the key's position."""
     cache = cache_file("hashes", place, ".npz")
     hashes = np.zeros(len(keys), HASH)
-    with _locked(cache):
+    with locked(cache):
         known = _read_cache(cache)
         places = known["key"].searchsorted(keys)
         found = places < len(known)
@@ -83,13 +83,12 @@ def cached_hashes(place: Path, keys: NDArray[np.uint64], compute: Callable[[int]
 
 def cache_file(kind: str, place: Path, suffix: str) -> Path:
     """Where to keep what is known about a folder. The data's own disk may be read-only."""
-    folder = Path(os.environ.get("DCFAST_CACHE") or platformdirs.user_cache_dir("dcfast"))
     name = hashlib.sha256(os.fsencode(os.path.realpath(place))).hexdigest()[:32]
-    return folder / kind / f"v{CACHE_VERSION}-{name}{suffix}"
+    return _cache_folder() / kind / f"v{CACHE_VERSION}-{name}{suffix}"
 
 
-def write_cache(cache: Path, content: bytes) -> None:
-    """Several ranks may write at once: each renames a whole file of its own into place."""
+def write_cache(cache: Path, content: bytes) -> bool:
+    """Return whether it was written. Each rank renames a whole file of its own into place."""
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
@@ -99,18 +98,32 @@ def write_cache(cache: Path, content: bytes) -> None:
     except OSError as error:
         logger.warning(
             "The %s are not cached (%s). Set DCFAST_CACHE to a folder that can be written.",
-            *(cache.parent.name, error),
+            *(cache.relative_to(_cache_folder()).parts[0], error),
         )
+        return False
+    return True
 
 
 @contextmanager
-def _locked(cache: Path) -> Iterator[None]:
-    """One rank reads the images while the others wait. With no lock, each reads them itself."""
+def locked(cache: Path, *, wait: bool = True) -> Iterator[bool]:
+    """One rank reads the images while the others wait or, without `wait`, get filelock.Timeout.
+
+    Yields False where the disk has no locks. Each rank then reads the images itself.
+    """
     with ExitStack() as held:
-        with suppress(OSError, NotImplementedError):
+        try:
             cache.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(filelock.FileLock(cache.with_suffix(".lock")))
-        yield
+            held.enter_context(filelock.FileLock(cache.with_suffix(".lock"), -1 if wait else 0))
+            is_held = True
+        except filelock.Timeout:
+            raise
+        except (OSError, NotImplementedError):
+            is_held = False
+        yield is_held
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("DCFAST_CACHE") or platformdirs.user_cache_dir("dcfast"))
 
 
 def _read_cache(cache: Path) -> NDArray[np.void]:

@@ -13,8 +13,15 @@ from dcfast_loaders.sources.cifar import open_cifar
 from dcfast_loaders.sources.classes import keep_classes
 from dcfast_loaders.sources.file_list import listed_images, read_list
 from dcfast_loaders.sources.files import report_left_out
-from dcfast_loaders.sources.folders import read_folder
-from dcfast_loaders.sources.listing import list_images
+from dcfast_loaders.sources.folders import images_folder, read_folder
+from dcfast_loaders.sources.listing import list_folder
+from dcfast_loaders.sources.shard_files import is_shard
+from dcfast_loaders.sources.shards import (
+    read_shards,
+    shard_images,
+    shards_of_file,
+    shards_of_folder,
+)
 from dcfast_loaders.sources.splits import join_unlabelled
 from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.stores import FileStore, JoinedStore, Names
@@ -26,7 +33,7 @@ ARCHIVE_SUFFIXES = (".gz", ".tgz", ".tar")
 def open_dataset(
     root: Path, *, classes: Path | None = None, unlabelled: Sequence[Path] = ()
 ) -> Dataset:
-    """Open a folder in any known layout, a file list, or a CIFAR archive.
+    """Open a folder in any known layout, a file list, shards, or a CIFAR archive.
 
     `classes` is a file that lists the classes to keep. The training images of each root in
     `unlabelled` join the training split, with the label -1.
@@ -47,24 +54,38 @@ def open_images(path: Path) -> Split:
     """Every image under a folder, in a list or in one file, with no labels."""
     with _opening(path) as path:
         if _is_list(path):
-            return listed_images(path)
+            shards = shards_of_file(path)
+            return shard_images(shards) if shards else listed_images(path)
         if path.is_file() and path.suffix.lower() in SUFFIXES:
             return Split(path, FileStore(Names([path.name], f"{path.parent}/")))
         if bundle := _open_bundle(path):
             return Split(path, JoinedStore([s.store for s in (bundle.train, bundle.val) if s]))
-        return Split(path, FileStore(Names(list_images(path), f"{path}/")))
+        if shards := shards_of_file(path):
+            return shard_images(shards)
+        if shards := shards_of_folder(path, listing := list_folder(path)):
+            return shard_images(shards)
+        names = (folder + name for folder, own in listing.require_images().items() for name in own)
+        return Split(path, FileStore(Names(names, f"{path}/")))
 
 
 def _read(root: Path, *, labels: bool) -> Dataset:
     """Without `labels`, nothing that is wrong with the classes is an error."""
     with _opening(root) as root:
         if _is_list(root):
-            return read_list(root, labels=labels)
+            shards = shards_of_file(root)
+            return read_shards(shards, labels=labels) if shards else read_list(root, labels=labels)
         # Step into the only folder, which is what unpacking an archive leaves.
         names = filterfalse(is_clutter, os.listdir(root) if root.is_dir() else ())  # noqa: PTH208
         if len(first := list(islice(names, 2))) == 1 and (root / first[0]).is_dir():
             root /= first[0]
-        return _open_bundle(root) or read_folder(root, labels=labels)
+        if bundle := _open_bundle(root):
+            return bundle
+        if shards := shards_of_file(root):
+            return read_shards(shards, labels=labels)
+        listing = list_folder(images_folder(root))
+        if shards := shards_of_folder(listing.root, listing):
+            return read_shards(shards, labels=labels)
+        return read_folder(root, listing, labels=labels)
 
 
 @contextmanager
@@ -73,10 +94,18 @@ def _opening(path: Path) -> Iterator[Path]:
         path = Path(path).expanduser()
         if not path.exists():
             raise DataError(f"{path} does not exist.")
-        yield path
+        yield _hub_snapshot(path)
     except OSError as error:
         reason = error.strerror or error
         raise DataError(f"Cannot read {error.filename or path}: {reason}.") from error
+
+
+def _hub_snapshot(path: Path) -> Path:
+    """Hugging Face's cache keeps every revision that was fetched, and names the current one."""
+    if (ref := path / "refs/main").is_file() and (path / "blobs").is_dir():
+        snapshot = path / "snapshots" / os.fsdecode(ref.read_bytes()).strip()
+        return snapshot if snapshot.is_dir() else path
+    return path
 
 
 def _is_list(path: Path) -> bool:
@@ -84,10 +113,13 @@ def _is_list(path: Path) -> bool:
 
 
 def _open_bundle(path: Path) -> Dataset | None:
-    """Open data that keeps many images in one file. Return None for any other folder."""
-    if path.is_dir() or path.suffix.lower() in ARCHIVE_SUFFIXES:
-        return open_pack(path) if is_pack(path) else open_cifar(path)
+    """Open data that keeps many images in one file. Return None for shards and other folders."""
+    may_be_cifar = path.is_dir() or path.suffix.lower() in ARCHIVE_SUFFIXES
+    if may_be_cifar and (found := open_pack(path) if is_pack(path) else open_cifar(path)):
+        return found
+    if path.is_dir() or is_shard(path.name):
+        return None
     raise DataError(
-        f"{path} is not a folder or a file list. Unpack an archive, save a spreadsheet as CSV, "
-        "or name the folder that holds the images."
+        f"{path} is not a folder or a file list, nor a shard. Unpack an archive, save a "
+        "spreadsheet as CSV, or name the folder that holds the images."
     )

@@ -62,7 +62,7 @@ def open_cifar(root: Path) -> Dataset | None:
     return _read(edition, folder, {path.name: path.read_bytes() for path in present})
 
 
-def _open_archive(path: Path) -> Dataset:
+def _open_archive(path: Path) -> Dataset | None:
     """Read the archive in memory, and give up early on another one. Nothing is extracted."""
     wanted, files = {name for edition in EDITIONS for name in edition.files}, {}
     try:
@@ -72,10 +72,12 @@ def _open_archive(path: Path) -> Dataset:
                 if name in wanted and member.isfile() and (file := archive.extractfile(member)):
                     files[name] = file.read()
     except (tarfile.TarError, EOFError, zlib.error) as error:
+        if not files:  # If it is a shard, its own reader says what is wrong.
+            return None
         raise DataError(f"{path} is damaged or incomplete. Download it again.") from error
     if edition := next((edition for edition in EDITIONS if edition.train[0] in files), None):
         return _read(edition, path, files)
-    raise DataError(f"{path} is not a CIFAR archive. Unpack it, and name the folder.")
+    return None
 
 
 def _read(edition: Edition, place: Path, files: dict[str, bytes]) -> Dataset:

@@ -15,6 +15,7 @@ from dcfast_loaders.sources.files import read_lines
 from dcfast_loaders.split import Dataset, Split
 
 TITLE = re.compile(r"(class|label|wnid|synset|category|name)(es|s)?([ _]?(id|name))?", re.I)
+SYNSET = re.compile(r"n\d{8}")
 
 
 class ClassIndex:
@@ -28,6 +29,10 @@ class ClassIndex:
 
     def __contains__(self, name: str) -> bool:
         return name in self._exact or _fold(name) in self._loose
+
+    def add_names(self, numbers: dict[str, int]) -> None:
+        """Let some classes answer to a further name."""
+        self._exact |= numbers
 
     def numbers(self, names: Sequence[str], source: Path) -> NDArray[np.int64]:
         """An empty name is no label, and gets -1."""
@@ -59,7 +64,10 @@ def class_order(names: set[str], source: Path) -> list[str]:
 def keep_classes(dataset: Dataset, path: Path) -> Dataset:
     """The classes kept are numbered in the data set's own order. Images with no label stay."""
     index = ClassIndex(dataset.classes)
-    if not (wanted := _listed_classes(path, index)):
+    lines = read_lines(path)
+    if SYNSET.search("".join(lines)) and not any(map(SYNSET.fullmatch, dataset.classes)):
+        index.add_names(_synset_numbers(dataset.classes))
+    if not (wanted := _listed_classes(path, lines, index)):
         raise DataError(f"{path} lists no classes. Give one class name a line.")
     if dataset.train.labels is None:
         raise DataError(f"{path} lists classes, but {dataset.train.path} has no labels.")
@@ -76,9 +84,31 @@ def keep_classes(dataset: Dataset, path: Path) -> Dataset:
     return Dataset(narrow(dataset.train), val or None, tuple(dataset.classes[i] for i in kept))
 
 
-def _listed_classes(path: Path, index: ClassIndex) -> list[str]:
+def imagenet_synsets() -> dict[str, str]:
+    """ImageNet's thousand synsets in their usual order, each with its words."""
+    from timm.data import ImageNetInfo  # It takes seconds to import.
+
+    return ImageNetInfo().label_descriptions(as_dict=True)  # type: ignore[return-value]
+
+
+def _synset_numbers(classes: Sequence[str]) -> dict[str, int]:
+    """The hub's ImageNet names a class "tench, Tinca tinca", where its folder is n01440764."""
+    synsets = imagenet_synsets()
+    # Two classes are called crane, and each edition tells them apart in its own way.
+    in_order = (
+        name.startswith(text) for name, text in zip(classes, synsets.values(), strict=False)
+    )
+    if len(classes) == len(synsets) and sum(in_order) >= 0.99 * len(synsets):
+        return {synset: number for number, synset in enumerate(synsets)}
+    counts, numbers = Counter(synsets.values()), {name: n for n, name in enumerate(classes)}
+    return {
+        s: numbers[text] for s, text in synsets.items() if text in numbers and counts[text] == 1
+    }
+
+
+def _listed_classes(path: Path, lines: list[str], index: ClassIndex) -> list[str]:
     """A list is nothing but classes, or a table with one column of them."""
-    rows = [row for line in read_lines(path) if (row := _cells(line, index))]
+    rows = [row for line in lines if (row := _cells(line, index))]
     top = list(takewhile(lambda row: not any(cell in index for cell in row), rows))
     titles = next((row for row in reversed(top) if any(map(TITLE.fullmatch, row))), [])
     rows = rows[rows.index(titles) + 1 :] if titles else rows

@@ -11,7 +11,7 @@ from dcfast_loaders.errors import DataError
 from dcfast_loaders.sources.classes import ClassIndex
 from dcfast_loaders.sources.file_list import apply_tables, stem_of
 from dcfast_loaders.sources.files import read_lines, report_left_out
-from dcfast_loaders.sources.listing import list_folder
+from dcfast_loaders.sources.listing import Listing
 from dcfast_loaders.sources.splits import (
     HELD_OUT,
     IMAGE_WORDS,
@@ -42,9 +42,13 @@ MASK_AFFIX = re.compile(rf"[ _.-]{_MASK}([_-]?\d+)?$|^{_MASK}[_-]", re.I)
 PICTURE_AFFIX = re.compile(r"[ _.-][a-z]+$|^(image|img)[_-]", re.I)
 
 
-def read_folder(root: Path, *, labels: bool) -> Dataset:
-    base = root / KAGGLE_IMAGENET if (root / KAGGLE_IMAGENET).is_dir() else root
-    listed, tables = list_folder(base)
+def images_folder(root: Path) -> Path:
+    return root / KAGGLE_IMAGENET if (root / KAGGLE_IMAGENET).is_dir() else root
+
+
+def read_folder(root: Path, listing: Listing, *, labels: bool) -> Dataset:
+    """`listing` is that of the root's `images_folder`."""
+    base, listed, tables = listing.root, listing.require_images(), listing.tables
     images = _without_masks(base, {tuple(f.split("/")[:-1]): names for f, names in listed.items()})
     splits = _split_folders(base, images)
     sides = _sides(base, images, splits)

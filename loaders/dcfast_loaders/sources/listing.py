@@ -5,11 +5,13 @@ import logging
 import os
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from dcfast_loaders.decode import SUFFIXES, UNREADABLE_SUFFIXES, is_clutter
 from dcfast_loaders.errors import DataError
-from dcfast_loaders.hashing import SETTLE_NS, cache_file, write_cache
+from dcfast_loaders.hashing import SETTLE_NS, cache_file, content_hash, write_cache
 from dcfast_loaders.sources.files import report_left_out
+from dcfast_loaders.sources.shard_files import SHARD_SUFFIXES, is_shard
 from dcfast_loaders.sources.splits import qualifiers, side_of
 
 logger = logging.getLogger(__name__)
@@ -19,18 +21,43 @@ MIN_CACHED_FILES = 1000
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
 
 Entry = tuple[list[int] | None, list[str], list[str], list[str]]
-"""A folder's stamp, its images, its folders, and its tables and images in other formats."""
+"""A folder's stamp, its images, its folders, and its tables, shards and unread images."""
 
 
-def list_images(root: Path) -> list[str]:
-    """Return the images' paths relative to `root`, in an order that depends on names alone."""
-    return [folder + name for folder, names in list_folder(root)[0].items() for name in names]
+class Listing(NamedTuple):
+    """Paths relative to `root`, in an order that depends on names alone."""
+
+    root: Path
+    images: dict[str, list[str]]
+    """The images in each folder that has any, by its path with a final slash."""
+    others: list[str]
+
+    @property
+    def tables(self) -> list[str]:
+        return [name for name in self.others if name.lower().endswith(TABLE_SUFFIXES)]
+
+    @property
+    def shards(self) -> list[str]:
+        return list(filter(is_shard, self.others))
+
+    def require_images(self) -> dict[str, list[str]]:
+        """The images, after naming those that are in a format that dcfast does not read."""
+        root = self.root
+        if unread := [name for name in self.others if name.lower().endswith(UNREADABLE_SUFFIXES)]:
+            reason = "dcfast does not read their format. Convert them to JPEG or PNG"
+            if not self.images:
+                raise DataError(f"{root} holds images such as {unread[0]}, but {reason}.")
+            report_left_out(len(unread), root / unread[0], reason)
+        if not self.images:
+            raise DataError(f"{root} holds no images.")
+        return self.images
 
 
-def list_folder(root: Path) -> tuple[dict[str, list[str]], list[str]]:
-    """The images in each folder that has any, by its path with a final slash; and the tables."""
+def list_folder(root: Path) -> Listing:
     real = root.resolve()
-    cache = cache_file("listings", real, ".2.json")
+    # A listing holds only the kinds of file that the release that made it knew.
+    kinds = repr((SUFFIXES, UNREADABLE_SUFFIXES, TABLE_SUFFIXES, SHARD_SUFFIXES)).encode()
+    cache = cache_file("listings", real, f"-{content_hash(kinds).hex()[:8]}.json")
     known = _read_cache(cache)
     seen: dict[str, Entry] = {}
     # A link to a folder above itself would bring in the other splits, and then itself again.
@@ -49,14 +76,7 @@ def list_folder(root: Path) -> tuple[dict[str, list[str]], list[str]]:
     if sum(map(len, images.values())) >= MIN_CACHED_FILES and seen != known:
         write_cache(cache, json.dumps(seen).encode())
     others = [prefix + name for prefix, entry in seen.items() for name in entry[3]]
-    if unread := [name for name in others if name.lower().endswith(UNREADABLE_SUFFIXES)]:
-        reason = "dcfast does not read their format. Convert them to JPEG or PNG"
-        if not images:
-            raise DataError(f"{root} holds images such as {unread[0]}, but {reason}.")
-        report_left_out(len(unread), root / unread[0], reason)
-    if not images:
-        raise DataError(f"{root} holds no images.")
-    return images, [name for name in others if name.lower().endswith(TABLE_SUFFIXES)]
+    return Listing(root, images, others)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
@@ -77,6 +97,8 @@ def _scan(folder: Path, stamp: tuple[int, ...]) -> Entry:
                 # A broken link stays in, to be named when it is read.
                 is_folder = entry.is_dir(follow_symlinks=False)
                 (folders if is_folder else files).append(entry.name)
+            elif is_shard(entry.name) and not entry.is_dir():
+                others.append(entry.name)
             elif entry.is_symlink() and not Path(entry).exists():
                 if side_of(entry.name) and not qualifiers(entry.name):
                     entry.stat()  # A split on a disk that is not mounted is an error.

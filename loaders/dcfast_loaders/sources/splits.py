@@ -59,7 +59,7 @@ def side_of(name: str) -> str | None:
 
 def qualifiers(name: str) -> frozenset[str]:
     """What a name says beyond its split: nothing in train_images, and `tube` in test_tube."""
-    return frozenset(words(name)) - FILLERS - SIDES.keys()
+    return frozenset(words(name)).difference(FILLERS, SIDES)
 
 
 class Samples(NamedTuple):
@@ -71,15 +71,22 @@ class Samples(NamedTuple):
 
 
 def build_dataset(samples: Samples, place: Callable[[str, list[str]], Split]) -> Dataset:
-    """Number the classes, and validate on the first held-out split that has labels.
-
-    `place` makes a side's names into a split.
-    """
+    """`place` makes a side's names into a split."""
     splits, labels = {}, {}
     for side in set(samples.sides):
         chosen = list(map(side.__eq__, samples.sides))
         splits[side] = place(side, list(compress(samples.names, chosen)))
         labels[side] = list(compress(samples.labels, chosen))
+    return label_splits(splits, labels)
+
+
+def label_splits(
+    splits: dict[str, Split], labels: dict[str, list[str]], classes: Sequence[str] = ()
+) -> Dataset:
+    """Number the classes, and validate on the first held-out split that has labels.
+
+    `classes` is the source's own order of them, if it has one.
+    """
     train, names = splits[TRAIN], set(labels[TRAIN]) - {""}
     held_out = [side for side in HELD_OUT if side in splits]
     scored = next((side for side in held_out if any(labels[side]) or len(names) < 2), "")
@@ -91,7 +98,7 @@ def build_dataset(samples: Samples, place: Callable[[str, list[str]], Split]) ->
     # A folder or an id for each image is no labelling, unless another split shares the names.
     learnable = len(names) > 1 and (len(names) < len(train) or val is not None)
     names = names if learnable else set(labels.get(scored, ())) - {""}
-    index = ClassIndex(class_order(names, train.path) if len(names) > 1 else ())
+    index = ClassIndex((classes or class_order(names, train.path)) if len(names) > 1 else ())
     if learnable:
         train.labels = index.numbers(labels[TRAIN], train.path)
     elif index.classes:
@@ -145,7 +152,7 @@ def check_overlap(data: Dataset) -> None:
                 "Remove it from one."
             )
     logger.warning(
-        "%s of the %s validation images, such as %s, have exact copies among the training images.",
+        "The training images include exact copies of %s of the %s validation images, such as %s.",
         *(f"{len(copies):,}", f"{len(val):,}", copies.names[0]),
     )
 

@@ -61,7 +61,7 @@ class Column:
 
     @property
     def key(self) -> str:
-        return _title_key(self.title or "")
+        return title_key(self.title or "")
 
     @cached_property
     def distinct(self) -> list[str]:
@@ -149,14 +149,7 @@ class Table:
             if titles := [column.title for column in columns[:5]]:
                 logger.warning("%s has no column headed 'label', but only %s.", self.path, titles)
             return None
-        names = {cell: _class_name(cell) for cell in column.distinct}
-        marks = set(filter(NO_LABEL.fullmatch, names.values()))
-        if set(names.values()) - (marks - {"-1"}) - {""} in ({"-1", "1"}, {"-1", "+1"}):
-            marks.remove("-1")  # Two classes, in the usual way of writing them.
-        if marks:
-            logger.info("In %s, these mean no label: %s.", self.path, sorted(marks))
-        meaning = {cell: "" if name in marks else name for cell, name in names.items()}
-        return list(map(meaning.__getitem__, column.cells))
+        return list(map(label_meanings(column.distinct, self.path).__getitem__, column.cells))
 
     def _only(self, kind: str, columns: list[Column]) -> Column | None:
         if len(columns) > 1:
@@ -168,6 +161,24 @@ class Table:
 
     def _fault(self, row: int, what: str) -> DataError:
         return DataError(f"{self.path}, row {list(self._row_numbers)[row]}: {what}")
+
+
+def label_meanings(cells: Iterable[str], source: Path) -> dict[str, str]:
+    """The class that each distinct cell names, or an empty string if it marks no label."""
+    names = {cell: _class_name(cell) for cell in cells}
+    marks = set(filter(NO_LABEL.fullmatch, names.values()))
+    if set(names.values()) - (marks - {"-1"}) - {""} in ({"-1", "1"}, {"-1", "+1"}):
+        marks.remove("-1")  # Two classes, in the usual way of writing them.
+    if marks:
+        logger.info("In %s, these mean no label: %s.", source, sorted(marks))
+    return {cell: "" if name in marks else name for cell, name in names.items()}
+
+
+def cell_text(value: object) -> str:
+    """A typed value as a table would hold it. A list, a fraction or NaN names no one class."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value).replace("\0", "") if isinstance(value, str | int) else ""
 
 
 def describes_images(path: Path) -> bool:
@@ -237,7 +248,7 @@ def _read_columns(lines: list[str], separator: str) -> tuple[list[Column], int]:
     rows = iter(_json_rows(lines) if is_json else _rows(lines, separator))
     first = list(islice(rows, PROBED_LINES))
     top = takewhile(lambda row: not any(map(_has_suffix, row)), first)
-    scores = [sum(_title_key(cell) in KNOWN_TITLES for cell in row) for row in top]
+    scores = [sum(title_key(cell) in KNOWN_TITLES for cell in row) for row in top]
     start = len(scores) - scores[::-1].index(max(scores)) if any(scores) else 0
     titles = [cell.strip() for cell in first[start - 1]] if start else []
     if not (columns := _split_plain(lines, start, separator)):
@@ -303,7 +314,7 @@ def _class_name(cell: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", name)
 
 
-def _title_key(cell: str) -> str:
+def title_key(cell: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", cell).lower())
 
 

@@ -90,7 +90,7 @@ def test_pretraining_images_are_known_under_other_names(finished_run, images, tm
     other = write_images(tmp_path / "other", classes=2, train=4, val=3, size=24)
     shutil.copy(images / "train/class3/7.png", other / "val/class0/renamed.png")
     outcome = run_eval("knn", finished_run, tmp_path, {"data.root": other})
-    assert "top-1 partly on pre-training images" in outcome.out
+    assert "top-1 on a mix of new and pre-training images" in outcome.out
     assert json.loads((tmp_path / "knn.json").read_text())["seen_in_pretraining"] == 1
 
     late = scored("knn", finished_run, tmp_path, {"data.hold_out": True})
