@@ -10,7 +10,12 @@ from support.runs import TINY, assert_refused, dcfast, flags, largest_gap, last_
 from support.shards import write_imagenet
 
 SYNSETS = ("n01440764", "n02012849", "n03126707", "n15075141")
-SMALL = TINY | {"data.image_size": 32, "train.epochs": 1, "train.batch_size": 8}
+SMALL = TINY | {
+    "data.image_size": 32,
+    "train.epochs": 1,
+    "train.batch_size": 8,
+    "engine.zero_stage": 0,
+}
 
 
 def train(data, run, settings=None):
@@ -29,7 +34,7 @@ def folder_run(tmp_path_factory):
 @pytest.mark.parametrize(("layout", "first"), [("parquet", "tench, Tinca tinca"), ("tar", "n014")])
 def test_the_recipe_trains_as_on_a_folder(folder_run, tmp_path, layout, first):
     data, run = write_imagenet(tmp_path / "data", layout, SYNSETS, 4), tmp_path / "run"
-    outcome = train(data, run, {"run.stop_after": 1})
+    outcome = train(data, run, {"run.stop_after_steps": 1})
     assert "train: 16 images, all with labels\n  val: 4 images" in outcome.out
     assert f"classes: {first}" in outcome.out
 
@@ -42,7 +47,7 @@ def test_the_recipe_trains_as_on_a_folder(folder_run, tmp_path, layout, first):
     own, expected = (json.loads((r / "summary.json").read_text()) for r in (run, folder_run))
     assert own["knn_top1"] == expected["knn_top1"]
 
-    assert dcfast("eval", "linear", run, "--eval.linear.epochs", 1).code == 0
+    assert dcfast("eval", "linear", run, "--eval.steps", 3).code == 0
     classifier, table = run / "eval/linear.safetensors", tmp_path / "labels.csv"
     assert dcfast("predict", classifier, shard, "--out", table).code == 0
     assert dcfast("embed", run, shard, "--out", tmp_path / "features.npz").code == 0

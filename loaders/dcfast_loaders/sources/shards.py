@@ -156,7 +156,7 @@ def _index(shards: Shards, paths: list[Path]) -> list[ShardIndex]:
     if shards.root.is_dir():
         require_whole_series(paths, shards.paths)
     indexes, left_out = index_shards(paths), dict[str, list[str]]()
-    promised = {}
+    promised: dict[Path, int] = {}
     for folder in {path.parent for path in paths}:
         promised |= promised_lengths(folder)
     for shard, contents, *_ in indexes:
@@ -205,7 +205,7 @@ def _class_names(shards: Shards, indexes: Sequence[ShardIndex]) -> tuple[list[st
     numbers = sorted(set(meaning.values()) - {""}, key=lambda name: (len(name), name))
     numbers = numbers if all(map(str.isdecimal, numbers)) else []
     given = list(filter(None, map(str.strip, read_lines(listed)))) if listed and numbers else []
-    names, classes = [], dict[str, None]()
+    names, classes = list[str](), dict[str, None]()
     for shard, contents, *_ in indexes:
         if declared := contents.classes or given:
             known = {str(number): name for number, name in enumerate(declared)}
