@@ -272,7 +272,9 @@ def _cache(shard: Path) -> Path:
 
 
 def _state(shard: Path) -> list[object]:
-    return [file_key(f"{shard.parent}/", shard.name), INDEX_VERSION, *SUFFIXES]
+    """A tar's members are chosen by their suffixes, of which a later release may know more."""
+    suffixes = () if is_parquet(shard) else SUFFIXES
+    return [file_key(f"{shard.parent}/", shard.name), INDEX_VERSION, *suffixes]
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:
