@@ -230,10 +230,14 @@ def test_a_run_stops_if_its_bytes_change_but_not_if_they_are_touched(tmp_path, c
     plain, copied = (open_dataset(tmp_path / name).train for name in ("plain", "hub"))
     os.utime(shard, (0, 0))
     assert sorted(map(plain.store.encoded, plain.rows)) == expected()
+    loaders = {
+        build("folder", plain): f"{shard} any more: it has changed",
+        build("folder", copied): "the copy of",
+    }
     write_tar(shard, TRAIN["train"][::-1])
     shutil.rmtree(cache)
-    for split, message in ((plain, f"{shard} any more: it has changed"), (copied, "the copy of")):
-        with build("folder", split) as loader, pytest.raises(DataError, match=message):
+    for loader, message in loaders.items():
+        with loader, pytest.raises(DataError, match=message):
             list(loader.epoch(0))
 
 
