@@ -35,7 +35,10 @@ def data(
     classes: Classes = None,
     unlabelled: Unlabelled = None,
     bands: Annotated[
-        str | None, typer.Option(help="The bands to use, counted from 0, such as 3,2,1.")
+        str | None,
+        typer.Option(
+            "--bands", "--data.bands", help="The bands to use, counted from 0, such as 3,2,1."
+        ),
     ] = None,
 ) -> None:
     """Show how images are understood: splits, classes, sizes, pixels, and what is left out."""

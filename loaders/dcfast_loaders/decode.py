@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from PIL import Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import BITSPERSAMPLE
 
 from dcfast_loaders import dicom, pillow, tiff
 from dcfast_loaders.errors import BadImageError, MissingExtraError
@@ -45,19 +46,23 @@ def is_clutter(name: str) -> bool:
 
 
 def open_file(name: str) -> IO[bytes]:
-    path = Path(name)
     with blame(name):
-        if not path.is_file():  # Opening a named pipe would wait for ever.
-            raise ValueError("it is not a file" if path.exists() else "it does not exist")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError(f"it has more than the limit of {MAX_FILE_BYTES:,} bytes")
-        return path.open("rb")
+        return _checked(name).open("rb")
 
 
 def read_file(name: str) -> bytes:
     """Return the bytes of an image file."""
-    with open_file(name) as file, blame(name):
-        return file.read()
+    with blame(name):
+        return _checked(name).read_bytes()
+
+
+def _checked(name: str) -> Path:
+    path = Path(name)
+    if not path.is_file():  # Opening a named pipe would wait for ever.
+        raise ValueError("it is not a file" if path.exists() else "it does not exist")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"it has more than the limit of {MAX_FILE_BYTES:,} bytes")
+    return path
 
 
 def decode(data: bytes, name: str, format: PixelFormat = ORDINARY) -> Pixels:
@@ -118,7 +123,8 @@ def _or_else_pillow(file: IO[bytes]) -> Iterator[None]:
         raise
     except Exception:
         with suppress(Exception):
-            if not pillow.read_header(file).is_deep:
+            image: Any = pillow.open_image(file)
+            if image.mode == "CMYK" or max(image.tag_v2.get(BITSPERSAMPLE, [1])) <= 8:
                 return
         raise
 

@@ -55,7 +55,8 @@ def read_raster(file: IO[bytes]) -> Raster:
 def _open(file: IO[bytes], **options: Any) -> Any:
     pydicom = extras.reader("dicom")
     data = pydicom.dcmread(file, force=True, **options)
-    if not any(f"{kind}PixelData" in data for kind in ("", "Float", "DoubleFloat")):
+    has_pixels = any(f"{kind}PixelData" in data for kind in ("", "Float", "DoubleFloat"))
+    if not has_pixels or "Rows" not in data:
         raise ValueError("it is a DICOM file that holds no image, or is cut short")
     if "TransferSyntaxUID" not in data.file_meta:
         implicit, uid = data.original_encoding[0], pydicom.uid

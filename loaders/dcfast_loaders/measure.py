@@ -111,7 +111,7 @@ def _find_bands(
         count = PICTURE if is_picture else file.header.bands
         counts[count] += file.weight  # type: ignore[assignment]
         examples.setdefault(count, file)
-    if 3 in counts and PICTURE in counts:  # Not every writer marks three bands as RGB.
+    if 0 < counts[3] <= counts[PICTURE]:  # Not every writer marks three bands as RGB.
         counts[PICTURE] += counts.pop(3)
     (count, agreeing), *others = counts.most_common()
     is_mixed = _is_many(counts.total() - agreeing, len(split))

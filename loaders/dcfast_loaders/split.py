@@ -69,6 +69,11 @@ class Split:
         return self._format.value
 
     @property
+    def given_format(self) -> PixelFormat | None:
+        """The format, unless it is left to be measured."""
+        return self._format.given
+
+    @property
     def channels(self) -> int:
         return self.format.channels
 
@@ -151,7 +156,7 @@ class Dataset:
 
     def __post_init__(self) -> None:
         # Brightness means the same on both sides only if both have the training images' range.
-        if self.val is not None and self.val._format.given is None:
+        if self.val is not None and self.val.given_format is None:
             self.val._format = self.train._format
 
     def with_format(self, format: PixelFormat) -> "Dataset":

@@ -18,9 +18,10 @@ GDAL_NODATA, ORIENTATION = 42113, 274
 BAND_AXES = "CES"
 # Its letters for an axis that an array's writer did not name, and for mere pages.
 UNNAMED, PAGES = "Q", "I"
-# These say nothing of other files, which tifffile would open by names that this one gives.
+# Without these, tifffile opens other files by the names that this one gives.
 ALONE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
 FEW_BANDS = 32
+OTHER_COLOURS = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.CIELAB: "Lab"}
 
 
 def read_header(file: IO[bytes]) -> Header:
@@ -35,7 +36,7 @@ def read_raster(file: IO[bytes]) -> Raster:
         values = _first_plane(series, roles, header)
         orientation = page.tags.valueof(ORIENTATION, 1)
         missing = _no_data(values, page.tags.valueof(GDAL_NODATA))
-        values = _as_brightness(values, page, header)
+        values = _as_brightness(values, page)
     raster = Raster(header, values)
     if header.extra == "alpha":  # Only premultiplied alpha is surely alpha.
         colours = values[..., :-1] * (raster.opaque / np.maximum(values[..., -1:], 1e-9))
@@ -74,7 +75,7 @@ def _roles(series: TiffPageSeries) -> str:
         if rows == columns or last < min(rows, columns, FEW_BANDS):
             return "YXB"
     if len(axes) == 3 and axes[0] in UNNAMED + PAGES and series.kind != "imagej":
-        return "FYX" if series.keyframe.photometric == PHOTOMETRIC.PALETTE else "BYX"
+        return "FYX" if _has_palette(series.keyframe) else "BYX"
     return "".join(axis if axis in "YX" else "B" if axis in BAND_AXES else "F" for axis in axes)
 
 
@@ -87,9 +88,9 @@ def _header(series: TiffPageSeries, roles: str) -> Header:
     height, width, bands, frames = sizes.values()
     dtype = BYTE if series.dtype == bool else series.dtype
     note = f"the first of {frames} planes" if frames > 1 else ""
-    if page.photometric in (PHOTOMETRIC.SEPARATED, PHOTOMETRIC.CIELAB) and bands in (3, 4):
-        return Header(height, width, note=f"from {PHOTOMETRIC(page.photometric).name.lower()}")
-    if _has_palette(page) and bands == 1:
+    if page.photometric in OTHER_COLOURS:
+        return Header(height, width, note=f"from {OTHER_COLOURS[page.photometric]}")
+    if _has_palette(page):
         return Header(height, width, note="from a palette")
     rgb = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) and page.samplesperpixel >= 3
     header = Header(height, width, bands, dtype, rgb, note=note)
@@ -97,7 +98,7 @@ def _header(series: TiffPageSeries, roles: str) -> Header:
         return replace(header, extra="pages", note=f"the first of {bands} pages")
     if bands != page.samplesperpixel or bands != header.colours + 1:
         return header
-    if _has_palette(page) or page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,):
+    if page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,):
         return replace(header, extra="alpha")
     if page.extrasamples == (EXTRASAMPLE.UNSPECIFIED,):
         return replace(header, extra="padding or band") if rgb else header
@@ -136,13 +137,13 @@ def _no_data(values: NDArray[Any], text: str | None) -> NDArray[np.bool_] | None
     return None
 
 
-def _as_brightness(values: NDArray[Any], page: TiffPage, header: Header) -> NDArray[Any]:
+def _as_brightness(values: NDArray[Any], page: TiffPage) -> NDArray[Any]:
     """Undo whatever makes a stored value mean something else than how bright a band is."""
     kind, top = page.photometric, 2**page.bitspersample - 1 if page.samplesperpixel == 1 else 0
     is_jpeg = page.compression in (6, 7, 33007, 34892)  # Their decoder gives RGB.
-    if values.shape[2] != header.bands and _has_palette(page) and page.colormap is not None:
+    if _has_palette(page) and page.colormap is not None:
         return (page.colormap.T >> 8).astype(np.uint8)[values[..., 0].astype(np.uint8)]
-    if header.note.startswith("from") or (kind == PHOTOMETRIC.YCBCR and not is_jpeg):
+    if kind in OTHER_COLOURS or (kind == PHOTOMETRIC.YCBCR and not is_jpeg):
         raise ValueError(f"its colours are {PHOTOMETRIC(kind).name}, in a layout that is not read")
     if 0 < top < 255:
         values, top = values.astype(np.uint8) * np.uint8(255 // top), 255

@@ -4,6 +4,7 @@ No fixed percentile serves: fluorescence may light one pixel in ten thousand, an
 hot. But optics spread any real signal over neighbouring pixels, and a hot pixel stands alone.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ STANDS_OUT = 6
 MOST_WIDENING = 4
 # Medians and percentiles come from about this many of an image's pixels.
 SAMPLED_PIXELS = 2**15
+MOST_PIXELS, STRIP_ROWS = 2**23, 64
 # With fewer images, none can be called the odd one out.
 ENOUGH_IMAGES = 8
 
@@ -45,7 +47,9 @@ class Levels(NamedTuple):
 
 def levels_of(band: NDArray[Any]) -> Levels | None:
     """Summarise one band (height, width). Return None if it holds no data."""
-    plane = as_floats(band)
+    # Of a huge scene, even strips are enough. They are wide enough to keep pixels' neighbours.
+    strips = np.arange(len(band)) // STRIP_ROWS % math.ceil(band.size / MOST_PIXELS) == 0
+    plane = as_floats(band[strips])
     least, most = _ends(plane)
     for end in {least, most}.intersection(FILLS):
         plane[plane == end] = np.nan

@@ -24,6 +24,7 @@ from dcfast_loaders import (
     sheet,
     wrap_dataset,
 )
+from dcfast_loaders.sources.splits import join_unlabelled
 from support.pixels import picture, read
 
 LEVELS = [picture(seed, 1)[..., 0] for seed in range(16)]
@@ -212,6 +213,19 @@ def test_a_stray_file_with_other_bands_is_a_bad_image(tmp_path):
     Image.fromarray(picture(0)).save(tmp_path / "preview.png")
     with pytest.raises(DataError, match=r"preview\.png: it has 3 bands, but the other .* 5\.$"):
         read(tmp_path, 8)
+
+
+def test_a_stray_picture_does_not_make_three_channels_rgb(tmp_path):
+    write(tmp_path, (np.moveaxis(picture(seed), 2, 0) for seed in range(8)), planarconfig=None)
+    Image.fromarray(picture(9)).save(tmp_path / "preview.png")
+    assert not open_images(tmp_path).format.is_rgb
+    assert np.array_equal(read(tmp_path), picture(0))
+
+
+def test_a_join_keeps_a_given_format(tmp_path):
+    data = open_dataset(write(tmp_path / "a", LEVELS[:2])).with_format(PixelFormat(1, (0,)))
+    joined = join_unlabelled(data, [open_images(write(tmp_path / "b", LEVELS[2:4]))])
+    assert np.array_equal(read_all(joined.train), np.stack(LEVELS[:4])[..., None])
 
 
 def test_many_files_with_other_bands_are_one_error(tmp_path):

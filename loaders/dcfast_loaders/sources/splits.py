@@ -133,7 +133,7 @@ def join_unlabelled(data: Dataset, others: Sequence[Split]) -> Dataset:
     labels = data.train.labels
     if labels is not None:
         labels = np.pad(labels, (0, len(rows) - len(labels)), constant_values=-1)
-    return replace(data, train=Split(data.train.path, store, labels, rows))
+    return replace(data, train=Split(data.train.path, store, labels, rows, data.train.given_format))
 
 
 def check_overlap(data: Dataset) -> None:

@@ -3,7 +3,9 @@
 import os
 import shutil
 
+import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from dcfast.data import open_data
@@ -35,6 +37,16 @@ def test_data_shows_what_was_understood_and_what_was_left_out(images, heap, tmp_
         "broken.png: it is empty",
     ]:
         assert words in outcome.out
+
+
+def test_data_shows_the_bands_and_their_ranges(tmp_path):
+    ramp = np.linspace(0, 1, 64, dtype=np.float32).reshape(8, 8)
+    tifffile.imwrite(tmp_path / "a.tif", np.stack([ramp * 10 * (n + 1) - 7 for n in range(5)]))
+    shown = dcfast("data", tmp_path).out
+    assert "1 in 32-bit float with 5 bands" in shown
+    assert "band 4: -7 to 43" in shown
+    assert "band 1; black to white is -7 to 13" in dcfast("data", tmp_path, "--bands", "1").out
+    assert "takes whole numbers" in dcfast("data", tmp_path, "--bands", "red").err
 
 
 def test_preview_and_pack_say_what_they_opened(images, tmp_path):
