@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from io import BytesIO
 from pathlib import Path
 from typing import IO, Any
@@ -31,13 +32,14 @@ CLUTTER = {
     *("lost+found", "__pycache__"),
 }
 SIGNATURE_BYTES = 132
-_LOGGERS = [
-    logging.getLogger(name)
-    for name in (
-        *("tifffile", "imagecodecs", "PIL.TiffImagePlugin"),
-        *("pydicom", "pydicom.pixels.decoders.base"),
-    )
-]
+
+# The libraries log each oddity of each file, in every epoch. A fault is raised as well.
+_reading = ContextVar("reading", default=False)
+for _name in (
+    *("tifffile", "imagecodecs", "PIL.TiffImagePlugin"),
+    *("pydicom", "pydicom.pixels.decoders.base"),
+):
+    logging.getLogger(_name).addFilter(lambda record: not _reading.get())
 
 
 def is_clutter(name: str) -> bool:
@@ -151,8 +153,9 @@ def plain_jpeg_extent(data: bytes, name: str) -> tuple[int, int] | None:
 @contextmanager
 def blame(name: str) -> Iterator[None]:
     """Turn whatever a damaged file makes a library raise into one error that names the file."""
+    token = _reading.set(True)
     try:
-        with warnings.catch_warnings(action="ignore"), _quiet():
+        with warnings.catch_warnings(action="ignore"):
             yield
     except MemoryError:
         raise
@@ -165,19 +168,5 @@ def blame(name: str) -> Iterator[None]:
         }.get(type(error), getattr(error, "strerror", None) or error)
         words = " ".join(str(reason).split()).rstrip(".")
         raise BadImageError(f"Cannot read {name}: {words}.") from error
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The libraries log each oddity of each file, in every epoch. A fault is raised as well."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    for logger in _LOGGERS:
-        logger.addFilter(drop)
-    try:
-        yield
     finally:
-        for logger in _LOGGERS:
-            logger.removeFilter(drop)
+        _reading.reset(token)

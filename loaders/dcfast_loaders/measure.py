@@ -54,8 +54,8 @@ def measure_format(
     if range is not None and len(range):
         return replace(format, range=_given(range, format.channels), scales_8_bit=not deep)
     measured = _measure_range(split, deep, format)
-    are_pictures = measured and all(file.header.fractions for file in deep)
-    if are_pictures and np.max(measured) > DIMMEST_PICTURE:
+    are_pictures = all(file.header.fractions for file in deep)
+    if measured and are_pictures and np.max(measured) > DIMMEST_PICTURE:
         return format
     return replace(format, range=measured)
 
@@ -66,7 +66,7 @@ def _sample_headers(split: "Split") -> list[SampledFile]:
     endings, kinds = split.store.names.endings()[rows], np.zeros(len(rows), np.int8)
     for kind, own in enumerate(DEEP_ENDINGS, 1):
         kinds[np.isin(endings, own)] = kind
-    weights = {}
+    weights: dict[int, float] = {}
     for kind in np.flatnonzero(np.bincount(kinds)).tolist():
         places = np.flatnonzero(kinds == kind)
         chosen = places[: HEADERS_OF_DEEP_KINDS if kind else OTHER_HEADERS].tolist()

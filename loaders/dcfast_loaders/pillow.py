@@ -57,8 +57,8 @@ def read_header(file: IO[bytes]) -> Header:
     start, image = _start(file), open_image(file)
     if start.startswith(PNG) and start[24] == 16:
         bands = PNG_BANDS[start[25]]
-        extra = "alpha" if bands in (2, 4) else None
-        return Header(image.height, image.width, bands, WORD, bands > 2, extra)
+        header = Header(image.height, image.width, bands, WORD, rgb=bands > 2)
+        return replace(header, extra="alpha") if bands in (2, 4) else header
     header = header_of(image)
     return replace(header, dtype=WORD) if _deep_ppm_top(image) else header
 

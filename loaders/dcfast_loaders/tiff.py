@@ -20,8 +20,9 @@ BAND_AXES = "CES"
 UNNAMED, PAGES = "Q", "I"
 # Without these, tifffile opens other files by the names that this one gives.
 ALONE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
+BARE = ALONE | {"is_ome": False, "is_shaped": False}
 FEW_BANDS = 32
-OTHER_COLOURS = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.CIELAB: "Lab"}
+OTHER_COLOURS: dict[int, str] = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.CIELAB: "Lab"}
 
 
 def read_header(file: IO[bytes]) -> Header:
@@ -48,9 +49,9 @@ def read_raster(file: IO[bytes]) -> Raster:
 @contextmanager
 def _main_series(file: IO[bytes]) -> Iterator[TiffPageSeries]:
     """The largest image, which is neither a thumbnail nor a pyramid's smaller level."""
-    for flags in ({}, {"is_ome": False, "is_shaped": False}):
+    for flags in (ALONE, BARE):
         file.seek(0)
-        with TiffFile(file, name="image.tif", **ALONE, **flags) as tiff:
+        with TiffFile(file, name="image.tif", **flags) as tiff:
             if not (found := tiff.series):
                 raise ValueError("it holds no image")
             series = max(
@@ -61,7 +62,7 @@ def _main_series(file: IO[bytes]) -> Iterator[TiffPageSeries]:
             # Planes may lie in other files, or have been written one by one as separate arrays.
             partial = series.kind == "ome" and any(page is None for page in series)
             twins = series.kind == "shaped" and sum(s.shape == series.shape for s in found) > 1
-            if flags or not (partial or (twins and series.ndim == 2)):
+            if flags is BARE or not (partial or (twins and series.ndim == 2)):
                 yield series
                 return
 

@@ -55,12 +55,13 @@ def levels_of(band: NDArray[Any]) -> Levels | None:
         plane[plane == end] = np.nan
     floor, top = _ends(plane)
     if np.isnan(floor):
-        return None if np.isnan(least) or least < 0 else Levels(*[least] * 6, most, True)
+        flat = Levels(least, least, least, least, least, least, most, is_blank=True)
+        return flat if least >= 0 else None
     # A flat floor that lies far below all else is a fill too, such as 0 beside 290 kelvins.
     above = np.where(plane > floor, plane, np.nan)
     second, is_blank = _ends(above)[0], floor == top == 0
     if second - floor > 2 * (top - second) > 0:
-        is_blank = 2 * np.count_nonzero(plane == floor) > plane.size
+        is_blank = bool(2 * np.count_nonzero(plane == floor) > plane.size)
         plane = plane if is_blank else above
     values = plane[~np.isnan(plane)]
     sample = values[:: len(values) // SAMPLED_PIXELS | 1]
@@ -68,7 +69,7 @@ def levels_of(band: NDArray[Any]) -> Levels | None:
     noise = float(np.median(np.abs(sample - median)))
     low, dark = _upper(-plane, -sample, -median, noise)
     high, bright = _upper(plane, sample, median, noise)
-    return Levels(least, -dark, -low, median, high, bright, most, bool(is_blank))
+    return Levels(least, -dark, -low, median, high, bright, most, is_blank)
 
 
 def _ends(plane: Floats) -> tuple[float, float]:
