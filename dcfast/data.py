@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+import torch
 
 from dcfast.config import Config
 from dcfast.errors import UserError
+from dcfast.runtime.process import memory_limit
 from dcfast.runtime.world import World
 from dcfast_loaders import (
     Batch,
@@ -25,6 +27,8 @@ from dcfast_loaders import (
 log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.2
+# How much of the memory a loader may fill with large images. Two loaders can be open at once.
+CACHE_SHARE = 0.2
 SHOWN_CLASSES = 8
 
 
@@ -133,6 +137,7 @@ def training_loader(
         world_size=world.size,
         workers=config.data.workers,
         kernels="torch" if config.engine.kernels == "reference" else config.engine.kernels,
+        cache_bytes=int(CACHE_SHARE * memory_limit(torch.device("cpu"))),
     )
 
 

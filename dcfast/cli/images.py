@@ -122,10 +122,17 @@ def _show_format(format: "PixelFormat") -> None:
 def pack(
     root: Root,
     out: Annotated[Path, typer.Option(help="A new or empty folder for the packed files.")],
+    max_side: Annotated[
+        int | None,
+        typer.Option(
+            help="Shrink longer images to this many pixels, as JPEGs. Twice the size of the views "
+            "suits training. Without it, nothing is lost."
+        ),
+    ] = None,
     classes: Classes = None,
     unlabelled: Unlabelled = None,
 ) -> None:
-    """Pack images, without loss, for the ffcv loader. The new folder then serves as data.root."""
+    """Pack images into a few large files. The new folder then serves as data.root."""
     import dcfast_loaders
 
     dataset = open_and_log(root, classes, unlabelled)
@@ -145,7 +152,7 @@ def pack(
             if bar.disable and 10 * done // total > 10 * (done - 1) // total:
                 console.print(f"Packed {done:,} of {total:,} images.")
 
-        dcfast_loaders.pack(dataset, out, advance=advance)
+        dcfast_loaders.pack(dataset, out, max_side=max_side, advance=advance)
     size = sum(file.stat().st_size for file in out.glob("*.beton"))
     console.print(f"Wrote {size / 1e6:,.1f} MB. Train on it with --data.root {out}")
 

@@ -6,18 +6,23 @@ from typing import Literal
 
 import torch
 
-from dcfast_loaders import extras, memory
+from dcfast_kernels.backends import triton_obstacle
+from dcfast_loaders import extras, memory, survey
 from dcfast_loaders.backends.folder import FolderLoader
 from dcfast_loaders.backends.resident import ResidentLoader
 from dcfast_loaders.errors import DataError
-from dcfast_loaders.loader import Loader, LoaderSpec
+from dcfast_loaders.loader import CACHE_BYTES, Loader, LoaderSpec
 from dcfast_loaders.packing import PackStore
-from dcfast_loaders.pixel_format import PixelFormat
 from dcfast_loaders.split import Split
 from dcfast_loaders.views import ViewSpec
 from dcfast_loaders.workers import default_workers
 
 logger = logging.getLogger(__name__)
+
+# A core decodes some 1,500 packed images a second, so about this many should match DALI on a GPU.
+FFCV_WORKERS = 8
+# Above this mean area, whole images are several times the bytes of their crops.
+FFCV_PIXELS = 2**19
 
 
 def make_loader(
@@ -34,10 +39,12 @@ def make_loader(
     world_size: int = 1,
     workers: int | None = None,
     kernels: Literal["auto", "triton", "torch"] = "auto",
+    cache_bytes: int = CACHE_BYTES,
 ) -> Loader:
     """Build the loader `auto`, `resident`, `folder`, `dali` or `ffcv`.
 
-    `batch_size` is global, and this rank gets rows `rank::world_size` of each batch.
+    `batch_size` is global, and this rank gets rows `rank::world_size` of each batch. `folder`
+    keeps large images in up to `cache_bytes` of the node's memory, once it has reduced them.
     """
     if len(split) < batch_size:
         raise DataError(
@@ -53,39 +60,61 @@ def make_loader(
         raise DataError(f"A batch of {batch_size} cannot be shared among {world_size} ranks.")
     workers = default_workers() if workers is None else workers
     device = torch.device(device)
+    if device.type == "cuda" and device.index is None:  # Each thread has its own current device.
+        device = torch.device("cuda", torch.cuda.current_device())
     job = LoaderSpec(
-        split, tuple(views), batch_size, seed, mean, std, device, rank, world_size, workers, kernels
+        *(split, tuple(views), batch_size, seed, mean, std, device),
+        *(rank, world_size, workers, kernels, cache_bytes),
     )
     if name == "auto":
         name, reason = _choose(job)
         logger.info("Using the %s loader: %s.", name, reason)
-    return _backend(name, split)(job)
+    if isinstance(split.store, PackStore) and 0 < (split.store.max_side or 0) < max(job.sizes):
+        logger.warning(
+            "%s was packed with --max-side %d, so views of %d pixels are enlarged from it.",
+            *(split.path, split.store.max_side, max(job.sizes)),
+        )
+    return _backend(name, job)(job)
 
 
 def _choose(job: LoaderSpec) -> tuple[str, str]:
-    if memory.is_small(job.split):
+    split = job.split
+    if memory.is_small(split):
         return "resident", "the images are small, and all fit in memory"
-    if job.split.format != PixelFormat():
-        return "folder", "the images are read as they are needed, and are not 8-bit RGB"
-    if isinstance(job.split.store, PackStore):
-        if extras.is_installed("ffcv"):
-            return "ffcv", "the data is packed"
-        return "folder", "the data is packed, but FFCV is not installed"
+    if not split.format.keeps_pictures:
+        return "folder", "the images are not 8-bit RGB, which is all that DALI and FFCV take"
+    if survey.mostly_large(split, job.reduction):
+        return "folder", "the images are large, and it keeps them at the size that the views need"
     if job.device.type != "cuda":
-        return "folder", "the images are read as they are needed, and there is no GPU for DALI"
-    if not extras.is_installed("dali"):
-        return "folder", "the images are read as they are needed, and DALI is not installed"
-    if not (job.split.store.holds_files and _mostly_plain_jpegs(job.split)):
-        return "folder", "the images are read as they are needed, and few are plain JPEGs"
-    return "dali", "the images are JPEGs, which it decodes on the GPU"
+        return "folder", "the images are read as they are needed, and there is no GPU to help"
+    dali = extras.is_installed("dali") and survey.mostly_plain_jpegs(split)
+    if _suits_ffcv(job) and (job.workers >= FFCV_WORKERS or not dali):
+        return "ffcv", "the images are packed at a modest size, so the GPU can cut their crops"
+    if dali:
+        return "dali", "the images are JPEGs, which it decodes on the GPU"
+    reason = "few are plain JPEGs" if extras.is_installed("dali") else "DALI is not installed"
+    return "folder", f"the images are read as they are needed, and {reason}"
 
 
-def _backend(name: str, split: Split) -> type[Loader]:
+def _suits_ffcv(job: LoaderSpec) -> bool:
+    """It sends whole images, and only Triton crops a batch of those in one launch."""
+    store = job.split.store
+    return (
+        isinstance(store, PackStore)
+        and extras.is_installed("ffcv")
+        and store.file.extents(job.split.rows).prod(1).mean() <= FFCV_PIXELS
+        and job.kernels != "torch"
+        and not triton_obstacle(job.device)
+    )
+
+
+def _backend(name: str, job: LoaderSpec) -> type[Loader]:
+    split = job.split
     if name == "resident":
         return ResidentLoader
     if name == "folder":
         return FolderLoader
-    if name in ("dali", "ffcv") and split.format != PixelFormat():
+    if name in ("dali", "ffcv") and not split.format.keeps_pictures:
         raise DataError(
             f"The {name} loader takes only 8-bit RGB, and {split.path} is read as {split.format}. "
             "Set data.loader to auto."
@@ -94,14 +123,9 @@ def _backend(name: str, split: Split) -> type[Loader]:
         extras.require(name)
         from dcfast_loaders.backends.dali import DaliLoader
 
-        if not split.store.holds_files:
-            raise DataError(
-                f"The dali loader reads image files, which {split.path} does not hold. "
-                "Set data.loader to auto."
-            )
-        if not _mostly_plain_jpegs(split):
+        if not survey.mostly_plain_jpegs(split) or survey.mostly_large(split, job.reduction):
             logger.warning(
-                "Most images in %s are not plain JPEGs, so Pillow decodes them and not DALI.",
+                "Most images in %s are large or are not plain JPEGs, so Pillow decodes them.",
                 split.path,
             )
         return DaliLoader
@@ -117,8 +141,3 @@ def _backend(name: str, split: Split) -> type[Loader]:
             )
         return FfcvLoader
     raise DataError(f"There is no loader {name!r}. Choose auto, resident, folder, dali or ffcv.")
-
-
-def _mostly_plain_jpegs(split: Split) -> bool:
-    plain = [jpeg is not None for jpeg in split.probe(split.store.plain_jpeg)]
-    return 2 * sum(plain) > len(plain)

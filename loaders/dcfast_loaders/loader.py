@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -13,9 +13,14 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from dcfast_kernels.augment import augment
+from dcfast_loaders.feeder import Feeder, to_device
 from dcfast_loaders.order import epoch_order
+from dcfast_loaders.reduction import Reduction
 from dcfast_loaders.split import Split
 from dcfast_loaders.views import ViewSampler, ViewSpec
+from dcfast_loaders.workers import CropPool
+
+CACHE_BYTES = 2 * 2**30
 
 
 @dataclass(frozen=True)
@@ -37,24 +42,8 @@ class Batch:
             labels = to_device(torch.from_numpy(split.labels[positions]), views[0].device)
         return cls(views, torch.from_numpy(positions), labels)
 
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Move a tensor without waiting for the GPU. The source may be overwritten on return."""
-    if device.type != "cuda" or tensor.is_cuda:
-        return tensor.to(device)
-    pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-    # On a stream of its own the transfer overlaps the step that the GPU is still computing.
-    transfer, compute = _transfer_stream(device), torch.cuda.current_stream(device)
-    with torch.cuda.stream(transfer):
-        moved = pinned.to(device, non_blocking=True)
-    compute.wait_stream(transfer)
-    moved.record_stream(compute)
-    return moved
-
-
-@cache
-def _transfer_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    def on_device(self) -> list[Tensor]:
+        return self.views if self.labels is None else [*self.views, self.labels]
 
 
 @dataclass(frozen=True)
@@ -73,6 +62,8 @@ class LoaderSpec:
     workers: int
     kernels: Literal["auto", "triton", "torch"] = "auto"
     """The back end of the augmentation."""
+    cache_bytes: int = CACHE_BYTES
+    """The most memory in which a node's ranks keep large images, once they are reduced."""
 
     @property
     def rows(self) -> int:
@@ -86,6 +77,16 @@ class LoaderSpec:
     @cached_property
     def samplers(self) -> list[ViewSampler]:
         return [ViewSampler(spec, self.seed, view) for view, spec in enumerate(self.views)]
+
+    @cached_property
+    def reduction(self) -> Reduction:
+        """It leaves each view's smallest crop with as many pixels as the view."""
+        areas = [view.size**2 / max(min(view.crop_scale), 1e-9) for view in self.views]
+        return Reduction(max(areas), max(self.sizes))
+
+    def read(self, index: int) -> Tensor:
+        """The image that a sample's boxes are drawn on."""
+        return self.split.read(index, self.reduction)
 
     def boxes(self, epoch: int, indices: ArrayLike, extents: ArrayLike) -> NDArray[np.int64]:
         """The crop boxes as (view, sample, 4)."""
@@ -111,7 +112,10 @@ class Loader(ABC):
     def __init__(self, job: LoaderSpec) -> None:
         self.job = job
         self.steps_per_epoch = len(job.split) // job.batch_size
-        self._running: Generator[RawBatch, None, None] | None = None
+        self._running: Generator[Batch, None, None] | None = None
+        self._pool: CropPool | None = None
+        # On a CPU another thread would only take cores from the step.
+        self._feeder = Feeder(job.device) if job.device.type == "cuda" and job.workers else None
 
     @abstractmethod
     def _load(self, epoch: int, steps: NDArray[np.int64]) -> Generator[RawBatch, None, None]:
@@ -124,19 +128,25 @@ class Loader(ABC):
         steps = order[: self.steps_per_epoch * job.batch_size].reshape(-1, job.batch_size)
         steps = steps[start_step:, job.rank :: job.world_size]
         self._stop()
-        self._running = running = self._load(epoch, steps)
+        running = self._batches(epoch, steps)
+        if self._feeder:
+            running = self._feeder.run(running, len(steps), Batch.on_device)
+        self._running = running
         with closing(running):
-            for asked in steps:
+            for _ in steps:
                 if self._running is not running:
                     raise RuntimeError("The loader was closed, or has started another epoch.")
-                loaded = next(running)
-                with torch.profiler.record_function("augmentation"):
-                    batch = self._augment(epoch, asked, loaded)
-                yield batch
+                yield next(running)
 
     def close(self) -> None:
-        """Release the workers and buffers."""
+        """Release the workers, the threads and the buffers."""
         self._stop()
+        if self._pool:
+            self._pool.kill()  # First, as the feeder may be waiting for a worker that is stuck.
+        if self._feeder:
+            self._feeder.close()
+        if self._pool:
+            self._pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -148,6 +158,13 @@ class Loader(ABC):
         if self._running is not None:
             self._running.close()
             self._running = None
+
+    def _batches(self, epoch: int, steps: NDArray[np.int64]) -> Generator[Batch, None, None]:
+        with closing(self._load(epoch, steps)) as loading:
+            for asked, loaded in zip(steps, loading, strict=True):
+                with torch.profiler.record_function("augmentation"):
+                    batch = self._augment(epoch, asked, loaded)
+                yield batch
 
     def _augment(self, epoch: int, asked: NDArray[np.int64], loaded: RawBatch) -> Batch:
         # A stand-in takes the parameters of the sample it replaces, so no view appears twice.

@@ -1,23 +1,30 @@
-"""Packed data: FFCV files and a manifest, written losslessly and all or nothing.
+"""Packed data: FFCV files and a manifest, written all or nothing.
 
-Every loader but DALI's reads a pack, and only FFCV's needs FFCV.
+Every loader reads a pack, and only FFCV's needs FFCV.
 """
 
 import fcntl
+import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from importlib.metadata import version
+from io import BytesIO
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 from pydantic import BaseModel, PositiveInt
+from torch import Tensor
 
+from dcfast_kernels.augment import resized_crop
 from dcfast_loaders import beton
-from dcfast_loaders.decode import Pixels, decode, is_clutter
+from dcfast_loaders.decode import decode, is_clutter
 from dcfast_loaders.errors import BadImageError, DataError
 from dcfast_loaders.hashing import (
     HASH,
@@ -28,16 +35,23 @@ from dcfast_loaders.hashing import (
     content_hash,
     file_key,
 )
-from dcfast_loaders.pixel_format import PixelFormat
+from dcfast_loaders.pixel_format import ORDINARY, PixelFormat
+from dcfast_loaders.raster import Pixels, Raster, to_pixels
+from dcfast_loaders.reduction import Reduction
 from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.stores import Names, Rows, Store
 from dcfast_loaders.workers import default_workers, parallel_map
+
+logger = logging.getLogger(__name__)
 
 MANIFEST = "dcfast-pack.json"
 FORMAT_VERSION = 1
 
 STAGING = ".dcfast-partial"
 IMAGES_PER_TASK = 8
+# With the colour at full resolution. Higher qualities mostly add to the time that decoding takes.
+JPEG_QUALITY = 90
+MAX_JPEG_SIDE = 65_500
 
 
 class PackedSplit(BaseModel):
@@ -55,6 +69,8 @@ class PackedSplit(BaseModel):
 
     So a run can resume on a pack of its data, and an image that changes in the pack is noticed.
     """
+    max_side: PositiveInt | None = None
+    """The side that images were shrunk to, if any were. Those have hashes of their own."""
 
 
 class Manifest(BaseModel):
@@ -71,6 +87,7 @@ class Manifest(BaseModel):
 class PackStore(Store):
     def __init__(self, file: beton.Beton, described: PackedSplit) -> None:
         self.file, self.names = file, Names(described.names)
+        self.max_side = described.max_side
         self._faults, self._digest = described.faults, bytes.fromhex(described.fingerprint)
         # Arrays, which forked workers share, where they would each copy a dictionary.
         self._converted = np.zeros((len(self.names), 2), HASH)
@@ -80,8 +97,16 @@ class PackStore(Store):
     def pixels(self, row: int, format: PixelFormat) -> Pixels:
         image = self._read(row)
         if image.mode == beton.JPEG:
-            return decode(image.data, f"{self.names[row]} in {self.file.path}", format)
-        return np.frombuffer(image.data, np.uint8).reshape(image.height, image.width, 3).copy()
+            return decode(image.data, self._name(row), format)
+        pixels = np.frombuffer(image.data, np.uint8).reshape(image.height, image.width, 3).copy()
+        if format.keeps_pictures:
+            return pixels
+        return to_pixels(Raster.of(pixels), format, self._name(row))
+
+    def reduced(self, row: int, format: PixelFormat, reduction: Reduction) -> Pixels:
+        if jpeg := self.plain_jpeg(row):
+            return reduction.decode(jpeg[0], self._name(row), format)
+        return super().reduced(row, format, reduction)
 
     def extent(self, row: int) -> tuple[int, int]:
         if row in self._faults:
@@ -106,6 +131,9 @@ class PackStore(Store):
         as_packed, source = self._converted[rows].T
         return np.where(stored == as_packed, source, stored)
 
+    def _name(self, row: int) -> str:
+        return f"{self.names[row]} in {self.file.path}"
+
     def _read(self, row: int) -> beton.PackedImage:
         if row in self._faults:
             raise BadImageError(self._faults[row])
@@ -129,6 +157,8 @@ def open_pack(folder: Path) -> Dataset:
         raise _damaged(path) from error
     train = _open_split(folder / "train.beton", pack.train, len(pack.classes))
     val = _open_split(folder / "val.beton", pack.val, len(pack.classes)) if pack.val else None
+    if side := pack.train.max_side or (pack.val and pack.val.max_side):
+        logger.info("The images in %s were shrunk to sides of at most %d pixels.", folder, side)
     return Dataset(train, val, tuple(pack.classes))
 
 
@@ -155,21 +185,27 @@ def pack(
     dataset: Dataset,
     out: Path,
     *,
+    max_side: int | None = None,
     workers: int | None = None,
     advance: Callable[[], None] = lambda: None,
 ) -> None:
-    """Write FFCV files to the new or empty folder `out`, calling `advance` after each image."""
+    """Write FFCV files to the new or empty folder `out`, calling `advance` after each image.
+
+    Nothing is lost, unless images are longer than `max_side`. Those are shrunk to it, as JPEGs.
+    """
+    if max_side is not None and not 1 <= max_side <= MAX_JPEG_SIDE:
+        raise DataError(f"The longest side must be from 1 to {MAX_JPEG_SIDE:,}, not {max_side}.")
     for split in filter(None, (dataset.train, dataset.val)):
-        if split.format != PixelFormat():
+        if split.format != ORDINARY:
             raise DataError(
                 f"A pack holds only 8-bit RGB, and {split.path} is read as {split.format}. "
-                "Train on the files themselves."
+                "Train on the files themselves. `dcfast data` counts the images of each depth."
             )
     workers = default_workers() if workers is None else workers
     try:
         with _staged(out) as staging:
             splits = {
-                name: _write_split(split, staging / f"{name}.beton", workers, advance)
+                name: _write_split(split, staging / f"{name}.beton", max_side, workers, advance)
                 for name, split in (("train", dataset.train), ("val", dataset.val))
                 if split
             }
@@ -221,45 +257,87 @@ def _lock(descriptor: int, out: Path) -> None:
         pass  # Some cluster file systems have no locks, and packing does not otherwise need one.
 
 
-def _write_split(
-    split: Split, path: Path, workers: int, advance: Callable[[], None]
-) -> PackedSplit:
-    faults, converted, sources = {}, {}, split.hashes
+class Encoded(NamedTuple):
+    image: beton.PackedImage
+    is_shrunk: bool = False
+    was_deep: bool = False
 
-    def images(results: Iterator[beton.PackedImage | str]) -> Iterator[beton.PackedImage]:
-        for index, image in enumerate(results):
-            if isinstance(image, str):
-                faults[index] = image
-                split.report({index: image})
-            stored = beton.BAD if isinstance(image, str) else image
-            if stored.mode != beton.JPEG:
+
+def _write_split(
+    split: Split, path: Path, max_side: int | None, workers: int, advance: Callable[[], None]
+) -> PackedSplit:
+    faults, converted, shrunk, deep, sources = {}, {}, [], [], split.hashes
+
+    def images(results: Iterator[Encoded | str]) -> Iterator[beton.PackedImage]:
+        for index, result in enumerate(results):
+            if isinstance(result, str):
+                faults[index] = result
+                split.report({index: result})
+            stored, is_shrunk, was_deep = Encoded(beton.BAD) if isinstance(result, str) else result
+            if was_deep:
+                deep.append(index)
+            if is_shrunk:
+                shrunk.append(index)
+            elif stored.mode != beton.JPEG:
                 converted[index] = (content_hash(stored.data).hex(), sources[index].tobytes().hex())
             yield stored
             advance()
 
     labels = np.full(len(split), -1) if split.labels is None else split.labels
-    results = parallel_map(partial(_encode, split), split.rows.tolist(), workers, IMAGES_PER_TASK)
-    with closing(results):
+    encode = partial(_encode, split, max_side)
+    with closing(
+        parallel_map(encode, list(range(len(split))), workers, IMAGES_PER_TASK)
+    ) as results:
         beton.write(path, images(results), labels)
+    if deep:  # Too few for the sample that the format is measured on to have held one.
+        logger.warning(
+            "%s images with more than 8 bits, such as %s, are packed at 8 bits of their whole "
+            "range. data.range cannot change that.",
+            *(f"{len(deep):,}", split.names[deep[0]]),
+        )
+    fingerprint = split.format_1_fingerprint
+    if shrunk:  # These are other images, on which no run of the originals may resume.
+        fingerprint = hashlib.sha256(f"{fingerprint} {max_side}".encode()).hexdigest()
+    earlier_side = split.store.max_side if isinstance(split.store, PackStore) else None
     return PackedSplit(
         count=len(split),
         checksum=beton.Beton(path, len(split)).checksum(),
-        fingerprint=split.format_1_fingerprint,
+        fingerprint=fingerprint,
         names=list(split.names),
         faults=faults,
         converted=converted,
+        max_side=max_side if shrunk else earlier_side,
     )
 
 
-def _encode(split: Split, row: int) -> beton.PackedImage | str:
-    """Keep a plain JPEG's own bytes and any other image's pixels, or say why it is bad."""
+def _encode(split: Split, max_side: int | None, index: int) -> Encoded | str:
+    """Unless it is shrunk, keep a plain JPEG's own bytes and any other image's pixels.
+
+    For a bad image, say why it is bad.
+    """
+    row = int(split.rows[index])
     try:
-        pixels, plain = split.store.pixels(row, split.format), split.store.plain_jpeg(row)
+        # What is reduced still has twice `max_side` along its longer side.
+        image = split.read(index, Reduction(area=4 * max_side**2) if max_side else None)
+        plain = split.store.plain_jpeg(row)
+        was_deep = not plain and split.store.header(row).is_deep
     except BadImageError as error:
         return str(error)
-    height, width, _ = pixels.shape
+    _, height, width = image.shape
+    if max_side and max(height, width) > max_side:
+        return Encoded(_shrink(image, max_side), is_shrunk=True, was_deep=was_deep)
     if max(height, width) > beton.MAX_SIDE:
-        return f"Cannot pack {split.store.names[row]}: a side is over {beton.MAX_SIDE:,} pixels."
+        return f"Cannot pack {split.names[index]}: a side is over {beton.MAX_SIDE:,} pixels."
     if plain:
-        return beton.PackedImage(beton.JPEG, height, width, plain[0])
-    return beton.PackedImage(beton.RAW, height, width, pixels.tobytes())
+        return Encoded(beton.PackedImage(beton.JPEG, height, width, plain[0]))
+    pixels = image.permute(1, 2, 0).numpy().tobytes()
+    return Encoded(beton.PackedImage(beton.RAW, height, width, pixels), was_deep=was_deep)
+
+
+def _shrink(image: Tensor, max_side: int) -> beton.PackedImage:
+    sides = image.shape[1:]
+    height, width = (max(1, round(side * max_side / max(sides))) for side in sides)
+    small = resized_crop(image, (0, 0, *sides), (height, width), "bicubic")
+    picture = Image.fromarray(small.permute(1, 2, 0).numpy())
+    picture.save(file := BytesIO(), "JPEG", quality=JPEG_QUALITY, subsampling="4:4:4")
+    return beton.PackedImage(beton.JPEG, height, width, file.getvalue())

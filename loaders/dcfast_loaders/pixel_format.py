@@ -49,6 +49,11 @@ class PixelFormat:
         """Whether files are read as gray or RGB pictures, with transparency laid over white."""
         return self.is_rgb and self.bands is None
 
+    @property
+    def keeps_pictures(self) -> bool:
+        """Whether 8-bit gray and RGB files keep their values, so any JPEG decoder will do."""
+        return self.takes_pictures and not self.scales_8_bit
+
     def __str__(self) -> str:
         if self.bands is not None:
             what = f"band{'s' * (self.channels > 1)} {', '.join(map(str, self.bands))}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from dcfast_kernels.augment import ViewParams, augment, resized_crop
 from dcfast_loaders import memory
 from dcfast_loaders.errors import BadImageError
-from dcfast_loaders.loader import Batch, to_device
+from dcfast_loaders.feeder import to_device
+from dcfast_loaders.loader import Batch
+from dcfast_loaders.reduction import Reduction
 from dcfast_loaders.split import Split
 from dcfast_loaders.workers import CropPool, Indices, default_workers
 
@@ -45,13 +48,16 @@ def plain_batches(
         return
     workers = default_workers() if workers is None else workers
     kept = memory.load(split, share, workers) if keep and memory.is_small(split) else {}
+    short_side = round(size / crop_fraction)
+    # With twice the pixels each way, the bicubic filter hides how they were reduced.
+    read = partial(split.read, reduction=Reduction(short_side=2 * short_side))
 
     def fill(crops: list[Tensor], asked: Indices) -> tuple[list[int], dict[int, str]]:
         faults = {}
         for crop, index in zip(crops[0], asked.tolist(), strict=True):
             try:
-                image = memory.as_tensor(kept[index]) if index in kept else split.read(index)
-                crop.copy_(centre_crop(image, size, round(size / crop_fraction)))
+                image = memory.as_tensor(kept[index]) if index in kept else read(index)
+                crop.copy_(centre_crop(image, size, short_side))
             except BadImageError as error:
                 faults[index] = str(error)
         return [-1 if index in faults else index for index in asked.tolist()], faults

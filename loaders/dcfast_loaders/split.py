@@ -18,6 +18,7 @@ from dcfast_loaders.errors import BadImageError, DataError
 from dcfast_loaders.hashing import Hashes
 from dcfast_loaders.measure import measure_format
 from dcfast_loaders.pixel_format import PixelFormat
+from dcfast_loaders.reduction import Reduction
 from dcfast_loaders.stores import Names, Store, spread
 
 logger = logging.getLogger(__name__)
@@ -117,9 +118,10 @@ class Split:
         subset._named, subset._format = self._named, self._format
         return subset
 
-    def read(self, index: int) -> torch.Tensor:
+    def read(self, index: int, reduction: Reduction | None = None) -> torch.Tensor:
         """One sample as an upright uint8 tensor (channels, height, width)."""
-        pixels = self.store.pixels(int(self.rows[index]), self.format)
+        store, row, format = self.store, int(self.rows[index]), self.format
+        pixels = store.reduced(row, format, reduction) if reduction else store.pixels(row, format)
         return torch.from_numpy(pixels).permute(2, 0, 1)
 
     def probe(self, ask: Callable[[int], T]) -> Iterator[T]:

@@ -27,6 +27,7 @@ from dcfast_loaders.hashing import (
 )
 from dcfast_loaders.pixel_format import ORDINARY, PixelFormat
 from dcfast_loaders.raster import Header, Pixels, Raster, to_pixels
+from dcfast_loaders.reduction import Reduction
 
 Rows = NDArray[np.int64]
 
@@ -73,6 +74,10 @@ class Store(ABC):
 
     @abstractmethod
     def pixels(self, row: int, format: PixelFormat) -> Pixels: ...
+
+    def reduced(self, row: int, format: PixelFormat, reduction: Reduction) -> Pixels:
+        """The pixels, at a smaller scale if the image is large."""
+        return reduction.apply(self.pixels(row, format))
 
     @abstractmethod
     def extent(self, row: int) -> tuple[int, int]:
@@ -122,6 +127,9 @@ class FileStore(Store):
 
     def pixels(self, row: int, format: PixelFormat) -> Pixels:
         return decode.decode(self.encoded(row), self.names[row], format)
+
+    def reduced(self, row: int, format: PixelFormat, reduction: Reduction) -> Pixels:
+        return reduction.decode(self.encoded(row), self.names[row], format)
 
     def extent(self, row: int) -> tuple[int, int]:
         header = self.header(row)
@@ -194,6 +202,10 @@ class JoinedStore(Store):
     def pixels(self, row: int, format: PixelFormat) -> Pixels:
         store, row = self._find(row)
         return store.pixels(row, format)
+
+    def reduced(self, row: int, format: PixelFormat, reduction: Reduction) -> Pixels:
+        store, row = self._find(row)
+        return store.reduced(row, format, reduction)
 
     def raster(self, row: int) -> Raster:
         store, row = self._find(row)

@@ -76,8 +76,11 @@ def release_stuck_workers() -> None:
 def default_workers() -> int:
     """This rank's share of the cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-    return max(1, min(32, (cores or 1) // ranks))
+    return max(1, min(32, (cores or 1) // ranks_on_node()))
+
+
+def ranks_on_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
 
 class Workers:
@@ -134,6 +137,11 @@ class Workers:
             if isinstance(result, Exception):
                 raise result
         return results
+
+    def kill(self) -> None:
+        """End the processes, and so any other thread's wait for them. `close` must follow."""
+        for process in self._processes:
+            process.kill()
 
     def _receive(self, worker: int) -> Any:
         pid = self._processes[worker].pid
@@ -214,23 +222,32 @@ def _exit_with(parent: int) -> None:
 class CropPool:
     """Workers that decode and crop straight into shared memory, a few batches ahead.
 
-    All workers share each batch, so memory does not grow with their number.
+    All workers share each batch, so memory does not grow with their number. With `spare`, the
+    crops are followed by a tensor that has so many bytes for each row.
     """
 
     def __init__(
-        self, split: Split, fill: Fill, sizes: Sequence[int], rows: int, workers: int
+        self,
+        split: Split,
+        fill: Fill,
+        sizes: Sequence[int],
+        rows: int,
+        workers: int,
+        spare: int = 0,
     ) -> None:
         self._split = split
         self._slots = slots = [
-            [_shared(rows, size, split.channels) for size in sizes] for _ in range(SLOTS)
+            [_shared_crops(rows, size, split.channels) for size in sizes] for _ in range(SLOTS)
         ]
+        for slot in slots if spare else ():
+            slot.append(shared_bytes(rows * spare).view(rows, spare))
 
         def work(slot: int, start: int, indices: Indices, *context: Any) -> Any:
             crops = [view[start : start + len(indices)] for view in slots[slot]]
             return fill(crops, indices, *context)
 
         self._workers = Workers(work, min(workers, rows))
-        self.close = self._workers.close
+        self.kill, self.close = self._workers.kill, self._workers.close
 
     def run(
         self, batches: Iterable[Indices], *context: Any
@@ -260,8 +277,11 @@ class CropPool:
         )
 
 
-def _shared(rows: int, size: int, channels: int) -> Tensor:
-    """Anonymous shared memory, which a container's small /dev/shm does not limit."""
-    memory = mmap.mmap(-1, max(1, rows) * size * size * channels)
-    crops = torch.frombuffer(memory, dtype=torch.uint8).view(-1, size, size, channels)
+def shared_bytes(count: int) -> Tensor:
+    """Zeros that forked workers share. A container's small /dev/shm does not limit them."""
+    return torch.frombuffer(mmap.mmap(-1, max(1, count)), dtype=torch.uint8)[:count]
+
+
+def _shared_crops(rows: int, size: int, channels: int) -> Tensor:
+    crops = shared_bytes(rows * size * size * channels).view(rows, size, size, channels)
     return crops.permute(0, 3, 1, 2)

@@ -8,7 +8,17 @@ import pytest
 import tifffile
 import torch
 
-from dcfast_loaders import DataError, ViewSpec, decode, memory, open_dataset, pack, plain_batches
+from dcfast_loaders import (
+    DataError,
+    ViewSpec,
+    choose,
+    extras,
+    memory,
+    open_dataset,
+    pack,
+    plain_batches,
+)
+from dcfast_loaders.stores import FileStore
 from support.pictures import IN_LEVELS, build, need, split_for, write_picture
 
 
@@ -20,7 +30,34 @@ def test_auto_says_what_it_chose_and_why(hundred, tmp_path, caplog):
             assert loader.name == expected
         assert f"Using the {expected} loader: the images are" in caplog.text
     with build("auto", split_for("ffcv", tmp_path), batch_size=1) as loader:
-        assert loader.name == "ffcv"
+        assert loader.name == "folder"
+
+
+@pytest.mark.parametrize(
+    ("data", "size", "installed", "options", "expected"),
+    [
+        ("a.jpg", (300, 200), "dali ffcv", {}, "dali"),
+        ("a.jpg", (300, 200), "ffcv", {}, "folder"),
+        ("a.png", (300, 200), "dali ffcv", {}, "folder"),
+        ("a.jpg", (2000, 1500), "dali ffcv", {}, "folder"),
+        ("pack of a.jpg", (300, 200), "dali ffcv", {}, "ffcv"),
+        ("pack of a.jpg", (300, 200), "dali ffcv", {"workers": 2}, "dali"),
+        ("pack of a.jpg", (300, 200), "ffcv", {"workers": 2}, "ffcv"),
+        ("pack of a.png", (300, 200), "dali ffcv", {"workers": 2}, "ffcv"),
+        ("pack of a.jpg", (300, 200), "ffcv", {"kernels": "torch"}, "folder"),
+        ("pack of a.jpg", (1200, 900), "dali ffcv", {}, "dali"),
+    ],
+)
+def test_auto_on_a_gpu(tmp_path, monkeypatch, data, size, installed, options, expected):
+    dataset = open_dataset(write_picture(tmp_path / "data" / data[-5:], size=size).parent)
+    if data.startswith("pack"):
+        pack(dataset, tmp_path / "packed", workers=0)
+        dataset = open_dataset(tmp_path / "packed")
+    monkeypatch.setattr(extras, "is_installed", installed.split().__contains__)
+    monkeypatch.setattr(choose, "triton_obstacle", lambda device: None)
+    monkeypatch.setattr(choose, "_backend", lambda name, job: lambda job: name)
+    options = {"batch_size": 1, "device": "cuda:0", "workers": 16} | options
+    assert build("auto", dataset.train, **options) == expected
 
 
 def test_too_few_images_name_the_path_the_count_and_the_batch(hundred):
@@ -42,9 +79,7 @@ def test_a_missing_extra_gets_its_command(hundred, monkeypatch, name, module, co
 
 
 def test_a_loader_that_cannot_read_the_data_says_what_to_do(hundred):
-    need("dali")
-    with pytest.raises(DataError, match="reads image files"):
-        build("dali", split_for("ffcv", hundred))
+    need("ffcv")
     with pytest.raises(DataError, match="dcfast pack"):
         build("ffcv", open_dataset(hundred).train)
 
@@ -66,7 +101,7 @@ def test_other_bands_and_depths_go_through_two_loaders_and_the_rest_say_so(tmp_p
         assert loader.name == chosen
         for view, index in zip(batch.views[0], batch.indices.tolist(), strict=True):
             assert torch.equal(view.round().byte(), dataset.train.read(index))
-    for name in ("dali", "ffcv"):
+    for name in ("dali", "ffcv") if bands != 3 else ():
         with pytest.raises(DataError, match=f"{name} loader takes only 8-bit RGB"):
             build(name, dataset.train, **options)
     with pytest.raises(DataError, match="each needs a mean"):
@@ -92,8 +127,13 @@ def test_other_requests_that_cannot_be_met(hundred, monkeypatch):
 @pytest.fixture
 def decoded(monkeypatch):
     """The names of the files that this process decodes."""
-    names, real = [], decode.decode
-    monkeypatch.setattr(decode, "decode", lambda *given: names.append(given[1]) or real(*given))
+    names = []
+
+    def spy_on(real):
+        return lambda store, row, *rest: names.append(store.names[row]) or real(store, row, *rest)
+
+    for method in ("pixels", "reduced"):
+        monkeypatch.setattr(FileStore, method, spy_on(getattr(FileStore, method)))
     return names
 
 

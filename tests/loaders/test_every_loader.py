@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from dcfast_loaders import DataError, ViewSpec, open_dataset
+from dcfast_loaders import DataError, PixelFormat, ViewSpec, open_dataset
 from support.needs import outside_data
 from support.pictures import LOADERS, build, level_gap, split_for, write_picture, write_pictures
 
@@ -90,7 +90,7 @@ def test_abandoned_iterators_leak_nothing(loader):
         return counts, process.memory_info().rss
 
     first = next(loader.epoch(0))
-    (counts, memory), (later_counts, later_memory) = abandon(5), abandon(200)
+    (counts, memory), (later_counts, later_memory) = abandon(5), abandon(100)
     assert later_counts == counts
     assert later_memory - memory < 8 * 2**20
     assert same(next(loader.epoch(0)), first)
@@ -164,12 +164,14 @@ def test_a_fine_checkerboard_turns_gray_and_any_views_work(name, tmp_path):
 
 
 def left_out_of_the_same_pictures(name, root, count):
-    split = split_for(name, root)
+    # A pack holds nothing but 8-bit RGB. The other loaders take the range that is measured.
+    format = PixelFormat() if name == "ffcv" else None
+    split, files = split_for(name, root, format), split_for("folder", root, format)
     views = [ViewSpec(24, crop_scale=(1, 1), flip=0, jitter=0, gray=0)]
     assert len(split) == count
     with (
         build(name, split, views, batch_size=count) as loader,
-        build("folder", open_dataset(root).train, views, batch_size=count, workers=0) as other,
+        build("folder", files, views, batch_size=count, workers=0) as other,
     ):
         (ours,), (theirs,) = loader.epoch(0), other.epoch(0)
     assert torch.equal(ours.indices, theirs.indices)

@@ -6,9 +6,10 @@ import os
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
-from dcfast_loaders import DataError, beton, extras, open_dataset, pack
-from support.pictures import build, need, write_picture, write_pictures
+from dcfast_loaders import DataError, PixelFormat, ViewSpec, beton, extras, open_dataset, pack
+from support.pictures import build, need, write_photos, write_picture, write_pictures
 
 NAMES = ["train/a/1.jpg", "train/a/2.png", "train/b/é.jpg", "val/b/1.jpg"]
 
@@ -35,6 +36,50 @@ def test_a_pack_is_its_source_without_loss(source, packed, tmp_path):
             assert all(torch.equal(ours.read(i), theirs.read(i)) for i in range(len(theirs)))
 
 
+def test_max_side_shrinks_longer_images_and_leaves_the_rest_whole(tmp_path, caplog):
+    root = write_photos(tmp_path / "source", 3)
+    write_picture(root / "class0/large.jpg", size=(2500, 1000))
+    write_picture(root / "class1/long.png", size=(2, 900))
+    write_pictures(root, ["class1/small.jpg", "class1/small.png"])
+    source = open_dataset(root).train
+    pack(open_dataset(root), tmp_path / "packed", max_side=200, workers=0)
+    split = open_dataset(tmp_path / "packed").train
+    sizes = [(200, 150), (200, 133), (200, 80), (150, 200), (1, 200), (24, 20), (25, 21)]
+    for index, size in enumerate(sizes):
+        expected = np.array(Image.open(source.names[index]).resize(size))
+        gap = np.abs(split.read(index).permute(1, 2, 0).numpy() - expected.astype(int)).mean()
+        assert gap < 3 if 200 in size else gap == 0
+    assert (split.hashes == source.hashes).tolist() == [200 not in size for size in sizes]
+    assert split.fingerprint != source.fingerprint
+    assert split.format_1_fingerprint != source.format_1_fingerprint
+
+    pack(open_dataset(tmp_path / "packed"), tmp_path / "again", workers=0)
+    again = open_dataset(tmp_path / "again").train
+    assert again.fingerprint == split.fingerprint
+    build("folder", again, [ViewSpec(224)], batch_size=1, workers=0).close()
+    assert "--max-side 200, so views of 224 pixels are enlarged" in caplog.text
+
+
+def test_a_max_side_that_shrinks_nothing_changes_nothing(source, packed, tmp_path):
+    pack(source, tmp_path / "roomy", max_side=27, workers=0)
+    for file in packed.iterdir():
+        assert (tmp_path / "roomy" / file.name).read_bytes() == file.read_bytes()
+    with pytest.raises(DataError, match="from 1 to"):
+        pack(source, tmp_path / "none", max_side=0)
+
+
+def test_bands_can_be_chosen_from_a_pack(source, packed):
+    green = open_dataset(packed).train.with_format(PixelFormat(1, bands=(1,)))
+    assert all(torch.equal(green.read(i), source.train.read(i)[1:2]) for i in range(3))
+
+
+def test_a_deep_image_that_the_format_missed_is_named(tmp_path, caplog):
+    write_picture(tmp_path / "source/plain.png")
+    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(tmp_path / "source/deep.png")
+    pack(open_dataset(tmp_path / "source").with_format(PixelFormat()), tmp_path / "out", workers=0)
+    assert "deep.png, are packed at 8 bits" in caplog.text
+
+
 def test_ffcvs_stock_decoders_read_a_pack(tmp_path, monkeypatch):
     need("ffcv")
     extras.require("ffcv")
@@ -54,10 +99,8 @@ def test_ffcvs_stock_decoders_read_a_pack(tmp_path, monkeypatch):
 def test_a_failure_in_ffcvs_thread_is_raised_and_does_not_hang(packed, monkeypatch):
     need("ffcv")
     with build("ffcv", open_dataset(packed).train, batch_size=1) as loader:
-        from dcfast_loaders.backends.ffcv import EpochIterator
-
-        monkeypatch.setattr(EpochIterator, "run_pipeline", lambda *_: 1 / 0)
-        with pytest.raises(RuntimeError, match="FFCV's reader"):
+        monkeypatch.setattr(loader._loader, "code", ([(lambda *_: 1 / 0, None)], None))
+        with pytest.raises(ZeroDivisionError):
             next(loader.epoch(0))
 
 

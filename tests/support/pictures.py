@@ -52,10 +52,10 @@ def need(loader):
         give_up(f"{loader} is not installed: {extras.install_command(loader)}")
 
 
-def split_for(loader, root):
+def split_for(loader, root, format=None):
     """The training split of `root`, packed first if the loader needs that."""
     need(loader)
-    dataset = open_dataset(root)
+    dataset = open_dataset(root).with_format(format) if format else open_dataset(root)
     if loader == "ffcv":
         # The tests' private cache is a temporary folder that pytest clears.
         packed = Path(tempfile.mkdtemp(dir=os.environ["DCFAST_CACHE"]))

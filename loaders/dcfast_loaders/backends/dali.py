@@ -1,168 +1,237 @@
 """DALI decodes and crops plain JPEGs, on the GPU where there is one.
 
-One file that DALI cannot read ends its pipeline, and its decoders differ from Pillow on rare
-kinds of image. So workers read each header first, and crop whatever is not a plain JPEG themselves.
+One file that DALI cannot read ends its pipeline, its decoders differ from Pillow on rare kinds of
+image, and it cannot decode at a smaller scale. So workers read each file, hand DALI the bytes of
+the plain JPEGs that are not large, and crop the other images themselves.
 """
 
 # DALI makes its operators and constants when it is imported, where mypy cannot see them.
 # mypy: disable-error-code="attr-defined"
 
 import logging
-import os
 from collections import deque
-from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from collections.abc import Generator, Iterator
+from functools import cache, partial
+from io import BytesIO
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from nvidia.dali import Pipeline, fn, types
+from nvidia.dali.plugin.pytorch import feed_ndarray
+from PIL import Image
 from torch import Tensor
 
-from dcfast_loaders.backends.folder import crop_alone, fill
+from dcfast_loaders import survey
+from dcfast_loaders.backends.folder import fill
 from dcfast_loaders.errors import BadImageError, DataError
-from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch, to_device
+from dcfast_loaders.feeder import to_device
+from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
 from dcfast_loaders.workers import CropPool, Indices
 
 logger = logging.getLogger(__name__)
 
-BATCHES_AHEAD = 2
-# More failures than this in one batch are DALI's own, and not the images'.
+IN_FLIGHT = 3
+# A worker's files may take this much a row on average. Only what is written takes memory.
+FILE_BYTES = 2**21
+# This many failures in a row, on batches that Pillow reads whole, are DALI's own.
 MAX_FAILURES = 10
 FILTERS = {"bicubic": types.INTERP_CUBIC, "bilinear": types.INTERP_LINEAR}
+BLANK_SIDE = 32
+
+# The columns of the workers' answers. A row that they have cropped has no bytes.
+INDEX, HEIGHT, WIDTH, ROWS_BEFORE, START, BYTES = range(6)
 
 
-class Part(NamedTuple):
-    """Some rows of a batch, with their crops (rows, size, size, 3) for each view."""
+class Fed(NamedTuple):
+    """A batch in DALI's queue."""
 
-    rows: Indices
-    crops: list[Any]
+    indices: Indices
+    plain: NDArray[np.bool_]
+    crops: list[Tensor]
+    """For each view, the rows that are not plain, as (rows, size, size, 3)."""
+
+
+class PipelineError(Exception):
+    """DALI failed on the oldest batch in its queue."""
 
 
 class DaliLoader(Loader):
     name = "dali"
+    _pool: CropPool
 
     def __init__(self, job: LoaderSpec) -> None:
         super().__init__(job)
         # The workers are forked before DALI starts its threads.
-        self._pool = CropPool(job.split, partial(_probe, job), job.sizes, job.rows, job.workers)
+        self._pool = CropPool(
+            job.split, partial(_read, job), job.sizes, job.rows, job.workers, spare=FILE_BYTES
+        )
         self._pipeline = _build(job)
-        self._thread = ThreadPoolExecutor(1, "dcfast-dali")
+        self._queue: deque[Fed | None] = deque()
+        """What the pipeline holds. None is a blank, or a batch of an epoch that was abandoned."""
+        self._failures = 0
 
     def _load(self, epoch: int, steps: Indices) -> Generator[RawBatch, None, None]:
-        ahead: deque[tuple[Indices, Indices, Part, Future[list[Part]]]] = deque()
-        try:
-            for asked, (probed, crops) in zip(steps, self._pool.run(steps, epoch), strict=True):
-                indices, extents = probed[:, 0], probed[:, 1:]
-                plain, other = np.flatnonzero(extents[:, 0]), np.flatnonzero(extents[:, 0] == 0)
-                done = Part(other, [view.permute(0, 2, 3, 1)[other] for view in crops])
-                boxes = self.job.boxes(epoch, asked[plain], extents[plain])
-                decoding = self._thread.submit(self._decode, plain, indices[plain], boxes)
-                ahead.append((asked, indices, done, decoding))
-                if len(ahead) > BATCHES_AHEAD:
-                    yield self._join(epoch, *ahead.popleft())
-            while ahead:
-                yield self._join(epoch, *ahead.popleft())
-        finally:
-            for *_, decoding in ahead:
-                decoding.cancel()
+        done = 0
+        while done < len(steps):
+            try:
+                for batch in self._decode(epoch, steps[done:]):
+                    done, self._failures = done + 1, 0
+                    yield batch
+            except PipelineError as error:
+                was_wanted = self._queue[0] is not None
+                self._pipeline, self._queue = _build(self.job), deque()
+                if was_wanted:
+                    yield self._without_dali(epoch, steps[done], error)
+                    done += 1
+                else:
+                    self._count_failure(error)
 
     def close(self) -> None:
         super().close()
-        self._thread.shutdown()
-        self._pool.close()
         self._pipeline = None
 
-    def _decode(self, rows: Indices, indices: Indices, boxes: NDArray[np.int64]) -> list[Part]:
-        """Decode these samples, leaving out any that DALI fails on."""
-        if not len(rows):
-            return []
-        names = [self.job.split.names[index] for index in indices]
-        try:
-            return [Part(rows, self._run(names, boxes))]
-        except RuntimeError:
-            parts = []
-        for place, name in enumerate(names):
-            alone = slice(place, place + 1)
+    def _decode(self, epoch: int, steps: Indices) -> Iterator[RawBatch]:
+        self._queue = queue = deque([None] * len(self._queue))
+        upcoming = zip(steps, self._pool.run(steps, epoch, True), strict=True)
+        left = len(steps)
+        while left:
+            # Each run starts one more batch, so past the epoch's end DALI is given blanks.
+            while len(queue) < IN_FLIGHT:
+                if read := next(upcoming, None):
+                    queue.append(self._feed(epoch, read[0], *read[1]))
+                else:
+                    self._feed_blank()
+                    queue.append(None)
             try:
-                parts.append(Part(rows[alone], self._run([name], boxes[:, alone])))
-            except RuntimeError as error:
-                if place - len(parts) >= MAX_FAILURES:
-                    raise DataError(f"DALI fails on {name} and many others: {error}") from error
-                logger.info("DALI cannot decode %s, so Pillow is given it.", name)
-        return parts
+                outputs = self._pipeline.run()
+            except (RuntimeError, ValueError, IndexError) as error:
+                raise PipelineError(str(error)) from error
+            if fed := queue.popleft():
+                left -= 1
+                yield self._join(fed, outputs)
 
-    def _run(self, names: list[str], boxes: NDArray[np.int64]) -> list[Any]:
-        paths = [np.frombuffer(os.fsencode(name), np.uint8) for name in names]
-        try:
-            return self._pipeline.run(paths=paths, boxes=boxes.swapaxes(0, 1).astype("i4", "C"))
-        except RuntimeError:
-            self._pipeline = _build(self.job)
-            raise
+    def _feed(self, epoch: int, asked: Indices, read: Indices, buffers: list[Tensor]) -> Fed:
+        *crops, spare = buffers
+        plain, files = read[:, BYTES] > 0, spare.flatten().numpy()
+        if plain.any():
+            starts = (np.arange(len(read)) - read[:, ROWS_BEFORE]) * FILE_BYTES + read[:, START]
+            spans = np.column_stack([starts, starts + read[:, BYTES]])[plain].tolist()
+            boxes = self.job.boxes(epoch, asked[plain], read[plain, HEIGHT : WIDTH + 1])
+            self._feed_files([files[start:end] for start, end in spans], boxes)
+        else:
+            self._feed_blank()
+        others = np.flatnonzero(~plain)
+        return Fed(read[:, INDEX], plain, [view.permute(0, 2, 3, 1)[others] for view in crops])
 
-    def _join(
-        self, epoch: int, asked: Indices, indices: Indices, done: Part, decoding: Future[list[Part]]
-    ) -> RawBatch:
-        job = self.job
-        parts = [
-            Part(rows, [torch.from_dlpack(view.as_tensor()) for view in crops])
-            for rows, crops in decoding.result()
-        ]
-        parts += [done] if len(done.rows) else []
-        failed = set(range(len(asked))).difference(*(part.rows.tolist() for part in parts))
-        for row in sorted(failed):
-            indices[row], crops = crop_alone(job, asked[row], epoch)
-            parts.append(Part(np.array([row]), crops))
-        views = [
-            [to_device(part.crops[v], job.device) for part in parts] for v in range(len(job.views))
-        ]
-        if len(parts) > 1:
-            order = torch.from_numpy(np.concatenate([part.rows for part in parts]).argsort())
-            views = [[torch.cat(pieces)[to_device(order, job.device)]] for pieces in views]
-        return RawBatch(indices, [whole.permute(0, 3, 1, 2) for (whole,) in views])
+    def _feed_blank(self) -> None:
+        boxes = np.tile([0, 0, BLANK_SIDE, BLANK_SIDE], (len(self.job.views), 1, 1))
+        self._feed_files([_blank_jpeg()], boxes)
+
+    def _feed_files(self, files: list[NDArray[np.uint8]], boxes: NDArray[np.int64]) -> None:
+        """DALI copies them, so the workers may write over them."""
+        self._pipeline.feed_input("files", files)
+        self._pipeline.feed_input("boxes", boxes.swapaxes(0, 1).astype(np.int32, "C"))
+
+    def _join(self, fed: Fed, outputs: list[Any]) -> RawBatch:
+        device = self.job.device
+        if fed.plain.all():
+            views = [_copy_out(output, device) for output in outputs]
+        elif not fed.plain.any():
+            views = [to_device(crops, device) for crops in fed.crops]
+        else:
+            places = (~fed.plain).argsort(kind="stable").argsort()
+            order = to_device(torch.from_numpy(places), device)
+            views = [
+                torch.cat([_copy_out(output, device), to_device(crops, device)])[order]
+                for output, crops in zip(outputs, fed.crops, strict=True)
+            ]
+        return RawBatch(fed.indices, [view.permute(0, 3, 1, 2) for view in views])
+
+    def _without_dali(self, epoch: int, asked: Indices, error: PipelineError) -> RawBatch:
+        """DALI does not say which image it failed on, so the workers crop the whole batch."""
+        ((read, (*crops, _)),) = self._pool.run([asked], epoch, False)
+        if np.array_equal(read[:, INDEX], asked):
+            self._count_failure(error)
+        return RawBatch(read[:, INDEX], [to_device(view, self.job.device) for view in crops])
+
+    def _count_failure(self, error: PipelineError) -> None:
+        self._failures += 1
+        reason = " ".join(str(error).split())
+        if self._failures >= MAX_FAILURES:
+            raise DataError(
+                f"DALI has failed on {MAX_FAILURES} batches in a row of {self.job.split.path}. "
+                f"Set data.loader to folder. It says: {reason}"
+            ) from error
+        logger.warning("DALI failed on a batch, so Pillow is given it. It says: %s", reason)
 
 
-def _probe(
-    job: LoaderSpec, crops: list[Tensor], asked: Indices, epoch: int
-) -> tuple[list[tuple[int, int, int]], dict[int, str]]:
-    """Return each row's index, height and width. Rows that are cropped here have zero sides."""
-    probed, faults = [], {}
+def _read(
+    job: LoaderSpec, buffers: list[Tensor], asked: Indices, epoch: int, for_dali: bool
+) -> tuple[list[tuple[int, ...]], dict[int, str]]:
+    """Lay the files for DALI end to end in the spare bytes of these rows, and crop the rest."""
+    *crops, spare = buffers
+    files, end = spare.flatten().numpy(), 0
+    answers: list[tuple[int, ...]] = []
+    faults: dict[int, str] = {}
     for row, index in enumerate(asked.tolist()):
         try:
-            plain = job.split.store.plain_jpeg(int(job.split.rows[index]))
+            jpeg = job.split.store.plain_jpeg(int(job.split.rows[index])) if for_dali else None
         except BadImageError:
-            plain = None
-        if plain:
-            probed.append((index, *plain[1]))
+            jpeg = None
+        if jpeg and job.reduction.factor(*jpeg[1]) == 1 and end + len(jpeg[0]) <= len(files):
+            start, end = end, end + len(jpeg[0])
+            files[start:end] = np.frombuffer(jpeg[0], np.uint8)
+            answers.append((index, *jpeg[1], row, start, end - start))
         else:
-            (read,), found = fill(
-                job, [v[row : row + 1] for v in crops], asked[row : row + 1], epoch
-            )
-            probed.append((read, 0, 0))
+            own = slice(row, row + 1)
+            (index,), found = fill(job, job.read, [v[own] for v in crops], asked[own], epoch)
+            answers.append((index, 0, 0, 0, 0, 0))
             faults.update(found)
-    return probed, faults
+    return answers, faults
+
+
+def _copy_out(output: Any, device: torch.device) -> Tensor:
+    """Not through DLPack: DALI frees such a tensor by waiting for the whole GPU in a thread.
+
+    That would break any CUDA graph that is being captured.
+    """
+    source = output.as_tensor()
+    crops = torch.empty(source.shape(), dtype=torch.uint8, device=device)
+    return feed_ndarray(source, crops, torch.cuda.current_stream(device) if crops.is_cuda else None)
+
+
+@cache
+def _blank_jpeg() -> NDArray[np.uint8]:
+    Image.new("RGB", (BLANK_SIDE, BLANK_SIDE)).save(file := BytesIO(), "JPEG")
+    return np.frombuffer(file.getvalue(), np.uint8).copy()
 
 
 def _build(job: LoaderSpec) -> Any:
-    on_gpu, gpu = job.device.type == "cuda", job.device.index
+    on_gpu = job.device.type == "cuda"
     pipeline = Pipeline(
         batch_size=job.rows,
         num_threads=max(1, job.workers),
-        device_id=(torch.cuda.current_device() if gpu is None else gpu) if on_gpu else None,
-        prefetch_queue_depth=1,
-        exec_dynamic=True,  # Its outputs stay valid after the next run, and need no copy.
+        device_id=job.device.index if on_gpu else None,
+        prefetch_queue_depth=IN_FLIGHT,
+        exec_dynamic=True,
     )
+    # The hardware decoder stalls the GPU whenever it has to enlarge its buffers.
+    sides = [
+        max(extent) for extent in survey.extents(job.split) if job.reduction.factor(*extent) == 1
+    ]
+    hint = max(sides, default=0)
     with pipeline:
         boxes = fn.external_source(name="boxes", dtype=types.INT32, ndim=2)
-        files = fn.io.file.read(fn.external_source(name="paths", dtype=types.UINT8, ndim=1))
         images = fn.decoders.image(
-            files,
+            fn.external_source(name="files", dtype=types.UINT8, ndim=1),
             device="mixed" if on_gpu else "cpu",
             output_type=types.RGB,
             adjust_orientation=False,
             jpeg_fancy_upsampling=True,  # As libjpeg does.
+            preallocate_height_hint=hint,
+            preallocate_width_hint=hint,
         )
         crops: list[Any] = []
         for view, spec in enumerate(job.views):

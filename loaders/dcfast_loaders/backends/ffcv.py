@@ -1,29 +1,32 @@
-"""FFCV reads what `dcfast pack` wrote, in our order and with our crop boxes."""
+"""FFCV decodes what `dcfast pack` wrote, in our order. The crops are cut on the device."""
 
+from collections import deque
 from collections.abc import Generator
-from contextlib import suppress
-from queue import Empty
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import NamedTuple
 
 import ffcv
 import numba
 import numpy as np
+import psutil
 import torch
-from ffcv.loader.epoch_iterator import EpochIterator
 from ffcv.memory_managers import OSCacheManager
 from ffcv.pipeline import PipelineSpec
 from numpy.typing import NDArray
+from torch import Tensor
 
-from dcfast_loaders.backends.ffcv_decoder import BoxDecoder
-from dcfast_loaders.backends.folder import crop_alone
-from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch, to_device
+from dcfast_loaders.backends.ffcv_decoder import WholeImageDecoder
+from dcfast_loaders.errors import DataError
+from dcfast_loaders.feeder import to_device, upload_pinned
+from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
+from dcfast_loaders.order import read_or_replace
 from dcfast_loaders.packing import PackStore
 from dcfast_loaders.workers import Indices
 
 BATCHES_AHEAD = 1
 # Asking Numba for more is an error.
 NUMBA_THREADS = vars(numba.config)["NUMBA_NUM_THREADS"]
-# Boxes are drawn for this many samples at a time, to bound the memory that the draws take.
-PLAN_ROWS = 2**14
 
 
 @numba.njit(nogil=True)
@@ -37,13 +40,30 @@ def _read_allocation(start: int, storage: tuple) -> NDArray:
 OSCacheManager.compile_reader = lambda _: _read_allocation
 
 
+class Decoded(NamedTuple):
+    """A batch's images end to end, and the orders that `WholeImageDecoder` has answered."""
+
+    pixels: Tensor
+    orders: NDArray[np.int64]
+
+
 class FfcvLoader(Loader):
+    """Calls FFCV's compiled pipeline from a thread of its own.
+
+    FFCV's iterator hangs when it fails, has buffers of one size, and takes new CUDA streams each
+    epoch, of which one would sooner or later be the stream that captures a graph.
+    """
+
     name = "ffcv"
 
     def __init__(self, job: LoaderSpec) -> None:
         super().__init__(job)
         assert isinstance(job.split.store, PackStore)
         self._file = job.split.store.file
+        stored = self._file.extents(job.split.rows)
+        self._factors = np.array([job.reduction.factor(*extent) for extent in stored.tolist()])
+        self._extents = -(-stored // self._factors[:, None])
+        _check_room(job, 3 * self._extents.prod(1).mean() * job.rows)
         threads = torch.get_num_threads()
         self._loader = ffcv.Loader(
             str(self._file.path),
@@ -51,56 +71,69 @@ class FfcvLoader(Loader):
             num_workers=min(max(1, job.workers), NUMBA_THREADS),
             os_cache=True,
             seed=0,  # Unused, but without one FFCV draws from NumPy's global generator.
-            pipelines={"image": PipelineSpec("image", BoxDecoder(job.views)), "label": None},
-            batches_ahead=BATCHES_AHEAD,
+            pipelines={"image": PipelineSpec("image", WholeImageDecoder()), "label": None},
         )
         torch.set_num_threads(threads)  # FFCV sets them to its own count of workers.
+        with (memory := self._loader.memory_manager.schedule_epoch([])):
+            self._storage = memory.state
+        self._thread = ThreadPoolExecutor(1, "dcfast-ffcv", self._start_thread)
 
     def _load(self, epoch: int, steps: Indices) -> Generator[RawBatch, None, None]:
-        samples = steps.ravel()
-        blocks = np.split(samples, range(PLAN_ROWS, len(samples), PLAN_ROWS))
-        reader = _Reader(self._loader, np.concatenate([self._plan(epoch, b) for b in blocks]))
+        upcoming = iter(steps)
+        ahead: deque[Future[Decoded]] = deque()
         try:
             for asked in steps:
-                yield self._unpack(epoch, asked, reader.take())
+                for later in islice(upcoming, BATCHES_AHEAD + 1 - len(ahead)):
+                    ahead.append(self._thread.submit(self._decode, later))
+                yield self._unpack(epoch, asked, ahead.popleft().result())
         finally:
-            reader.stop()
+            for decoding in ahead:
+                decoding.cancel()
 
-    def _plan(self, epoch: int, indices: Indices) -> NDArray[np.int64]:
-        rows = self.job.split.rows[indices]
-        return np.column_stack([rows, *self.job.boxes(epoch, indices, self._file.extents(rows))])
+    def close(self) -> None:
+        super().close()
+        self._thread.shutdown(cancel_futures=True)
 
-    def _unpack(self, epoch: int, asked: Indices, out: NDArray[np.uint8]) -> RawBatch:
-        job, indices, flat = self.job, asked.copy(), torch.from_numpy(out)
-        for row in np.flatnonzero(out[:, -1] == 0):
-            indices[row], crops = crop_alone(job, asked[row], epoch)
-            flat[row, :-1] = torch.cat([crop.flatten() for crop in crops])
-        views = to_device(flat, job.device)[:, :-1].split([3 * size**2 for size in job.sizes], 1)
-        square = (v.unflatten(1, (size, size, 3)) for v, size in zip(views, job.sizes, strict=True))
-        return RawBatch(indices, [view.permute(0, 3, 1, 2) for view in square])
+    def _start_thread(self) -> None:
+        numba.set_num_threads(self._loader.num_workers)
+        if self.job.device.type == "cuda":  # Or pinning would open a context on the first GPU.
+            torch.cuda.set_device(self.job.device)
+
+    def _decode(self, asked: Indices) -> Decoded:
+        job, extents = self.job, self._extents[asked]
+        sizes = 3 * extents.prod(1)
+        starts, answers = sizes.cumsum() - sizes, np.zeros_like(sizes)
+        rows, factors = job.split.rows[asked], self._factors[asked]
+        orders = np.column_stack([rows, factors, extents, starts, answers])
+        pinned = job.device.type == "cuda"
+        pixels = torch.empty(int(sizes.sum()), dtype=torch.uint8, pin_memory=pinned)
+        ((stage, _),), _ = self._loader.code
+        # The graph's one operation is the decoder, which takes a buffer and no shared state.
+        stage(orders, self._loader.reader.metadata, self._storage, pixels.numpy(), None)
+        return Decoded(pixels, orders)
+
+    def _unpack(self, epoch: int, asked: Indices, decoded: Decoded) -> RawBatch:
+        job, indices = self.job, asked.copy()
+        pixels, images = upload_pinned(decoded.pixels, job.device), []
+        for row, (_, _, height, width, start, is_decoded) in enumerate(decoded.orders.tolist()):
+            if is_decoded:
+                images.append(pixels.as_strided((3, height, width), (1, 3 * width, 3), start))
+                continue
+            faults: dict[int, str] = {}
+            indices[row], image = read_or_replace(
+                job.read, int(asked[row]), len(job.split), job.seed, epoch, faults
+            )
+            job.split.report(faults)
+            images.append(to_device(image, job.device))
+        boxes = job.boxes(epoch, asked, [image.shape[1:] for image in images])
+        return RawBatch(indices, [images] * len(job.views), boxes)
 
 
-class _Reader(EpochIterator):
-    """FFCV's thread hangs its reader when it fails, and lives on when it is abandoned."""
-
-    _error: Exception | None = None
-
-    def run(self) -> None:
-        try:
-            super().run()
-        except Exception as error:
-            self._error = error
-            self.output_queue.put(None)
-
-    def take(self) -> NDArray[np.uint8]:
-        batch = next(self, None)
-        if batch is None:
-            raise RuntimeError("FFCV's reader has failed.") from self._error
-        return batch[0]
-
-    def stop(self) -> None:
-        self.iter_ixes = iter(())
-        while self.is_alive():
-            with suppress(Empty):
-                self.output_queue.get_nowait()
-            self.join(0.005)
+def _check_room(job: LoaderSpec, batch_bytes: float) -> None:
+    needed, room = (BATCHES_AHEAD + 2) * batch_bytes, psutil.virtual_memory().available / 2
+    if needed > room:
+        raise DataError(
+            f"The ffcv loader holds whole images, and a few batches of those in {job.split.path} "
+            f"take about {needed / 1e9:.1f} GB, with room for {room / 1e9:.1f} GB. "
+            "Pack them with --max-side, or set data.loader to folder."
+        )

@@ -1,17 +1,23 @@
 """Worker processes decode each image once and cut every view's crop from it."""
 
-from collections.abc import Generator
+import logging
+import math
+from collections.abc import Callable, Generator
 from functools import partial
 
 import numpy as np
-import torch
+import psutil
 from numpy.typing import NDArray
 from torch import Tensor
 
 from dcfast_kernels.augment import resized_crop
-from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch, to_device
+from dcfast_loaders import survey
+from dcfast_loaders.feeder import to_device
+from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
 from dcfast_loaders.order import read_or_replace
-from dcfast_loaders.workers import CropPool
+from dcfast_loaders.workers import CropPool, ranks_on_node, shared_bytes
+
+logger = logging.getLogger(__name__)
 
 # Boxes are drawn for several images at once, since one draw costs as much as a small decode.
 GROUP_PIXELS = 2**20
@@ -19,45 +25,74 @@ GROUP_PIXELS = 2**20
 
 class FolderLoader(Loader):
     name = "folder"
+    _pool: CropPool
 
     def __init__(self, job: LoaderSpec) -> None:
         super().__init__(job)
-        self._pool = CropPool(job.split, partial(fill, job), job.sizes, job.rows, job.workers)
+        read = KeptImages(job).read if survey.mostly_large(job.split, job.reduction) else job.read
+        self._pool = CropPool(job.split, partial(fill, job, read), job.sizes, job.rows, job.workers)
 
     def _load(self, epoch: int, steps: NDArray[np.int64]) -> Generator[RawBatch, None, None]:
         for indices, crops in self._pool.run(steps, epoch):
             yield RawBatch(indices, [to_device(view, self.job.device) for view in crops])
 
-    def close(self) -> None:
-        super().close()
-        self._pool.close()
 
+class KeptImages:
+    """Large images once they are reduced, in memory that the workers share.
 
-def crop_alone(job: LoaderSpec, asked: int, epoch: int) -> tuple[int, list[Tensor]]:
-    """Crop, in this process, a sample that DALI or FFCV could not: (1, size, size, 3) a view."""
-    crops = [torch.empty(1, size, size, 3, dtype=torch.uint8) for size in job.sizes]
-    (index,), faults = fill(job, [c.permute(0, 3, 1, 2) for c in crops], np.array([asked]), epoch)
-    job.split.report(faults)
-    return index, crops
+    Most of a JPEG's cost is its entropy coding, which no smaller scale saves. The first images
+    each have a place of their own, so no lock is needed, and only what is written takes memory.
+    """
+
+    def __init__(self, job: LoaderSpec) -> None:
+        self._job, split = job, job.split
+        areas = [math.prod(job.reduction.extent(*extent)) for extent in survey.extents(split)]
+        place = split.channels * max(areas)
+        room = min(job.cache_bytes, psutil.virtual_memory().available // 2) // ranks_on_node()
+        count = min(len(split), room // place)
+        self._places = shared_bytes(count * place).view(count, place)
+        self._extents = shared_bytes(count * 8).numpy().view(np.int32).reshape(count, 2)
+        logger.info(
+            "The images are large, so they are reduced as they are decoded. Memory keeps %s.%s",
+            "them all" if count == len(split) else f"{count:,} of the {len(split):,}",
+            "" if count == len(split) else " Data from `dcfast pack --max-side` loads faster.",
+        )
+
+    def read(self, index: int) -> Tensor:
+        if index >= len(self._places):
+            return self._job.read(index)
+        place, extent = self._places[index], self._extents[index]
+        if extent.all():
+            shape = (*extent.tolist(), self._job.split.channels)
+            return place[: math.prod(shape)].view(shape).permute(2, 0, 1)
+        image = self._job.read(index)
+        if image.numel() <= len(place):
+            place[: image.numel()] = image.permute(1, 2, 0).flatten()
+            extent[:] = image.shape[1:]  # Last, as another worker may be reading this stand-in.
+        return image
 
 
 def fill(
-    job: LoaderSpec, crops: list[Tensor], asked: NDArray[np.int64], epoch: int
+    job: LoaderSpec,
+    read: Callable[[int], Tensor],
+    crops: list[Tensor],
+    asked: NDArray[np.int64],
+    epoch: int,
 ) -> tuple[list[int], dict[int, str]]:
     """Write the crops of each view. Return the index read for each row, and the bad samples."""
-    read: list[int] = []
+    found: list[int] = []
     faults: dict[int, str] = {}
-    while (start := len(read)) < len(asked):
+    while (start := len(found)) < len(asked):
         images, pixels = [], 0
-        while len(read) < len(asked) and pixels < GROUP_PIXELS:
+        while len(found) < len(asked) and pixels < GROUP_PIXELS:
             index, image = read_or_replace(
-                job.split.read, int(asked[len(read)]), len(job.split), job.seed, epoch, faults
+                read, int(asked[len(found)]), len(job.split), job.seed, epoch, faults
             )
-            read.append(index)
+            found.append(index)
             images.append(image)
             pixels += image[0].numel()
-        boxes = job.boxes(epoch, asked[start : len(read)], [image.shape[1:] for image in images])
+        boxes = job.boxes(epoch, asked[start : len(found)], [image.shape[1:] for image in images])
         for spec, view, view_boxes in zip(job.views, crops, boxes.tolist(), strict=True):
             for row, (image, box) in enumerate(zip(images, view_boxes, strict=True), start):
                 view[row] = resized_crop(image, box, spec.size, spec.interpolation)
-    return read, faults
+    return found, faults

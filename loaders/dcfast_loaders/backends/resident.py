@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dcfast_loaders import memory
 from dcfast_loaders.errors import BadImageError, DataError
-from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch, to_device
+from dcfast_loaders.feeder import to_device
+from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
 from dcfast_loaders.order import read_or_replace
 
 
@@ -21,7 +22,7 @@ class ResidentLoader(Loader):
         super().__init__(job)
         _check_room(job)
         found = memory.load(job.split, np.arange(len(job.split)), job.workers)
-        images = list(found.values())
+        images = [job.reduction.apply(image) for image in found.values()]
         self._places = np.full(len(job.split), -1)
         self._places[list(found)] = np.arange(len(found))
         self._extents = np.array([image.shape[:2] for image in images])
