@@ -10,6 +10,7 @@ in this rank's rows.
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from dcfast_kernels.precision import squares_by_row, sum_dtype
@@ -20,10 +21,13 @@ Result = tuple[Tensor, Tensor | None]
 
 
 def batch_side_is_cheaper(batch: JoinedBatch, target: Sequence[Tensor] = ()) -> bool:
-    """Compare one rank's FLOPs, over 2·m·d, from sizes that all ranks agree on."""
+    """Compare one rank's FLOPs, over 2·m·d, from sizes that all ranks agree on.
+
+    A tie goes to the batch side, which makes no pass over a d×d matrix.
+    """
     rows, width = batch.z1.shape
     target_cost = 2 * sum(part.shape[1] for part in target)
-    return 4 * rows + target_cost < (batch.ranks + 2) * width
+    return 4 * rows + target_cost <= (batch.ranks + 2) * width
 
 
 def largest_useful_rank(rows: int, width: int) -> int:
@@ -31,21 +35,28 @@ def largest_useful_rank(rows: int, width: int) -> int:
     return (min(2 * width, 3 * width - 4 * rows) - 1) // 4
 
 
-def add_squared_norm(
-    steps: Steps, values: Tensor, own: Tensor, weight: float, gradient: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    """This rank's share of ‖R‖², and the column dots of `gradient` once weight · ∇‖R‖² is added.
+def squared_norm(
+    steps: Steps, batch: JoinedBatch, values: Tensor, own: Tensor, pull: Tensor | None = None
+) -> tuple[Tensor, Tensor, float]:
+    """This rank's share of ‖R‖², then the two parts of its gradient, weight · mixers @ values.
 
-    That gradient is 2(YYᵀ)X in X and 2(XXᵀ)Y in Y.
+    That gradient is 2(YYᵀ)X in X and 2(XXᵀ)Y in Y. With Uᵀ below X and Vᵀ below Y in `values`, the
+    same two products give ‖R‖² − 2⟨R, UVᵀ⟩, which is ⟨XXᵀ, YYᵀ⟩ − 2⟨XU, YV⟩.
     """
     views, _, width = values.shape
     # A Gram matrix's entries reach d, which can be past the range of fp16.
     shrink = 1 / math.sqrt(width)
-    grams, term = steps.grams(own, values, True, shrink)
-    if gradient is None:
+    mixers, term = steps.grams(own, values, batch.z1.shape[0], True, shrink, pull)
+    return term, mixers, 4 / views / shrink
+
+
+def joined_over_ranks(
+    steps: Steps, batch: JoinedBatch, term: Tensor, gradient: Tensor | None, own: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """The term and the gradient's column dots. One process leaves the dots to `finish`."""
+    if batch.group is None:
         return term, None
-    weight *= 4 / views / shrink
-    return term, steps.add_product_with_dots(gradient, grams, values, weight, False, own)
+    return batch.add_up(term, None if gradient is None else steps.column_dots(gradient, own))
 
 
 def feature_side(
@@ -73,7 +84,7 @@ def feature_side(
         dots = dots.view(1, -1, dots.shape[2])
     if batch.group is not None:
         # The gradient may take these rows' place, and must not keep the other ranks' alive.
-        values = batch.own_rows(values).clone()
+        values = batch.own_rows(values).clone(memory_format=torch.contiguous_format)
     return steps.finish_with_products(term, mixers, Projection(values, scale, dots))
 
 
@@ -84,15 +95,12 @@ def whitening(
     if not batch_side_is_cheaper(batch):
         return feature_side(steps, batch, eps, (), (1.0, alpha), with_gradient)
 
-    values, scale, diagonal_term, diagonal_gradient = steps.standardize_with_diagonal(
-        batch.z1, batch.z2, eps, alpha, batch.own
-    )
+    values, scale = steps.standardize(batch.z1, batch.z2, eps, with_diagonal=True)
     own = batch.own_rows(values)
-    gradient = diagonal_gradient if with_gradient else None
-    norm, dots = add_squared_norm(steps, values, own, alpha, gradient)
-    (norm,), dots = batch.add_up([norm], dots)
-    projection = None if dots is None else Projection(own, scale, dots)
-    return steps.finish([(1.0, diagonal_term), (alpha, norm)], gradient, projection), gradient
+    norm, mixers, weight = squared_norm(steps, batch, values, own)
+    gradient = steps.product(mixers, values, alpha * weight) if with_gradient else None
+    norm, dots = joined_over_ranks(steps, batch, norm, gradient, own)
+    return steps.finish([(alpha, norm)], gradient, Projection(own, scale, dots, alpha)), gradient
 
 
 def coloring(
@@ -112,24 +120,45 @@ def coloring(
     if not batch_side_is_cheaper(batch, target):
         return feature_side(steps, batch, eps, target, (1.0, 1.0), with_gradient)
 
-    values, scale = steps.standardize(batch.z1, batch.z2, eps)
-    own = batch.own_rows(values)
-    x, y = own[0], own[-1]
-    pull = own.new_empty(own.shape, dtype=sum_dtype(own))
-    operands = (x, u) if v is None else (steps.matmul(x, u), v.T)
-    overlap = steps.add_product_with_dots(pull[-1], *operands, -2.0, True, y)
-    if with_gradient:
-        operands = (y, u.T) if v is None else (steps.matmul(y, v), u.T)
-        steps.add_product(pull[0], *operands, -2.0, overwrite=batch.z2 is not None)
+    if v is not None and batch.z2 is not None:
+        # Each view carries its own factor, and E needs no product of its own.
+        values, scale = steps.standardize(batch.z1, batch.z2, eps, target)
+        own = values[:, batch.own]
+        term, mixers, weight = squared_norm(steps, batch, values, own)
+        gradient = steps.product(mixers, values, weight) if with_gradient else None
+    else:
+        values, scale = steps.standardize(batch.z1, batch.z2, eps)
+        own = batch.own_rows(values)
+        term, gradient = _with_products_by_target(steps, batch, values, own, u, v, with_gradient)
+    term, dots = joined_over_ranks(steps, batch, term, gradient, own)
+    terms = [(1.0, term), (1.0, squares_by_row(u) if target_norm is None else target_norm)]
+    return steps.finish(terms, gradient, Projection(own, scale, dots)), gradient
 
-    gradient = pull if with_gradient else None
-    norm, dots = add_squared_norm(steps, values, own, 1.0, gradient)
-    (norm, overlap), dots = batch.add_up([norm, overlap], dots)
-    if target_norm is None:
-        target_norm = squares_by_row(u)
-    projection = None if dots is None else Projection(own, scale, dots)
-    terms = [(1.0, norm), (1.0, overlap), (1.0, target_norm)]
-    return steps.finish(terms, gradient, projection), gradient
+
+def _with_products_by_target(
+    steps: Steps,
+    batch: JoinedBatch,
+    values: Tensor,
+    own: Tensor,
+    u: Tensor,
+    v: Tensor | None,
+    with_gradient: bool,
+) -> Result:
+    """‖R‖² − 2⟨XE, Y⟩. The second part's gradient is −2YEᵀ in X and −2XE in Y."""
+    gradient = own.new_empty(own.shape, dtype=sum_dtype(own))
+    # As stacks of one matrix, which is what cuBLAS is given.
+    ones = [1] * own.shape[0]
+    views, pulls = own.split_with_sizes(ones), gradient.split_with_sizes(ones)
+    x, y, u = views[0], views[-1], u.to(own.dtype)[None]
+    operands = (x, u) if v is None else (steps.product(x, u).to(x.dtype), v.T[None])
+    steps.add_product(pulls[-1], *operands, -2.0, overwrite=True)
+    term, mixers, weight = squared_norm(steps, batch, values, own, pulls[-1])
+    if not with_gradient:
+        return term, None
+    y = y if v is None else steps.product(y, v[None]).to(y.dtype)
+    steps.add_product(pulls[0], y, u.mT, -2.0, overwrite=batch.z2 is not None)
+    steps.add_product(gradient, mixers, values, weight)
+    return term, gradient
 
 
 # The batch side takes the squared diagonal off ‖SSᵀ‖². VICReg's columns are not standardised, so
@@ -193,20 +222,19 @@ def _vicreg_batch_side(
         return heavy.expand(-1, views.shape[1], -1)
 
     heavy_values = values.gather(2, heavy_in(values))
-    heavy_rows = steps.matmul(heavy_values.mT, values).scatter_(2, heavy.mT, 0)
+    heavy_rows = steps.product(heavy_values.mT, values).scatter_(2, heavy.mT, 0)
     direct = squares_by_row(heavy_rows).sum()
     if gradient is not None:
-        pull = steps.matmul(own, heavy_rows.mT).to(gradient.dtype)
-        gradient.scatter_add_(2, heavy_in(own), pull.mul_(4 * weight))
+        gradient.scatter_add_(2, heavy_in(own), steps.product(own, heavy_rows.mT, 4 * weight))
 
     # From here on, only the light columns are left.
     for views in (values, heavy_rows, squares):
         views.scatter_(2, heavy_in(views), 0)
     direct += squares_by_row(heavy_rows).sum() - squares.square().sum()
-    grams, norm = steps.grams(own, values, False, 1.0)
+    grams, norm = steps.grams(own, values, values.shape[1], False, 1.0)
     if gradient is not None:
         gradient.addcmul_(own, squares, value=-4 * weight)
         steps.add_product(gradient, grams, values, 4 * weight)
         steps.add_product(gradient, batch.own_rows(heavy_values), heavy_rows, 4 * weight)
-    (norm,), _ = batch.add_up([norm], None)
+    norm, _ = batch.add_up(norm, None)
     return [(weight, norm), (weight, direct)]

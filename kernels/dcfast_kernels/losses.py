@@ -12,8 +12,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dcfast_kernels import checks, operators, reference
-from dcfast_kernels.backends import Backend, check_backend
+from dcfast_kernels import checks, reference
+from dcfast_kernels.backends import Backend, check_backend, steps_for
+from dcfast_kernels.operators import fused_loss, is_plain_call
 from dcfast_kernels.precision import sum_dtype, without_autocast
 from dcfast_kernels.ranks import Group, RowCounts, join_for_autograd
 from dcfast_kernels.target import ColoringTarget, check_square
@@ -39,7 +40,7 @@ def whitening_loss(
         return _as_written(
             reference.whitening_loss, z1, z2, group, row_counts, alpha=alpha, eps=eps
         )
-    return _fused(operators.whitening, z1, z2, group, row_counts, backend, alpha, eps)
+    return fused_loss("whitening", z1, z2, group, row_counts, backend, float(alpha), float(eps))
 
 
 def coloring_loss(
@@ -66,7 +67,9 @@ def coloring_loss(
         return _as_written(
             reference.coloring_loss, z1, z2, group, row_counts, target=dense, eps=eps
         )
-    return _fused(operators.coloring, z1, z2, group, row_counts, backend, u, v, norm, eps)
+    if v is None and isinstance(target, ColoringTarget):
+        u = _in_operand_dtype(target, z1, backend)
+    return fused_loss("coloring", z1, z2, group, row_counts, backend, u, v, norm, float(eps))
 
 
 def vicreg_loss(
@@ -93,7 +96,9 @@ def vicreg_loss(
     checks.check_not_negative(**settings)
     if backend == "reference":
         return _as_written(reference.vicreg_loss, z1, second, group, row_counts, **settings)
-    return _fused(operators.vicreg, z1, second, group, row_counts, backend, *settings.values())
+    return fused_loss(
+        "vicreg", z1, second, group, row_counts, backend, *map(float, settings.values())
+    )
 
 
 def _checked(
@@ -129,19 +134,13 @@ def _checked_target(
     return u, v, norm
 
 
-def _fused(
-    operator: operators.Operator,
-    z1: Tensor,
-    z2: Tensor | None,
-    group: Group,
-    row_counts: RowCounts,
-    backend: str,
-    *settings: Any,
-) -> Tensor:
-    wanted = z1.requires_grad or (z2 is not None and z2.requires_grad)
-    group_name = None if group is None else group.group_name
-    wanted = wanted and torch.is_grad_enabled()
-    return operator(z1, z2, backend, group_name, wanted, *settings, row_counts=row_counts)[0]
+def _in_operand_dtype(target: ColoringTarget, z1: Tensor, backend: str) -> Tensor:
+    """A dense E as the products will read it. The operator rounds one that is not yet so."""
+    if torch.compiler.is_compiling() or not is_plain_call(z1, None):
+        # A copy made while tracing would belong to the trace.
+        whole = target.operands[0]
+        return target._copies.get(z1.dtype, whole) if z1.is_cuda and backend != "torch" else whole
+    return target._held_in(steps_for(backend, z1.device, z1.dtype).operand_dtype(z1.dtype))
 
 
 def _as_written(

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_UNCHANGED = nullcontext()
+
 
 def sum_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
@@ -15,7 +17,7 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     device_type = tensor.device.type
     if torch.is_autocast_enabled(device_type):
         return torch.autocast(device_type, enabled=False)
-    return nullcontext()
+    return _UNCHANGED
 
 
 def squares_by_row(matrix: Tensor) -> Tensor:

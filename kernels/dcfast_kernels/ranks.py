@@ -33,20 +33,15 @@ class JoinedBatch(NamedTuple):
         """This rank's part of a (views, rows, width) tensor."""
         return views if self.group is None else views[:, self.own]
 
-    def add_up(
-        self, terms: Sequence[Tensor], dots: Tensor | None
-    ) -> tuple[Sequence[Tensor], Tensor | None]:
-        """Sum partial loss terms and (views, parts, width) column sums over ranks, at one go."""
+    def add_up(self, term: Tensor, dots: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Sum a partial loss term and (views, parts, width) column sums over ranks, at one go."""
         if self.group is None:
-            return terms, dots
-        pieces = [term.sum().view(1) for term in terms]
+            return term, dots
+        packed = term.sum().view(1)
         if dots is not None:
-            pieces.append(dots.sum(1).flatten())
-        packed = torch.cat(pieces)
+            packed = torch.cat([packed, dots.sum(1).flatten()])
         dist.all_reduce(packed, group=self.group)
-        if dots is not None:
-            dots = packed[len(terms) :].view(len(dots), 1, -1)
-        return packed[: len(terms)].split(1), dots
+        return packed[:1], None if dots is None else packed[1:].view(len(dots), 1, -1)
 
 
 def join(

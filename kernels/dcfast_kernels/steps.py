@@ -1,13 +1,14 @@
 """The steps that the algorithms are made of.
 
-With Triton each step is one launch. Shapes below use V for the number of views (1 for
-auto-correlation), M for the rows of the joined batch, m for this rank's rows and d for the width.
-A loss term is handed on as a tensor of partial sums, of any shape, until `finish` adds them up.
+Shapes below use V for the number of views (1 for auto-correlation), M for the rows of the joined
+batch, m for this rank's rows and d for the width. A loss term is handed on as a contiguous tensor
+of partial sums, of any shape, until `finish` adds them up.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -26,17 +27,30 @@ class Projection(NamedTuple):
 
     values: Tensor  # (V, m, d)
     scale: Tensor  # (V, 1, d)
-    dots: Tensor  # (V, parts, d): partial sums of G · values down each column
+    dots: Tensor | None
+    """Partial sums of G · values down each column, (V, parts, d). None leaves them to `finish`."""
+    alpha: float | None = None
+    """Whitening's α. `scale` then ends with a row for the correlation's diagonal c, and `finish`
+    adds the term Σ (1 − c)² − αc² and its gradient."""
 
 
 class Steps(Protocol):
-    def standardize(self, z1: Tensor, z2: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-        """Centred columns of length just under 1, (V, M, d), and the scale that made them so."""
+    def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which inputs of `dtype` are multiplied."""
 
-    def standardize_with_diagonal(
-        self, z1: Tensor, z2: Tensor | None, eps: float, alpha: float, own: slice
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Also the term Σ (1 − c)² − αc² of the correlation's diagonal c, and its gradient."""
+    def standardize(
+        self,
+        z1: Tensor,
+        z2: Tensor | None,
+        eps: float,
+        factors: Sequence[Tensor] = (),
+        with_diagonal: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """Centred columns of length just under 1, (V, M, d), and the scale that made them so.
+
+        With `factors`, a (d, r) matrix for each view, their transposes are r more rows of values.
+        `with_diagonal` adds the correlation's diagonal to the scale, as one more row.
+        """
 
     def center_with_hinge(
         self, z1: Tensor, z2: Tensor, eps: float, weights: VicregWeights, own: slice
@@ -52,12 +66,20 @@ class Steps(Protocol):
         """
 
     def grams(
-        self, own: Tensor, values: Tensor, crossed: bool, scale: float
+        self,
+        own: Tensor,
+        values: Tensor,
+        batch_rows: int,
+        crossed: bool,
+        scale: float,
+        pull: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """This rank's rows of each view's Gram matrix, times `scale`, (V, m, M), and a term.
 
         If `crossed`, the two views' matrices change places and the term is their inner product.
-        Otherwise it is the sum of their squares.
+        Otherwise it is the sum of their squares. Rows of `values` after `batch_rows` are factors.
+        Their columns are negated, and count −2 times in the inner product. With `pull`, which is
+        (1, m, d), the term also takes in its inner product with the last view's own rows.
         """
 
     def residual(
@@ -70,18 +92,19 @@ class Steps(Protocol):
         identity and `weights` holds w on and off the diagonal.
         """
 
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """a @ b in the dtype of `a`. Here and below, operands are matrices or stacks of them."""
+    def product(self, a: Tensor, b: Tensor, weight: float = 1.0) -> Tensor:
+        """weight · a @ b, multiplied in the dtype of `a` and summed in fp32 at least.
+
+        Here and below, operands are matrices or stacks of them.
+        """
 
     def add_product(
         self, out: Tensor, a: Tensor, b: Tensor, weight: float, overwrite: bool = False
     ) -> None:
         """out += weight · a @ b, or out = that."""
 
-    def add_product_with_dots(
-        self, out: Tensor, a: Tensor, b: Tensor, weight: float, overwrite: bool, against: Tensor
-    ) -> Tensor:
-        """Also the sums of out · against down each column, (..., parts, d)."""
+    def column_dots(self, a: Tensor, b: Tensor) -> Tensor:
+        """Partial sums of a · b down each column, (V, parts, d), for a contiguous `a`."""
 
     def finish(
         self,

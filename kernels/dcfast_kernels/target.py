@@ -71,6 +71,7 @@ class ColoringTarget:
         parts = [tensor.double() for tensor in self._tensors.values()]
         first, second = [part.T @ part for part in parts] if len(parts) == 2 else parts * 2
         self._squared_norm = torch.dot(first.flatten(), second.flatten())
+        self._copies: dict[torch.dtype, Tensor] = {}
         self.provenance = target_file.as_stored(provenance or {})
         self.truncation_error = 0.0
 
@@ -79,6 +80,16 @@ class ColoringTarget:
         """(u, v, ‖E‖²) for a factored target, and (E, None, ‖E‖²) for a dense one."""
         held = self._tensors
         return held["u" if "u" in held else "matrix"], held.get("v"), self._squared_norm
+
+    def _held_in(self, dtype: torch.dtype) -> Tensor:
+        """A dense E in `dtype`. It is rounded once, so that a step reads half the bytes."""
+        if dtype in self._copies:
+            return self._copies[dtype]
+        matrix = self._tensors["matrix"].to(dtype)
+        # While a CUDA graph is captured nothing runs, so the copy has no values yet.
+        if not (matrix.is_cuda and torch.cuda.is_current_stream_capturing()):
+            self._copies[dtype] = matrix
+        return matrix
 
     @property
     def dim(self) -> int:
@@ -104,6 +115,7 @@ class ColoringTarget:
         device = torch.device(device)
         moved = copy.copy(self)
         moved._tensors = {name: tensor.to(device) for name, tensor in self._tensors.items()}
+        moved._copies = {dtype: matrix.to(device) for dtype, matrix in self._copies.items()}
         moved._squared_norm = self._squared_norm.to(device)
         return moved
 

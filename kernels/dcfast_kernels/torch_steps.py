@@ -12,27 +12,36 @@ from torch import Tensor
 
 from dcfast_kernels.precision import squares_by_row, sum_dtype
 from dcfast_kernels.steps import Projection, VicregWeights
+from dcfast_kernels.torch_products import add_product as add_product
+from dcfast_kernels.torch_products import product as product
+from dcfast_kernels.torch_products import symmetric_product
 
 # A buffer of this size stays in a CPU's cache. Summing column dots in one takes half the time of
 # writing all the products out.
 CACHED_VALUES = 2**18
 
 
-def standardize(z1: Tensor, z2: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    values, _ = _center(z1, z2)
-    scale = column_dots(values, values).add_(z1.shape[0] * eps).rsqrt_()
-    return values.mul_(scale), scale
+def operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
-def standardize_with_diagonal(
-    z1: Tensor, z2: Tensor | None, eps: float, alpha: float, own: slice
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    values, scale = standardize(z1, z2, eps)
-    diagonal = column_dots(values[0], values[-1])
-    miss = diagonal - 1
-    term = torch.addcmul(miss * miss, diagonal, diagonal, value=-alpha)
-    slope = miss.sub_(diagonal, alpha=alpha).mul_(4 if z2 is None else 2)
-    return values, scale, term, values[:, own].flip(0).mul_(slope)
+def standardize(
+    z1: Tensor,
+    z2: Tensor | None,
+    eps: float,
+    factors: Sequence[Tensor] = (),
+    with_diagonal: bool = False,
+) -> tuple[Tensor, Tensor]:
+    rows = z1.shape[0]
+    values, _ = _center(z1, z2, spare_rows=factors[0].shape[1] if factors else 0)
+    for view, factor in enumerate(factors):
+        values[view, rows:] = factor.T
+    centered = values[:, :rows]
+    scale = column_dots(centered, centered).add_(rows * eps).rsqrt_()
+    centered.mul_(scale)
+    if with_diagonal:
+        scale = torch.cat([scale, column_dots(centered[:1], centered[-1:])])
+    return values, scale
 
 
 def center_with_hinge(
@@ -94,75 +103,55 @@ def _center(z1: Tensor, z2: Tensor | None, spare_rows: int = 0) -> tuple[Tensor,
     return values, offset
 
 
-# A symmetric product is split in two only while each half still runs at full BLAS speed.
-SMALLEST_SPLIT = 128
-
-
-def grams(own: Tensor, values: Tensor, crossed: bool, scale: float) -> tuple[Tensor, Tensor]:
+def grams(
+    own: Tensor,
+    values: Tensor,
+    batch_rows: int,
+    crossed: bool,
+    scale: float,
+    pull: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     views, rows, _ = values.shape
     out = values.new_empty(views, own.shape[1], rows)
     for view in range(views):
         slot = out[views - 1 - view if crossed else view]
-        if own is values:
-            _times_own_transpose(values[view], slot)
+        if own.shape[1] == batch_rows:
+            symmetric_product(slot, values[view])
         else:
-            torch.mm(own[view], values[view].T, out=slot)
-    term = (out[0] * out[-1]).sum() if crossed else squares_by_row(out)
+            add_product(slot, own[view], values[view].T, 1.0, overwrite=True)
+    term = out[0] * out[-1] if crossed else squares_by_row(out)
+    if rows > batch_rows:
+        term[:, batch_rows:].mul_(-2)
+        out[..., batch_rows:].neg_()
+    if pull is not None:
+        term = term.sum() + column_dots(pull, own[-1:]).sum()
     return out.mul_(scale), term
 
 
 def residual(
     x: Tensor, y: Tensor, target: Sequence[Tensor], weights: tuple[float, float]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    product = x.new_empty(x.shape[1], x.shape[1])
+    correlation = x.new_empty(x.shape[1], x.shape[1])
     if x is y:
-        _times_own_transpose(x.T, product)
+        symmetric_product(correlation, x.T)
     else:
-        torch.mm(x.T, y, out=product)
+        add_product(correlation, x.T, y, 1.0, overwrite=True)
 
     target = [part.to(x.dtype) for part in target]
     if len(target) == 2:
-        miss = torch.addmm(product, target[0], target[1].T, alpha=-1)
+        miss = product(target[0], target[1].T, -1.0).add_(correlation)
     elif target:
-        miss = product - target[0]
+        miss = correlation - target[0]
     else:
-        miss = product * weights[1]
-        diagonal = torch.sub(product.diagonal(), 1, out=miss.diagonal())
+        miss = correlation * weights[1]
+        diagonal = torch.sub(correlation.diagonal(), 1, out=miss.diagonal())
         if weights[0] != 1:
             diagonal.mul_(weights[0])
-    product.mul_(miss)
-    by_row = product.sum(1)
+    parts = correlation.mul_(miss)
+    by_row = parts.sum(1)
     term = squares_by_row(miss) if target else by_row - diagonal
-    dots = torch.cat([by_row, product.sum(0)]).view(2, 1, -1)
+    dots = torch.cat([by_row, parts.sum(0)]).view(2, 1, -1)
     return miss, term, dots.add_(dots)
-
-
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b.to(a.dtype)
-
-
-def add_product(out: Tensor, a: Tensor, b: Tensor, weight: float, overwrite: bool = False) -> None:
-    accumulate = out.addmm_ if out.dim() == 2 else out.baddbmm_
-    accumulate(a, b.to(a.dtype), alpha=weight, beta=0 if overwrite else 1)
-
-
-def add_product_with_dots(
-    out: Tensor, a: Tensor, b: Tensor, weight: float, overwrite: bool, against: Tensor
-) -> Tensor:
-    add_product(out, a, b, weight, overwrite)
-    return column_dots(out, against)
-
-
-def _times_own_transpose(a: Tensor, out: Tensor) -> None:
-    """out = a @ aᵀ, with the lower blocks copied from the upper ones."""
-    half = a.shape[0] // 2
-    if half < SMALLEST_SPLIT:
-        torch.mm(a, a.T, out=out)
-        return
-    top, bottom = a[:half], a[half:]
-    _times_own_transpose(top, out[:half, :half])
-    _times_own_transpose(bottom, out[half:, half:])
-    out[half:, :half] = torch.mm(top, bottom.T, out=out[:half, half:]).T
 
 
 def finish(
@@ -170,8 +159,11 @@ def finish(
     gradient: Tensor | None = None,
     projection: Projection | None = None,
 ) -> Tensor:
+    if projection is not None and projection.alpha is not None:
+        diagonal = projection.scale[-1]
+        terms = [*terms, (1.0, (diagonal - 1).square_()), (-projection.alpha, diagonal.square())]
     if gradient is not None and projection is not None:
-        _project(gradient, *projection, out=gradient)
+        _project(gradient, projection, out=gradient)
     (weight, term), *others = terms
     loss = term.sum() if weight == 1 else term.sum().mul_(weight)
     for weight, term in others:
@@ -193,12 +185,18 @@ def finish_with_products(
     for block in values.split(step, 1) if rows > step and values.is_cpu else (values,):
         gradient = torch.empty_like(block)
         for out, other, mixer in zip(gradient.unbind(), block.unbind()[::-1], mixers, strict=True):
-            out.addmm_(other, mixer, beta=0, alpha=2)
-        _project(gradient, block, projection.scale, projection.dots, out=block)
+            add_product(out, other, mixer, 2.0, overwrite=True)
+        _project(gradient, projection._replace(values=block), out=block)
     return finish([(1.0, term)]), values
 
 
-def _project(gradient: Tensor, values: Tensor, scale: Tensor, dots: Tensor, out: Tensor) -> None:
-    if dots.shape[1] > 1:
-        dots = dots.sum(1, keepdim=True)
+def _project(gradient: Tensor, projection: Projection, out: Tensor) -> None:
+    values, scale, dots, alpha = projection
+    dots = column_dots(gradient, values) if dots is None else dots.sum(1, keepdim=True)
+    if alpha is not None:
+        scale, diagonal = scale[:-1], scale[-1]
+        slope = (diagonal - 1).sub_(diagonal, alpha=alpha).mul_(4 / len(values))
+        dots.addcmul_(slope, diagonal)
+        for view, other in zip(gradient.unbind(), values.unbind()[::-1], strict=True):
+            view.addcmul_(other, slope)
     torch.mul(gradient.addcmul_(values, dots, value=-1), scale, out=out)

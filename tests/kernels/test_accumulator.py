@@ -47,6 +47,11 @@ def test_any_batches_mean_and_drift(device, backend, examples):
     check()
 
 
+def test_a_batch_whose_rows_several_programs_share(device):
+    z1, z2 = (z + 1e4 for z in views(1100, 11, device))
+    assert relative_error(accumulate(z1, z2, [570, 530], backend="triton"), exact(z1, z2)) < 1e-5
+
+
 def test_thousands_of_batches_with_a_large_mean(device):
     z1, z2 = (z + 1e4 for z in views(48_000, 8, device))
     accumulator = CorrelationAccumulator(8)

@@ -1,16 +1,17 @@
 """The kernels compile for real GPUs, with the tiles and options that their launchers choose.
 
-To stay quick, the default workloads reach every kernel, branch and tile size but not every
+To stay quick, the default workloads reach every kernel and branch but not every
 combination. DCFAST_COMPILE_ALL=1 crosses each loss with two dtypes and six shapes.
 """
 
 import itertools
+import math
 import os
 from unittest import mock
 
 import pytest
 import torch
-from loss_cases import CROSS
+from loss_cases import CROSS, LOSSES
 from triton.runtime.jit import KernelInterface
 
 from dcfast_kernels import triton_steps
@@ -20,17 +21,14 @@ from dcfast_kernels.triton_steps import launching
 from support.triton_compile import TARGETS, compile_launches, recorded_launches
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-PRODUCTS = {"gram_kernel", "residual_kernel", "product_kernel"}
 
 WORKLOADS = [
     ("whitening", BF16, 256, 4096),
-    ("whitening", FP32, 256, 4096),
     ("whitening-auto", FP16, 1001, 3001),
-    ("whitening", BF16, 4096, 2048),
-    ("coloring", BF16, 256, 4096),
-    ("coloring", FP32, 512, 256),
+    ("whitening", BF16, 4096, 128),
+    ("coloring", FP32, 256, 4096),
+    ("coloring", BF16, 4096, 2048),
     ("coloring-factored", BF16, 256, 4096),
-    ("coloring-factored", BF16, 4096, 2048),
     ("vicreg", BF16, 256, 4096),
     ("accumulator", BF16, 256, 2048),
 ]
@@ -42,13 +40,10 @@ if os.environ.get("DCFAST_COMPILE_ALL"):
     ARCHITECTURES = list(TARGETS)
 
 
-def launches_of(name, dtype, rows, width, on_amd=False):
+def launches_of(name, dtype, rows, width):
     z1, z2 = torch.empty(2, rows, width, dtype=dtype, device="meta")
     batch = join(z1, None if name.endswith("auto") else z2, None, True)
-    with (
-        mock.patch.multiple(launching, INTERPRETED=False, ON_AMD=on_amd),
-        recorded_launches() as launches,
-    ):
+    with mock.patch.object(launching, "ROUNDS_BF16", True), recorded_launches() as launches:
         if name.startswith("whitening"):
             whitening(triton_steps, batch, True, 0.005, 1e-5)
         elif name.startswith("coloring"):
@@ -59,16 +54,15 @@ def launches_of(name, dtype, rows, width, on_amd=False):
             vicreg(triton_steps, batch, True, 25.0, 25.0, 1.0, 1e-4)
         else:
             moments = z1.new_empty(2, 2, width, dtype=torch.float64)
-            x, y = triton_steps.center_and_merge(z1, z2, 1, moments)
-            triton_steps.add_product(x.new_empty(width, width), x.T, y, 1.0)
+            triton_steps.center_and_merge(z1, z2, 1, moments)
     return launches
 
 
-def all_launches(on_amd=False):
-    return [launch for workload in WORKLOADS for launch in launches_of(*workload, on_amd)]
+def all_launches():
+    return [launch for workload in WORKLOADS for launch in launches_of(*workload)]
 
 
-def test_the_workloads_reach_every_kernel_and_tile():
+def test_the_workloads_reach_every_kernel():
     modules = [module for module in vars(triton_steps).values() if type(module) is type(os)]
     defined = {
         name
@@ -76,33 +70,57 @@ def test_the_workloads_reach_every_kernel_and_tile():
         for name, value in vars(module).items()
         if isinstance(value, KernelInterface) and name.endswith("_kernel")
     }
-    launches = all_launches()
-    assert {launch.name for launch in launches} == defined
-    for name in PRODUCTS:
-        tiles = {launch.kwargs["TILE"] for launch in launches if launch.name == name}
-        assert tiles == ({32, 64, 128} if name == "product_kernel" else {32, 64}), name
+    assert {launch.name for launch in all_launches()} == defined
 
 
 @pytest.mark.parametrize("target", ARCHITECTURES)
 def test_kernels_fit_the_card(target):
     on_amd = TARGETS[target].backend == "hip"
     faults = []
-    for kernel in compile_launches(all_launches(on_amd), [target]):
+    for kernel in compile_launches(all_launches(), [target]):
         checks = {
             "shared memory": kernel.shared_bytes > TARGETS[target].shared_limit,
             f"{kernel.spilled_bytes} bytes spilled": kernel.spilled_bytes and not on_amd,
-            "no tensor cores": kernel.name in PRODUCTS and not kernel.uses_tensor_cores,
         }
         faults += [(fault, kernel.launch) for fault, found in checks.items() if found]
     assert not faults
 
 
-@pytest.mark.parametrize(("setting", "expected"), [("highest", "tf32x3"), ("high", "tf32")])
-def test_fp32_products_follow_torchs_precision_setting(setting, expected):
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision(setting)
-    try:
-        launches = launches_of("whitening", FP32, 256, 4096)
-    finally:
-        torch.set_float32_matmul_precision(before)
-    assert {each.kwargs["PRECISION"] for each in launches if each.name in PRODUCTS} == {expected}
+@pytest.mark.parametrize("shape", [(256, 4096), (4096, 128)], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("name", [*LOSSES, "accumulator"])
+def test_every_launch_fills_an_h100(name, dtype, shape):
+    """A grid does not depend on the card. The products are the library's, so none is listed."""
+    launches = launches_of(name, dtype, *shape)
+    if name == "vicreg":
+        # Its gradient is finished by then, and the last launch only adds up the loss.
+        assert launches.pop().name == "finish_kernel"
+    assert min(math.prod(launch.grid) for launch in launches) >= 128
+
+
+def test_the_gram_product_is_cut_along_the_width_only_where_it_has_few_outputs():
+    def operand(rows, width):
+        with mock.patch.object(torch, "baddbmm") as library:
+            launches_of("whitening", FP32, rows, width)
+        return library.call_args_list[0].args[1].shape
+
+    assert operand(256, 4096) == (16, 256, 512)
+    assert operand(2048, 8192) == (2, 2048, 8192)
+
+
+def test_a_compiled_kernel_is_reused_only_for_arguments_that_compile_alike(monkeypatch):
+    monkeypatch.setattr(launching, "ready", {})
+    kernel, data = mock.MagicMock(), torch.zeros(9)
+    calls = [
+        ((4,), (data, None), 16),
+        ((5,), (data, None), 16),
+        ((4,), (data[1:], None), 16),
+        ((4,), (data.half(), None), 16),
+        ((4,), (data, data), 16),
+        ((4,), (data, None), 17),
+    ]
+    for call in [*calls, *calls, ((4,), (data[4:], None), 16)]:
+        launching.launch(kernel, *call)
+    through_triton = kernel[4,]
+    assert through_triton.call_count == len(calls)
+    assert through_triton.return_value[4, 1, 1].call_count == len(calls) + 1

@@ -17,6 +17,7 @@ from loss_cases import (
     value_and_gradient,
     views,
 )
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dcfast_kernels import (
@@ -116,12 +117,49 @@ def watch(name, backend, shape, device):
     return launches, watcher
 
 
-@pytest.mark.parametrize(("side", "expected"), [("batch-side", 6), ("feature-side", 7)])
-def test_whitenings_launches_forward_and_backward(device, side, expected):
-    """The count takes in the fill with which autograd starts."""
-    launches, watcher = watch("whitening", "triton", SHAPES[side], device)
-    assert watcher.working() == ["ones_like.default", "mul.out"]
-    assert len(launches) + 2 == expected
+@pytest.mark.parametrize(
+    ("name", "side", "kernels", "products"),
+    [
+        ("whitening", "batch-side", 3, 2),
+        ("coloring-factored", "batch-side", 3, 2),
+        ("whitening", "feature-side", 3, 3),
+    ],
+)
+def test_launches_forward_and_backward(device, name, side, kernels, products):
+    """The last two are the fill with which autograd starts, and the backward pass."""
+    launches, watcher = watch(name, "triton", SHAPES[side], device)
+    *multiplying, fill, scaling = watcher.working()
+    assert (len(launches), fill, scaling) == (kernels, "ones_like.default", "mul.out")
+    assert [each.partition(".")[0] for each in multiplying] == ["baddbmm"] * products
+
+
+@pytest.mark.parametrize("side", SHAPES)
+@pytest.mark.parametrize("name", CROSS)
+def test_the_operator_gives_the_bits_of_a_direct_call(device, name, side):
+    loss, inputs = fused(name, SHAPES[side][1], device), views(*SHAPES[side], device)
+    with Callback():
+        watched = value_and_gradient(loss, *inputs)
+    assert all(map(torch.equal, watched, value_and_gradient(loss, *inputs)))
+
+
+def test_fake_tensors_get_shapes_and_leave_a_target_as_it_was(device):
+    z, target = views(6, 40, device)[0].half(), ColoringTarget(torch.eye(40, device=device))
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        assert coloring_loss(mode.from_tensor(z), target=target, backend="triton").shape == ()
+    expected = coloring_loss(z.double(), target=target, backend="reference")
+    assert relative_error(coloring_loss(z, target=target, backend="triton"), expected) < 1e-3
+
+
+def test_a_dense_target_is_rounded_once_and_only_for_half_precision_products(device, monkeypatch):
+    z = views(6, 40, device)[0].half()
+    matrix = views(40, 40, device)[0] / 10
+    target, read, coloring = ColoringTarget(matrix), [], algorithms.coloring
+    monkeypatch.setattr(algorithms, "coloring", lambda *a: read.append(a[3]) or coloring(*a))
+    for backend in ("triton", "triton", "torch"):
+        coloring_loss(z, target=target, backend=backend)
+    assert read[0] is read[1]
+    assert [each.dtype for each in read] == [torch.float16, torch.float16, torch.float32]
+    assert torch.equal(target.dense(), matrix)
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -136,9 +174,10 @@ def test_nothing_waits_on_the_host(device, name, side, backend):
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("name", ["whitening", "coloring-factored", "vicreg"])
-def test_the_batch_side_builds_nothing_larger_than_its_inputs(device, name, backend):
+def test_the_batch_side_builds_nothing_larger_than_its_operands(device, name, backend):
     _, watcher = watch(name, backend, (32, 2000), device)
-    assert watcher.largest_tensor() == 2 * 32 * 2000
+    factor_rows = 5 if "factored" in name else 0
+    assert watcher.largest_tensor() == 2 * (32 + factor_rows) * 2000
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from dcfast_kernels import (
     coloring_loss,
     compat,
     reference,
+    torch_products,
     vicreg_loss,
     whitening_loss,
 )
@@ -84,11 +85,31 @@ def test_value_and_gradient_over_several_ragged_tiles(device, force_side, backen
     assert_matches_formula(name, backend, *views(67, 70, device))
 
 
+@pytest.mark.parametrize("onednn", [False, True], ids=["mkl", "onednn"])
 @pytest.mark.parametrize("shape", [(256, 2048), (601, 1030), (2500, 300)], ids=str)
 @pytest.mark.parametrize("name", LOSSES)
-def test_training_sizes(device, name, shape):
-    """These reach the CPU's blocked loops, and a GPU's larger tiles."""
+def test_training_sizes(device, monkeypatch, name, shape, onednn):
+    """These reach the CPU's blocked loops in both its libraries, and a GPU's split work."""
+    if onednn and (device.type == "cuda" or not torch.backends.mkldnn.is_available()):
+        pytest.skip("oneDNN is not in use")
+    monkeypatch.setattr(torch_products, "onednn_is_faster", lambda: onednn)
     assert_matches_formula(name, "auto", *views(*shape, device))
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "shape"),
+    [
+        *((name, "feature-side", (530, 37)) for name in LOSSES),
+        *((name, "batch-side", (5, 1040)) for name in ("whitening-auto", "coloring")),
+        ("coloring-factored", "batch-side", (513, 9)),
+    ],
+    ids=str,
+)
+def test_rows_and_widths_that_programs_share(device, force_side, name, side, shape):
+    force_side(side)
+    z1, z2 = views(*shape, device)
+    drift = torch.linspace(1e3, 1e3 + 9, shape[0], device=device)[:, None]
+    assert_matches_formula(name, "triton", z1 + drift, z2 - drift)
 
 
 @st.composite

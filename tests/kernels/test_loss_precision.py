@@ -22,16 +22,13 @@ HALVES = [torch.bfloat16, torch.float16]
 
 @pytest.fixture(autouse=True)
 def bf16_products_in_the_interpreter(monkeypatch, request):
-    """Run the bf16 path of a GPU, by mending the interpreter's bf16 product and rounding.
-
-    It multiplies the raw bits as integers, and it truncates where a GPU rounds to nearest.
-    """
+    """Run the bf16 path of a GPU, by mending the interpreter's truncation to bf16."""
     if not triton_steps.launching.INTERPRETED or "unmended" in request.node.name:
         return
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+    cast = InterpreterBuilder.cast_impl
 
     def rounding_cast(builder, source, dtype):
         if dtype.scalar != tl.bfloat16:
@@ -39,12 +36,8 @@ def bf16_products_in_the_interpreter(monkeypatch, request):
         rounded = torch.tensor(source.data).bfloat16().view(torch.int16)
         return TensorHandle(rounded.numpy().view(np.uint16), tl.bfloat16)
 
-    def widening_dot(builder, a, b, *rest):
-        return dot(builder, cast(builder, a, tl.float32), cast(builder, b, tl.float32), *rest)
-
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
-    monkeypatch.setattr(InterpreterBuilder, "create_dot", widening_dot)
-    monkeypatch.setattr(triton_steps.columns, "operand_dtype", lambda z: z.dtype)
+    monkeypatch.setattr(triton_steps.launching, "ROUNDS_BF16", True)
 
 
 def errors(loss, name, z1, z2):

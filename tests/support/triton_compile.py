@@ -24,6 +24,7 @@ import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -102,8 +103,55 @@ def recorded_launches():
 
         return launch
 
-    with mock.patch.object(KernelInterface, "__getitem__", record):
+    with (
+        mock.patch.object(KernelInterface, "__getitem__", record),
+        mock.patch.dict("dcfast_kernels.triton_steps.launching.ready", clear=True),
+    ):
         yield launches
+
+
+@contextmanager
+def stubbed_launches():
+    """Do the host's work for the losses as for an H100, on CPU tensors, and none of the card's.
+
+    Triton binds arguments and finds its compiled kernel, and only the driver's call is left out.
+    Each torch operator that would launch a kernel is called on a single value.
+    """
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    from dcfast_kernels import backends, triton_steps
+
+    card = SimpleNamespace(
+        utils=SimpleNamespace(
+            get_device_properties=lambda _: {"max_shared_mem": TARGETS["sm_90"].shared_limit},
+            load_binary=lambda *_: (1, 1, 0, 0, 1024),
+            unload_module=lambda _: None,
+        ),
+        launcher_cls=lambda *_: lambda *_: None,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget(*TARGETS["sm_90"][:3]),
+    )
+    one, result = torch.ones(2, 1, 1, 1)
+    baddbmm, mul = torch.baddbmm, torch.mul
+
+    def stub_product(*_, beta, alpha, out):
+        baddbmm(result, one, one, beta=beta, alpha=alpha, out=result)
+
+    def stub_mul(*_, out):
+        mul(one, one, out=result)
+        return out
+
+    backends.steps_for.cache_clear()
+    with (
+        mock.patch.object(driver, "_active", card),
+        mock.patch.multiple(torch, baddbmm=stub_product, mul=stub_mul),
+        mock.patch.object(triton_steps, "check_can_run"),
+        mock.patch.multiple(triton_steps.products, sums_halves_in_fp32=lambda _: True),
+    ):
+        yield
+    backends.steps_for.cache_clear()
 
 
 def compile_launches(launches, targets):

@@ -1,36 +1,24 @@
-"""The steps as Triton kernels, one launch each; `steps.Steps` says what each one does.
+"""The steps as Triton kernels around cuBLAS's products; `steps.Steps` says what each one does.
 
 No kernel uses atomics or autotuning, so the same input always gives the same bits.
 """
 
-from dcfast_kernels.triton_steps.columns import (
-    center_and_merge,
-    center_with_hinge,
-    standardize,
-    standardize_with_diagonal,
-)
-from dcfast_kernels.triton_steps.launching import check_can_run
-from dcfast_kernels.triton_steps.products import (
-    add_product,
-    add_product_with_dots,
-    finish,
-    finish_with_products,
-    grams,
-    matmul,
-    residual,
-)
+from dcfast_kernels.triton_steps.columns import center_and_merge, center_with_hinge, standardize
+from dcfast_kernels.triton_steps.finishing import column_dots, finish, finish_with_products
+from dcfast_kernels.triton_steps.launching import check_can_run, operand_dtype
+from dcfast_kernels.triton_steps.products import add_product, grams, product, residual
 
 __all__ = [
     "add_product",
-    "add_product_with_dots",
     "center_and_merge",
     "center_with_hinge",
     "check_can_run",
+    "column_dots",
     "finish",
     "finish_with_products",
     "grams",
-    "matmul",
+    "operand_dtype",
+    "product",
     "residual",
     "standardize",
-    "standardize_with_diagonal",
 ]
