@@ -6,6 +6,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 import psutil
+import pytest
 import torch
 from cpuinfo import get_cpu_info
 from rich import box
@@ -40,6 +41,9 @@ class Row(NamedTuple):
     @property
     def throughput(self):
         return self.items / self.seconds
+
+
+ROWS = pytest.StashKey[list[Row]]()
 
 
 def environment():

@@ -15,10 +15,9 @@ import time
 import pytest
 import torch
 
-from closing_table import Row, environment, render
+from closing_table import ROWS, Row, environment, render
 from peak_memory import peak_bytes
 
-ROWS = pytest.StashKey[list[Row]]()
 TIMED_SECONDS = 1.5
 MOST_ROUNDS = 2000
 
@@ -61,12 +60,14 @@ def measure(benchmark, device, request):
         memory=True,
         peak=None,
         note="",
+        setup=None,
     ):
         """Time `function()`, which handles `items` of `unit` a call, and return its Row.
 
         One untimed call comes first, unless `warm_up` is off. Rounds then fill about `seconds`.
         With `memory`, one more call finds the peak that torch's allocator adds on `device`; turn it
         off for work done in other processes or by other allocators, and give their `peak`.
+        `setup()` comes before each timed round, and is not timed.
         """
 
         def run():
@@ -83,7 +84,7 @@ def measure(benchmark, device, request):
             run()
             rounds = max(rounds, min(MOST_ROUNDS, int(seconds / (time.perf_counter() - start))))
         benchmark.group = subject
-        benchmark.pedantic(run, rounds=rounds)
+        benchmark.pedantic(run, setup=setup, rounds=rounds)
         if benchmark.disabled:
             return None
 

@@ -1,4 +1,4 @@
-"""JPEGs on disk to two 224×224 views on the device, on every core; and opening a large set."""
+"""JPEGs on disk to two 224×224 views, on every core, and parts of that; and opening a large set."""
 
 import ctypes
 import os
@@ -11,18 +11,25 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
 
 from augment_peers import MEAN, STD, torchvision_view, two_views
+from closing_table import ROWS
+from dcfast_kernels.augment import resized_crop, torch_views
 from dcfast_loaders import extras, make_loader, open_dataset, pack
+from dcfast_loaders.backends import folder
 from dcfast_loaders.workers import default_workers
-from support.pictures import write_photos
+from support.pictures import write_photos, write_picture
+from support.streams import give_feeder
 
 VIEWS = two_views(224)
+MAX_SIDE = 448
 PEERS = {
     "torchvision-pillow": {},
     "torchvision-tensor": {"loader": lambda p: decode_image(p, "RGB")},
@@ -111,23 +118,33 @@ def measure_once_warm(measure):
     return partial(measure, seconds=0, warm_up=False, memory=False)
 
 
-@pytest.mark.parametrize("name", ["folder", "dali", "ffcv", "resident", *PEERS])
-def test_loader(measure_once_warm, device, originals, photos, batch_size, tmp_path, name):
+def require(name):
     if name in ("dali", "ffcv"):
         if not extras.is_installed(name):
             pytest.skip(f"{name} is not installed: {extras.install_command(name)}")
         extras.require(name)
-    dataset = open_dataset(photos)
-    if name == "ffcv":
-        pack(dataset, tmp_path)
-        dataset = open_dataset(tmp_path)
+
+
+def our_loader(name, dataset, batch_size, device, **options):
+    options |= {"batch_size": batch_size, "seed": 0, "mean": MEAN, "std": STD, "device": device}
+    return make_loader(name, dataset.train, VIEWS, **options)
+
+
+def packed(dataset, out, max_side=None):
+    pack(dataset, out, max_side=max_side)
+    return open_dataset(out)
+
+
+@pytest.mark.parametrize("name", ["folder", "dali", "ffcv", "resident", *PEERS])
+def test_loader(measure_once_warm, device, originals, photos, batch_size, tmp_path, name):
+    require(name)
+    dataset = packed(open_dataset(photos), tmp_path) if name == "ffcv" else open_dataset(photos)
     ctypes.CDLL(None).malloc_trim(0)  # Or what an earlier benchmark freed would be used unseen.
     before, epochs = tree_bytes(), count()
     if name in PEERS:
         loader = TorchvisionLoader(photos, batch_size, device, **PEERS[name])
     else:
-        options = {"batch_size": batch_size, "seed": 0, "mean": MEAN, "std": STD, "device": device}
-        loader = make_loader(name, dataset.train, VIEWS, **options)
+        loader = our_loader(name, dataset, batch_size, device)
 
     def one_epoch():
         for _ in loader.epoch(next(epochs)):
@@ -144,6 +161,157 @@ def test_loader(measure_once_warm, device, originals, photos, batch_size, tmp_pa
             peer=name in PEERS,
             peak=peak,
             note=originals[1],
+        )
+
+
+def tree_seconds():
+    """The CPU time of this process and its workers, dead or alive."""
+    live = [child.cpu_times() for child in psutil.Process().children()]
+    return sum(os.times()[:4]) + sum(times.user + times.system for times in live)
+
+
+@pytest.fixture
+def measure_with_cpu_time(measure_once_warm, request):
+    """Adds the CPU time to the note. Unlike the ratios, it holds on a busy machine."""
+
+    def measure(function, *, items, min_rounds, note="", **options):
+        before = tree_seconds()
+        row = measure_once_warm(function, items=items, min_rounds=min_rounds, **options)
+        if row:
+            cost = 1e3 * (tree_seconds() - before) / (items * min_rounds)
+            note = "; ".join(filter(None, [f"{cost:.2f} ms of CPU an image", note]))
+            request.config.stash[ROWS][-1] = row._replace(note=note)
+
+    return partial(measure, unit="images")
+
+
+@pytest.mark.parametrize("way", ["folder", "ffcv, cropping on the CPU", "ffcv, as on a GPU"])
+def test_host_part(measure_with_cpu_time, originals, photos, batch_size, tmp_path, way):
+    """All that the host does before the augmentation. A GPU cuts FFCV's crops in that."""
+    require(name := way.split(",")[0])
+    dataset, epochs = open_dataset(photos), count()
+    dataset = packed(dataset, tmp_path, MAX_SIDE) if name == "ffcv" else dataset
+    # Four passes in one epoch, so that little of the time is the wait for its first batch.
+    steps = np.tile(np.arange(len(dataset.train)).reshape(-1, batch_size), (4, 1))
+
+    def one_epoch():
+        for _, images, boxes in loader._load(next(epochs), steps):
+            for view, spec in enumerate(VIEWS if "CPU" in way else ()):
+                for image, box in zip(images[view], boxes[view].tolist(), strict=True):
+                    resized_crop(image, box, spec.size, spec.interpolation)
+
+    with our_loader(name, dataset, batch_size, "cpu") as loader:
+        one_epoch()
+        measure_with_cpu_time(
+            one_epoch,
+            subject=f"JPEGs to uint8 crops, the host's part, {default_workers()} workers",
+            implementation=f"{way} (--max-side {MAX_SIDE})" if name == "ffcv" else way,
+            items=steps.size,
+            min_rounds=3,
+            peer=name == "folder",
+            note=originals[1],
+        )
+
+
+@pytest.fixture(scope="module")
+def large_photos(originals, tmp_path_factory):
+    """Mosaics of photographs with a sensor's noise, of 4000×3000 pixels and about 3 MB."""
+    root, random = tmp_path_factory.mktemp("large_photos"), np.random.default_rng(0)
+    (root / "class").mkdir()
+    noise = random.integers(-3, 4, (3000, 4000, 1), np.int16)
+    for number in range(distinct := 4):
+        mosaic = Image.new("RGB", (4000, 3000))
+        for tile, source in enumerate(random.choice(originals[0], 16)):
+            photo = Image.open(source).convert("RGB").resize((1000, 750))
+            mosaic.paste(photo, (tile % 4 * 1000, tile // 4 * 750))
+        levels = (np.asarray(mosaic) + noise).clip(0, 255).astype(np.uint8)
+        Image.fromarray(levels).save(root / f"class/{number}.jpg", quality=92)
+    for number in range(distinct, 24 * default_workers()):
+        os.link(root / f"class/{number % distinct}.jpg", root / f"class/{number}.jpg")
+    return root
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "auto",
+        "auto, with no memory to keep them",
+        "torchvision-tensor",
+        pytest.param("torchvision-pillow", marks=pytest.mark.full),
+    ],
+)
+def test_large_photos(measure_with_cpu_time, device, originals, large_photos, name):
+    """Each round starts a new loader, so it pays for its workers and for the first decode."""
+    files, batch_size = list(large_photos.glob("*/*")), 8
+
+    def three_epochs():
+        if name in PEERS:
+            loader = TorchvisionLoader(large_photos, batch_size, device, **PEERS[name])
+        else:
+            options = {} if name == "auto" else {"cache_bytes": 0}
+            loader = our_loader("auto", open_dataset(large_photos), batch_size, device, **options)
+        with closing(loader):
+            for epoch in range(3):
+                for _ in loader.epoch(epoch):
+                    pass
+
+    size = f"{np.mean([file.stat().st_size for file in files]) / 1e6:.1f} MB a file"
+    measure_with_cpu_time(
+        three_epochs,
+        subject=f"12-megapixel JPEGs to two views, three epochs, {default_workers()} workers",
+        implementation=name,
+        items=3 * len(files),
+        min_rounds=3 if name == "auto" else 2,
+        peer=name in PEERS,
+        note="; ".join(filter(None, [size, originals[1]])),
+    )
+
+
+@pytest.mark.parametrize("way", ["feeder", "no feeder"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resident",
+        "folder",
+        pytest.param("dali", marks=pytest.mark.full),
+        pytest.param("ffcv", marks=pytest.mark.full),
+    ],
+)
+def test_training_thread(measure_once_warm, tmp_path, monkeypatch, name, way):
+    """What a GPU's training thread spends on a batch, when a step is long enough to load one.
+
+    The kernels and CUDA's calls do nothing here, and a plain copy stands for that to pinned memory.
+    """
+    require(name)
+    rounds, batch_size = 9, 256
+    first = write_picture(tmp_path / "images/0.jpg", size=(32, 32))
+    for number in range(1, (rounds + 4) * batch_size):
+        os.link(first, first.with_stem(str(number)))
+    dataset = open_dataset(first.parent)
+    dataset = packed(dataset, tmp_path / "packed") if name == "ffcv" else dataset
+    monkeypatch.setattr(torch_views, "render", lambda *_: None)
+    monkeypatch.setattr(folder, "to_device", lambda tensor, _: tensor.clone())
+
+    def step():
+        """Lasts until the loader has nothing left to do."""
+        before = -1
+        while (now := tree_seconds()) > before + 0.015:
+            before = now
+            time.sleep(0.1)
+
+    with our_loader(name, dataset, batch_size, "cpu", kernels="torch") as loader:
+        if way == "feeder":
+            give_feeder(loader, monkeypatch)
+        # The batches are kept, since a GPU's are freed at no cost and these are unmapped.
+        batches = [next(upcoming := loader.epoch(0))]
+        measure_once_warm(
+            lambda: batches.append(next(upcoming)),
+            subject=f"the training thread's time in {name}, 256 × two views, GPU stubbed",
+            implementation=way,
+            items=1,
+            unit="batches",
+            min_rounds=rounds,
+            setup=step,
         )
 
 
