@@ -77,7 +77,12 @@ def test_speed(measure, photos, tmp_path, monkeypatch, source):
         )
 
 
+def cpu_seconds_with_children():
+    return sum(os.times()[:4])
+
+
 @pytest.mark.full
+@pytest.mark.benchmark(timer=cpu_seconds_with_children)
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
 @pytest.mark.parametrize("images", [IMAGES, 10 * IMAGES])
 @pytest.mark.parametrize("source", SOURCES)

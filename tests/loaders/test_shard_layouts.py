@@ -1,5 +1,6 @@
 """Parquet and WebDataset shards mean what a folder of the same images means."""
 
+import io
 import json
 import logging
 import re
@@ -8,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 
 from dcfast_loaders import DataError, check_overlap, open_dataset, open_images, pack, plain_batches
-from support.pictures import IN_LEVELS, build, class_names, write_pictures
+from support.pictures import IN_LEVELS, build, class_names, need, write_pictures
 from support.shards import (
     Sample,
     class_label,
@@ -54,8 +56,9 @@ def test_the_splits_and_labels_are_read(tmp_path, suffix):
     assert data.val.labels.tolist() == [0, 0, 1, 1]
 
 
-@pytest.mark.parametrize(("loader", "workers"), [("folder", 2), ("resident", 0)])
+@pytest.mark.parametrize(("loader", "workers"), [("folder", 2), ("resident", 0), ("dali", 1)])
 def test_a_folder_and_shards_give_the_same_batches(tmp_path, loader, workers):
+    need(loader)
     # Twelve classes and unpadded names, whose order as text is not their order as numbers.
     classes, rows = [f"class_{letter}" for letter in "abcdefghijkl"], samples(range(130), 12)
     roots = [write_folder(tmp_path / "folder", {"train": rows}, classes)]
@@ -72,6 +75,20 @@ def test_a_folder_and_shards_give_the_same_batches(tmp_path, loader, workers):
             epochs.append([[t.clone() for t in (*b.views, b.indices, b.labels)] for b in epoch])
     for epoch in epochs[1:]:
         torch.testing.assert_close(epoch, epochs[0][1:], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_deep_images_with_many_bands_are_read_as_from_a_folder(tmp_path, suffix):
+    rows = []
+    for n in range(4):
+        values = np.random.RandomState(n).randint(0, 4096, (20, 24, 5), np.uint16)
+        tifffile.imwrite(file := io.BytesIO(), values, photometric="minisblack", planarconfig=1)
+        rows.append(Sample(f"{n}.tif", file.getvalue(), n % 2))
+    write_shards(tmp_path / "hub", suffix, {"train": rows})
+    own = open_dataset(tmp_path / "hub").train
+    folder = open_dataset(write_folder(tmp_path / "folder", {"train": rows})).train
+    assert (own.channels, own.format) == (5, folder.format)
+    assert all(torch.equal(own.read(n), folder.read(n)) for n in range(4))
 
 
 def test_classes_keep_their_numbers_and_the_order_is_the_folders(tmp_path):

@@ -31,7 +31,8 @@ def copy_size(path: Path) -> int:
         groups = map(about.row_group, range(about.num_row_groups))
         chunks = (group.column(n) for group in groups for n in range(group.num_columns))
         own = (image, f"{image}.bytes")
-        return sum(c.total_uncompressed_size for c in chunks if c.path_in_schema in own)
+        # Never 0, which would mean that the file needs no copy.
+        return sum(c.total_uncompressed_size for c in chunks if c.path_in_schema in own) or 1
 
 
 def read_shard(path: Path, locate: Locate) -> tuple[ShardContents, list[Location]]:

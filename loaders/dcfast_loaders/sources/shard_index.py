@@ -117,21 +117,21 @@ def reader_of(shard: Path) -> ModuleType:
 def index_shards(shards: Sequence[Path]) -> list[ShardIndex]:
     """Ranks that share a cache share the work, and a pass that is killed loses one shard's."""
     found = {shard: index for shard in shards if (index := _read_index(shard))}
-    if sizes := _copy_sizes([shard for shard in shards if shard not in found]):
+    sizes = _copy_sizes([shard for shard in shards if shard not in found])
+    if any(sizes.values()):
         _require_room(sizes)
-        progress, keep = _Progress(len(shards), found), True
-        for wait in (False, True):
-            for shard in (shard for shard in sizes if shard not in found):
-                with suppress(filelock.Timeout), locked(_cache(shard), wait=wait) as is_alone:
-                    if not (index := _read_index(shard)):
-                        index, keep = _make_index(shard, sizes[shard], progress, is_alone, keep)
-                    found[shard] = index
-    if copies := [index.file for shard, index in found.items() if index.file != shard]:
+    elif copied := [index for index in found.values() if index.file != index.shard]:
         logger.info(
-            "The images of shards such as %s are read from a copy in %s (%s).",
-            *(shards[0], os.path.commonpath([copy.parent for copy in copies])),
-            _bytes(sum(i.stamp[0] for shard, i in found.items() if i.file != shard)),
+            "Shards such as %s are read from a copy in %s (%s).",
+            *(copied[0].shard, copied[0].file.parent, _bytes(sum(i.stamp[0] for i in copied))),
         )
+    progress, keep = _Progress(len(shards), found), True
+    for wait in (False, True):
+        for shard in (shard for shard in sizes if shard not in found):
+            with suppress(filelock.Timeout), locked(_cache(shard), wait=wait) as is_alone:
+                if not (index := _read_index(shard)):
+                    index, keep = _make_index(shard, sizes[shard], progress, is_alone, keep)
+                found[shard] = index
     return [found[shard] for shard in shards]
 
 
@@ -166,8 +166,7 @@ def _copy_sizes(shards: Sequence[Path]) -> dict[Path, int]:
 
 
 def _require_room(sizes: dict[Path, int]) -> None:
-    if not (copied := [shard for shard, size in sizes.items() if size]):
-        return
+    copied = [shard for shard, size in sizes.items() if size]
     folder, needed = _cache(copied[0]).parent, sum(sizes.values())
     try:
         folder.mkdir(parents=True, exist_ok=True)
