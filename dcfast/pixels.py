@@ -35,21 +35,22 @@ def format_for_learning(own: PixelFormat, split: Split, settings: DataSettings) 
     These store the format that they use, so images in other units can have a range of their own.
     """
     found = _measured(own, split, settings)
-    if not _has_range_for(own, found, settings):
+    if (kept := _with_own_range(own, found, settings)) is None:
         return found
     if _is_far(own, found):
         log.info("These images lie far from the encoder's range (%s), so they get their own.", own)
         return found
-    return own
+    return kept
 
 
 def _format_for_inference(own: PixelFormat, split: Split, settings: DataSettings) -> PixelFormat:
     """An encoder's range always holds here, since a few dark images must stay dark."""
     found = _measured(own, split, settings)
-    if not _has_range_for(own, found, settings):
-        if found.range and not settings.range:
+    if (kept := _with_own_range(own, found, settings)) is None:
+        can_be_fed = own.channels in (found.channels, ORDINARY.channels)
+        if found.range and can_be_fed and not settings.range:
             log.warning(
-                "The encoder has no range for images of this depth, so one is measured on these. "
+                "The encoder has no range for such images, so one is measured on these. "
                 "To read other images alike, give them --data.range=%s",
                 _as_flag(found.range),
             )
@@ -60,7 +61,7 @@ def _format_for_inference(own: PixelFormat, split: Split, settings: DataSettings
             "give their black and white as data.range.",
             own,
         )
-    return own
+    return kept
 
 
 def _warn_of_old_scaling(split: Split) -> None:
@@ -86,10 +87,19 @@ def _measured(own: PixelFormat, split: Split, settings: DataSettings) -> PixelFo
     return replace(found, range_is_chosen=bool(given))
 
 
-def _has_range_for(own: PixelFormat, found: PixelFormat, settings: DataSettings) -> bool:
-    same_bands = (own.channels, own.bands) == (found.channels, found.bands)
+def _with_own_range(
+    own: PixelFormat, found: PixelFormat, settings: DataSettings
+) -> PixelFormat | None:
+    """None where the encoder has no range, or where its range says nothing of these values."""
     is_deeper = own.scales_8_bit and found.range is not None
-    return own.range is not None and same_bands and not (is_deeper or settings.range)
+    # In files of another layout, the bands that the encoder knows may just have other numbers.
+    are_other_bands = own.bands != found.bands and own.file_bands == found.file_bands
+    if own.range is None or settings.range or own.channels != found.channels:
+        return None
+    if is_deeper or are_other_bands:
+        return None
+    layout = found if settings.bands else own
+    return replace(own, bands=layout.bands, file_bands=layout.file_bands, rgb=layout.rgb)
 
 
 def _is_far(own: PixelFormat, found: PixelFormat) -> bool:

@@ -41,7 +41,7 @@ class Preprocess:
 
     def __call__(self, image: Any) -> Tensor:
         spec, own = self.spec, self.spec.pixel_format
-        if own and not own.range and wrap_dataset([image]).train.store.header(0).is_deep:
+        if own and not own.range and _needs_range(image):
             # Measuring one image would take its brightness away.
             raise UserError(
                 "The image has more than 8 bits, and the encoder has no range for those. Give "
@@ -51,6 +51,11 @@ class Preprocess:
         crop = centre_crop(pixels, spec.image_size, round(spec.image_size / spec.eval_crop))
         mean, std = torch.tensor([spec.mean, spec.std]).view(2, -1, 1, 1)
         return (crop / 255 - mean) / std
+
+
+def _needs_range(image: Any) -> bool:
+    header = wrap_dataset([image]).train.store.header(0)
+    return header.is_deep and not header.fractions
 
 
 def encoder_for(encoder: EvalEncoder, split: Split, settings: DataSettings) -> EvalEncoder:

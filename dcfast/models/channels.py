@@ -33,9 +33,10 @@ def adapt_channels(network: Network, spec: EncoderSpec, channels: int, name: str
 
 
 def channel_mismatch(name: str, takes: int, given: int) -> UserError:
+    choose = f"Choose {takes} of their bands with data.bands, or use" if takes < given else "Use"
     return UserError(
         f"{name} takes {takes} channel{'s' * (takes > 1)}, but these images give {given}. "
-        f"Choose {takes} of their bands with data.bands, or use another encoder."
+        f"{choose} another encoder."
     )
 
 

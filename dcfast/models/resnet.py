@@ -15,6 +15,7 @@ BLOCKS = (resnet.BasicBlock, resnet.Bottleneck)
 
 
 class ResNet(resnet.ResNet, Backbone):
+    conv1: nn.Conv2d
     bn1: nn.Module
     relu: nn.Module
     layer4: nn.Sequential

@@ -110,9 +110,10 @@ def used_settings(config: Config) -> dict[str, Any]:
 
 
 def differing_settings(reports: Sequence[RunReport]) -> dict[str, list[Any]]:
-    settings = [used_settings(report.config) for report in reports]
+    used = [used_settings(report.config) for report in reports]
+    settings = [flatten(report.config) | own for report, own in zip(reports, used, strict=True)]
     # A method's own keys are absent from the settings of another.
-    keys = [key for key in (*FIELDS, PIXELS) if key != "run.dir"]
+    keys = [key for key in (*FIELDS, PIXELS) if key != "run.dir" and any(key in u for u in used)]
     table = {key: [each.get(key) for each in settings] for key in keys}
     return {key: row for key, row in table.items() if any(value != row[0] for value in row)}
 

@@ -192,7 +192,7 @@ def test_it_runs_in_a_thread_and_under_no_grad(images, tmp_path):
         ({"data": iter([])}, "can be indexed"),
         ({"data": [torch.randn(3, 32, 32)] * 32}, "Give it no transform"),
         ({"model": nn.Conv2d(3, 4, 1)}, "one row of features for each image"),
-        ({"model": nn.Conv2d(1, 4, 1)}, "does not take RGB images"),
+        ({"model": nn.Conv2d(1, 4, 1)}, "does not take images of the shape .3, 32, 32."),
         ({"loggers": ["wandb"]}, "Names go in run.loggers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

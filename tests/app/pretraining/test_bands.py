@@ -185,6 +185,20 @@ def test_new_images_are_read_with_the_runs_range(gray, gray_run, tmp_path):
     assert "lie far from" in succeed("embed", gray_run, path, "--out", tmp_path / "dark.npz")
 
 
+def test_the_encoders_bands_keep_their_range_in_files_of_another_layout(scenes, scenes_run):
+    values = tifffile.imread(path := scenes / "val/class0/0.tif")
+    longer = [np.dstack([values[..., :1], values])]
+    found = features(scenes_run, longer, settings={"data.bands": list(range(1, 14))})
+    torch.testing.assert_close(found, features(scenes_run, path))
+
+
+def test_floats_from_0_to_1_need_no_range(finished_run):
+    encoder, image = api.load_encoder(finished_run), 0.5 * torch.rand(3, 32, 32)
+    expected = encoder.preprocess((255 * image).round().byte())
+    torch.testing.assert_close(encoder.preprocess(image), expected)
+    torch.testing.assert_close(features(finished_run, [image]), encoder(expected[None]))
+
+
 def test_a_run_resumes_with_its_format_and_is_bound_to_it(scenes, tmp_path, monkeypatch):
     settings = QUICK | {"data.bands": "3,2,1,7"}
     train_tiny(scenes, tmp_path / "whole", settings)
