@@ -169,7 +169,7 @@ def compile_launches(launches, targets):
 
 def _stand_in(value):
     if isinstance(value, tuple):
-        return tuple(map(_stand_in, value))
+        return getattr(value, "_make", tuple)(map(_stand_in, value))
     if not isinstance(value, torch.Tensor):
         return value
     return Pointer(value.dtype, value.storage_offset() * value.element_size() % 16)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dcfast_kernels.augment import torch_views
-from dcfast_kernels.augment.params import MAX_CHANNELS, Interpolation, ViewParams
+from dcfast_kernels.augment.params import MAX_CHANNELS, Boxes, Effects, Interpolation, ViewParams
 from dcfast_kernels.backends import uses_triton
 
 
@@ -49,16 +50,20 @@ def augment(
         )
     if rgb and channels != 3:
         raise ValueError(f"RGB images have 3 channels, and these have {channels}")
-    rgb = channels == 3 if rgb is None else rgb
-    params.check(len(extents))
+    count = len(extents)
+    effects = Effects.of(params, count, channels == 3 if rgb is None else bool(rgb))
+    cuts = None
     if boxes is not None:
-        _check_boxes(boxes, extents)
+        cuts = _checked_boxes(boxes, extents)
     elif not isinstance(images, Tensor) or images.shape[2:] != (size, size):
-        boxes = torch.cat([torch.zeros_like(extents), extents], 1)
+        cuts = np.hstack([np.zeros_like(extents), extents])
 
-    views = torch.empty((len(extents), size, size, channels), dtype=torch.float32, device=device)
-    views = views.permute(0, 3, 1, 2)
-    if len(views) == 0:
+    shape, strides = (
+        (count, channels, size, size),
+        (size**2 * channels, 1, size * channels, channels),
+    )
+    views = torch.empty_strided(shape, strides, dtype=torch.float32, device=device)
+    if count == 0:
         return views
     scale = [1 / (255 * deviation) for deviation in std]
     shift = [-centre / deviation for centre, deviation in zip(mean, std, strict=True)]
@@ -66,20 +71,22 @@ def augment(
         from dcfast_kernels.augment.triton_views import render
     else:
         render = torch_views.render
-    render(images, boxes, params, interpolation, scale, shift, rgb, views)
+    render(images, cuts, effects, interpolation, scale, shift, views)
     return views
 
 
-def _measure(images: Tensor | Sequence[Tensor]) -> tuple[Tensor, int, torch.device]:
+def _measure(images: Tensor | Sequence[Tensor]) -> tuple[Boxes, int, torch.device]:
     """Return each image's height and width, the channel count, and their one device."""
     dense = isinstance(images, Tensor)
     tensors = [images] if isinstance(images, Tensor) else images
-    if not tensors or not all(
-        tensor.dtype == torch.uint8 and tensor.ndim == 3 + dense and min(tensor.shape[-2:]) > 0
-        for tensor in tensors
+    shapes = [tuple(tensor.shape) for tensor in tensors]
+    if (
+        {tensor.dtype for tensor in tensors} != {torch.uint8}
+        or set(map(len, shapes)) != {3 + dense}
+        or not (extents := np.array(shapes)[:, -2:]).all()
     ):
         raise ValueError("images must be a uint8 tensor (n, c, h, w), or uint8 tensors (c, h, w)")
-    channels, *others = sorted({tensor.shape[-3] for tensor in tensors})
+    channels, *others = sorted({shape[-3] for shape in shapes})
     if others or not 1 <= channels <= MAX_CHANNELS:
         raise ValueError(
             f"images must have one channel count from 1 to {MAX_CHANNELS}, on the axis before "
@@ -87,18 +94,19 @@ def _measure(images: Tensor | Sequence[Tensor]) -> tuple[Tensor, int, torch.devi
         )
     if len(devices := {tensor.device for tensor in tensors}) > 1:
         raise ValueError(f"images lie on several devices: {sorted(map(str, devices))}")
-    extents = torch.tensor([tensor.shape[-2:] for tensor in tensors])
-    return extents.expand(len(images), 2), channels, devices.pop()
+    return extents.repeat(shapes[0][0], 0) if dense else extents, channels, devices.pop()
 
 
-def _check_boxes(boxes: Tensor, extents: Tensor) -> None:
+def _checked_boxes(boxes: Tensor, extents: Boxes) -> Boxes:
     if boxes.shape != (len(extents), 4) or boxes.is_floating_point() or not boxes.is_cpu:
         raise ValueError(f"boxes must be a CPU integer tensor of shape ({len(extents)}, 4)")
-    corner, sides = boxes[:, :2], boxes[:, 2:]
-    outside = ((corner < 0) | (sides < 1) | (sides > extents - corner)).any(1)
+    checked = boxes.numpy().astype(np.int64)
+    corner, sides = checked.T.copy().reshape(2, 2, -1)
+    outside = (corner < 0) | (sides < 1) | (sides > extents.T - corner)
     if outside.any():
-        row = int(outside.nonzero()[0])
+        row = outside.any(0).argmax()
         raise ValueError(
-            f"box {boxes[row].tolist()} is empty or leaves image {row}, "
+            f"box {checked[row].tolist()} is empty or leaves image {row}, "
             f"whose height and width are {extents[row].tolist()}"
         )
+    return checked

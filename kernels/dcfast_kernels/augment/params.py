@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Interpolation = Literal["bicubic", "bilinear"]
+Boxes = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 # How far each filter reaches, in pixels.
 FILTER_SUPPORT = {"bicubic": 2, "bilinear": 1}
 
@@ -16,7 +20,7 @@ FILTER_SUPPORT = {"bicubic": 2, "bilinear": 1}
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 NEUTRAL_JITTER = (1.0, 1.0, 1.0, 0.0)
 LUMA = (0.2989, 0.587, 0.114)
-# The Triton kernel blurs within one tile, which must hold three sigmas on either side.
+# The Triton kernel sums its bell over 64 taps, which must hold three sigmas on either side.
 MAX_SIGMA = 8.0
 MAX_CHANNELS = 16
 
@@ -59,34 +63,57 @@ class ViewParams:
             quarter_turns=torch.zeros(count, dtype=torch.int64),
         )
 
-    def check(self, count: int) -> None:
-        """Raise ValueError unless these are valid parameters for `count` images."""
-        for field in fields(self):
-            value = getattr(self, field.name)
-            shape = (count, 4) if field.name in ("jitter", "order") else (count,)
-            if value is not None and (value.shape != shape or not value.is_cpu):
+
+class Effects(NamedTuple):
+    """Checked `ViewParams`, as the back ends take them.
+
+    They are in NumPy, where a call on a few hundred numbers costs a fraction of a torch operator's.
+    """
+
+    rgb: bool
+    mirror_x: Flags
+    mirror_y: Flags
+    transpose: Flags
+    """The flips and turns come to two mirrors and then a transposition."""
+    jitter: NDArray[np.floating]
+    order: NDArray[np.int64]
+    gray: Flags
+    sigma: NDArray[np.floating]
+    solarize: Flags
+
+    @classmethod
+    def of(cls, params: ViewParams, count: int, rgb: bool) -> Self:
+        """Raise ValueError unless `params` are valid for `count` images."""
+
+        def read(name: str, *row: int) -> NDArray[Any]:
+            value, shape = getattr(params, name), (count, *row)
+            if value is None:
+                return np.zeros(shape, np.int64)
+            if value.shape != shape or not value.is_cpu:
                 raise ValueError(
-                    f"params.{field.name} must be a CPU tensor of shape {shape}, "
+                    f"params.{name} must be a CPU tensor of shape {shape}, "
                     f"not {tuple(value.shape)} on {value.device}"
                 )
-        if not (self.order.sort(1).values == torch.arange(4)).all():
-            raise ValueError("each row of params.order must be a permutation of 0, 1, 2, 3")
-        if not ((self.jitter[:, :HUE] >= 0).all() and (self.jitter[:, HUE].abs() <= 0.5).all()):
-            raise ValueError("params.jitter needs factors of 0 or more and a hue within ±0.5")
-        if not ((self.sigma >= 0) & (self.sigma <= MAX_SIGMA)).all():
-            raise ValueError(f"params.sigma must lie between 0 and {MAX_SIGMA}")
-        if self.quarter_turns is not None and self.quarter_turns.is_floating_point():
-            raise ValueError("params.quarter_turns must be integers")
+            if value.requires_grad or value.dtype == torch.bfloat16:
+                value = value.detach().float()
+            return value.numpy()
 
-    def orientation(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Whether to mirror left to right, then top to bottom, and then to transpose."""
-        across = self.flip.bool()
-        none = torch.zeros_like(across)
-        down = none if self.vertical_flip is None else self.vertical_flip.bool()
-        if self.quarter_turns is None:
-            return across, down, none
-        turns = self.quarter_turns % 4
-        return across ^ ((turns == 1) | (turns == 2)), down ^ (turns >= 2), turns % 2 == 1
+        flip, vertical_flip, gray, solarize = (
+            read(name).astype(bool) for name in ("flip", "vertical_flip", "gray", "solarize")
+        )
+        jitter, order = read("jitter", 4), read("order", 4)
+        sigma, turns = read("sigma"), read("quarter_turns")
+        if (np.sort(order) != (0, 1, 2, 3)).any():
+            raise ValueError("each row of params.order must be a permutation of 0, 1, 2, 3")
+        if not ((jitter.T[:HUE] >= 0).all() and (abs(jitter[:, HUE]) <= 0.5).all()):
+            raise ValueError("params.jitter needs factors of 0 or more and a hue within ±0.5")
+        if not ((sigma >= 0) & (sigma <= MAX_SIGMA)).all():
+            raise ValueError(f"params.sigma must lie between 0 and {MAX_SIGMA}")
+        if turns.dtype.kind == "f":
+            raise ValueError("params.quarter_turns must be integers")
+        odd, half = turns & 1 != 0, turns & 2 != 0
+        mirrors = flip ^ odd ^ half, vertical_flip ^ half
+        return cls(rgb, *mirrors, odd, jitter, order.astype(np.int64), gray & rgb, sigma, solarize)
 
 
 def blur_radius(sigma: float) -> int:

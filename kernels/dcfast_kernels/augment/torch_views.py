@@ -12,8 +12,9 @@ from dcfast_kernels.augment.params import (
     LUMA,
     NEUTRAL_JITTER,
     SATURATION,
+    Boxes,
+    Effects,
     Interpolation,
-    ViewParams,
     blur_radius,
     constant,
     upload,
@@ -34,12 +35,11 @@ WEIGHT_STEPS = 2**14
 @torch.inference_mode()  # Small operators spend much of their time on autograd's records.
 def render(
     images: Tensor | Sequence[Tensor],
-    boxes: Tensor | None,
-    params: ViewParams,
+    boxes: Boxes | None,
+    effects: Effects,
     interpolation: Interpolation,
     scale: Sequence[float],
     shift: Sequence[float],
-    rgb: bool,
     views: Tensor,
 ) -> None:
     """Fill `views`. `boxes` is None where `images` is a tensor of finished crops."""
@@ -49,10 +49,12 @@ def render(
         chunk_pixels = CPU_CHUNK_VALUES * torch.get_num_threads() // channels
         step = chunk_pixels // size**2 if size <= MAX_CHUNKED_SIDE else 1
     gain, bias = constant([scale, shift], views).view(2, channels, 1, 1)
-    turns = plan_jitter(params, rgb)
-    across, down, transpose = (flags.tolist() for flags in params.orientation())
+    turns = plan_jitter(effects)
+    across, down, transpose = (
+        flags.tolist() for flags in (effects.mirror_x, effects.mirror_y, effects.transpose)
+    )
     gray, sigma, solarize = (
-        column.tolist() for column in (params.gray * rgb, params.sigma, params.solarize)
+        column.tolist() for column in (effects.gray, effects.sigma, effects.solarize)
     )
     for start in range(0, count, step):
         rows = slice(start, start + step)
@@ -61,11 +63,11 @@ def render(
             assert isinstance(chunk, Tensor)
             pixels = chunk.to(torch.float32, memory_format=torch.contiguous_format)
         else:
-            pixels = resized_crops(chunk, boxes[rows], size, interpolation)
+            pixels = resized_crops(chunk, torch.from_numpy(boxes[rows]), size, interpolation)
         pixels = _where(across[rows], pixels, lambda chosen: chosen.flip(-1))
         pixels = _where(down[rows], pixels, lambda chosen: chosen.flip(-2))
         pixels = _where(transpose[rows], pixels, lambda chosen: chosen.mT.contiguous())
-        pixels = jitter(pixels, turns[rows], rgb)
+        pixels = jitter(pixels, turns[rows], effects.rgb)
         pixels = _where(gray[rows], pixels, lambda chosen: torch.cat([luma(chosen)] * 3, 1))
         pixels = _where(sigma[rows], pixels, partial(_blur, sigmas=[s for s in sigma[rows] if s]))
         pixels = _where(solarize[rows], pixels, lambda chosen: chosen.clamp_(max=255 - chosen))
@@ -120,15 +122,15 @@ Turns = list[list[tuple[int, float]]]
 """For each image, the operator and its amount at each of four turns."""
 
 
-def plan_jitter(params: ViewParams, rgb: bool) -> Turns:
+def plan_jitter(effects: Effects) -> Turns:
     """Lists, because on a few dozen numbers Python is faster than a torch operator."""
-    known = _IDLE if rgb else SATURATION
+    known = _IDLE if effects.rgb else SATURATION
     return [
         [
             (_IDLE if op >= known or amounts[op] == NEUTRAL_JITTER[op] else op, amounts[op])
             for op in order
         ]
-        for amounts, order in zip(params.jitter.tolist(), params.order.tolist(), strict=True)
+        for amounts, order in zip(effects.jitter.tolist(), effects.order.tolist(), strict=True)
     ]
 
 

@@ -1,7 +1,7 @@
-"""The two passes of the augmentation, and the layout of the table that drives them.
+"""The two passes of the augmentation. A program makes one tile of one sample.
 
-The first resizes each crop to uint8, and sums the luma that contrast will blend with. The second
-flips, jitters, grays, blurs, solarises and normalises it, on tiles held in registers.
+The first resizes each crop to uint8, and sums the levels that contrast will blend with. The second
+jitters, grays, blurs, solarises and normalises it, and flips and turns it by where it stores it.
 """
 
 # Triton reads annotations as types of its own, so its functions go without.
@@ -11,167 +11,130 @@ flips, jitters, grays, blurs, solarises and normalises it, on tiles held in regi
 import triton
 import triton.language as tl
 
-from dcfast_kernels.augment import params
-
-# The columns of the float32 table, which has a row for each sample.
-OPERATORS = tl.constexpr(0)  # Four columns: the operator at each turn.
-AMOUNTS = tl.constexpr(4)  # Four columns: its amount.
-CONTRAST_TURN = tl.constexpr(8)
-FLIP = tl.constexpr(9)
-GRAY = tl.constexpr(10)
-SIGMA = tl.constexpr(11)
-RADIUS = tl.constexpr(12)
-SOLARIZE = tl.constexpr(13)
-COLUMNS = tl.constexpr(14)
-
-_BRIGHTNESS = tl.constexpr(params.BRIGHTNESS)
-_CONTRAST = tl.constexpr(params.CONTRAST)
-_HUE = tl.constexpr(params.HUE)
-_RED, _GREEN, _BLUE = (tl.constexpr(weight) for weight in params.LUMA)
-
-
-@triton.jit
-def luma(red, green, blue):
-    return _RED * red + _GREEN * green + _BLUE * blue
-
-
-@triton.jit
-def clip(value, low, high):
-    return tl.minimum(tl.maximum(value, low), high)
-
-
-@triton.jit
-def jitter(red, green, blue, row, turns, mean_luma):
-    """Apply the first `turns` operators of a sample. Every branch is uniform over the tile."""
-    turn = 0
-    while turn < turns:
-        operator = tl.load(row + OPERATORS + turn)
-        amount = tl.load(row + AMOUNTS + turn)
-        if operator == _HUE:
-            red, green, blue = _turn_hue(red, green, blue, amount)
-        else:
-            # The other three blend with black, with the image's mean luma or with the pixel's.
-            other = tl.where(operator == _CONTRAST, mean_luma, luma(red, green, blue))
-            other *= tl.where(operator == _BRIGHTNESS, 0.0, 1.0 - amount)
-            red = clip(red * amount + other, 0.0, 255.0)
-            green = clip(green * amount + other, 0.0, 255.0)
-            blue = clip(blue * amount + other, 0.0, 255.0)
-        turn += 1
-    return red, green, blue
+from dcfast_kernels.augment.triton_colour import (
+    CONTRAST_TURN,
+    GRAY,
+    MIRROR_X,
+    MIRROR_Y,
+    RADIUS,
+    ROW,
+    SAMPLE,
+    SETTINGS,
+    SIGMA,
+    SOLARIZE,
+    TRANSPOSE,
+    clip,
+    contrast_centre,
+    jitter_of,
+    recolour,
+    setting,
+)
+from dcfast_kernels.augment.triton_tiles import (
+    filter_across,
+    filter_down,
+    inside,
+    load_crop,
+    load_tile,
+    store_tile,
+)
 
 
 @triton.jit
-def _turn_hue(red, green, blue, shift):
-    """The triangle waves of `torch_color._hue`."""
-    high = tl.maximum(tl.maximum(red, green), blue)
-    low = tl.minimum(tl.minimum(red, green), blue)
-    hue = green + blue - red + high - 2.0 * low
-    hue = tl.where(green >= blue, hue, -hue)
-    red = _hue_wave(hue, low, high, 6.0 * shift)
-    green = _hue_wave(hue, low, high, 6.0 * shift - 2.0)
-    blue = _hue_wave(hue, low, high, 6.0 * shift - 4.0)
-    return red, green, blue
-
-
-@triton.jit
-def _hue_wave(hue, low, high, offset):
-    chroma = high - low
-    offset = tl.where(offset < -3.0, offset + 6.0, offset)
-    return clip(tl.abs(tl.abs(hue + offset * chroma) - 3.0 * chroma) + low - chroma, low, high)
-
-
-@triton.jit(do_not_specialize=["size"])
-def crop_kernel(
-    sources,
-    table,
-    crops,
-    luma_sums,
-    size,
-    sample_stride,
-    channel_stride,
-    row_stride,
-    column_stride,
-    SUPPORT: tl.constexpr,
-    TILE: tl.constexpr,
-):
-    """`SUPPORT` is 2 for bicubic, 1 for bilinear and 0 where `crops` is already filled.
-
-    A row of `sources` holds the address of a box's corner, three strides, its height and width.
-    """
-    sample, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    across = tl.cdiv(size, TILE)
-    y = (tile // across * TILE + tl.arange(0, TILE))[:, None]
-    x = (tile % across * TILE + tl.arange(0, TILE))[None, :]
-    inside = (y < size) & (x < size)
-    pixel = crops + sample * sample_stride + y.to(tl.int64) * row_stride + x * column_stride
+def crop_kernel(table, crops, sums, sample_stride, SUPPORT: tl.constexpr, T: tl.constexpr):
+    """`SUPPORT` is 2 for bicubic, 1 for bilinear and 0 where `crops` is already filled."""
+    row = table + (1 + tl.program_id(0)) * ROW
+    settings = tl.load(row + tl.arange(0, SETTINGS))
+    sample = setting(settings, SAMPLE).to(tl.int64)
+    crop = crops + sample * sample_stride
+    jitter, turns = jitter_of(settings), setting(settings, CONTRAST_TURN).to(tl.int32)
+    top, left = _corner(T)
+    x = left + tl.arange(0, T.wide)
     if SUPPORT == 0:
-        red, green, blue = load_rgb(pixel, channel_stride, inside)
+        total = tl.full((T.rows, T.wide, T.lanes), 0.0, tl.float32)
+        bottom = tl.minimum(top + T.tall, T.size)
+        while top < bottom:
+            y = top + tl.arange(0, T.rows)
+            pixels = load_crop(crop, y, x, inside(top, T.rows, T), inside(left, T.wide, T), T)
+            total += _within(recolour(pixels, jitter, turns, 0.0, False, T), top, left, T)
+            top += T.rows
     else:
-        y, x = tl.minimum(y, size - 1), tl.minimum(x, size - 1)
-        red, green, blue = _resize(sources + sample * 6, y, x, size, SUPPORT, TILE)
-        tl.store(pixel, red.to(tl.uint8), inside)
-        tl.store(pixel + channel_stride, green.to(tl.uint8), inside)
-        tl.store(pixel + channel_stride + channel_stride, blue.to(tl.uint8), inside)
-    row = table + sample * COLUMNS
-    red, green, blue = jitter(red, green, blue, row, tl.load(row + CONTRAST_TURN), 0.0)
+        box = (row + SETTINGS).to(tl.pointer_type(tl.int64))
+        pixels = _resize(box, top, left, SUPPORT, T).to(tl.uint8)
+        store_tile(crop, top, left, False, False, pixels, T.lanes, T)
+        total = _within(recolour(pixels, jitter, turns, 0.0, False, T), top, left, T)
     # One sum for each tile, since atomic additions would make the result vary from run to run.
-    total = tl.sum(tl.where(inside, luma(red, green, blue), 0.0))
-    tl.store(luma_sums + sample * tl.num_programs(1) + tile, total)
+    part = sums + (sample * tl.num_programs(1) + tl.program_id(1)) * T.lanes
+    total = tl.reshape(total, total.numel // T.lanes, T.lanes)
+    tl.store(part + tl.arange(0, T.lanes), tl.sum(total, 0))
 
 
 @triton.jit
-def load_rgb(pixel, channel_stride, mask):
-    red = tl.load(pixel, mask, 0).to(tl.float32)
-    green = tl.load(pixel + channel_stride, mask, 0).to(tl.float32)
-    blue = tl.load(pixel + channel_stride + channel_stride, mask, 0).to(tl.float32)
-    return red, green, blue
+def _corner(T: tl.constexpr):
+    across = tl.cdiv(T.size, T.wide)
+    return tl.program_id(1) // across * T.tall, tl.program_id(1) % across * T.wide
 
 
 @triton.jit
-def _resize(source, y, x, size, SUPPORT: tl.constexpr, TILE: tl.constexpr):
-    """Pillow's and torchvision's antialiased resize: rows first, rounding after each direction."""
-    corner = tl.load(source).to(tl.pointer_type(tl.uint8))
-    channel_stride, row_stride = tl.load(source + 1), tl.load(source + 2)
-    column_stride = tl.load(source + 3)
-    height, width = tl.load(source + 4).to(tl.int32), tl.load(source + 5).to(tl.int32)
-    y_first, y_centre, y_spread, y_taps = _window(y, height, size, SUPPORT)
-    x_first, x_centre, x_spread, x_taps = _window(x, width, size, SUPPORT)
-
-    zeros = tl.zeros((TILE, TILE), tl.float32)
-    red, green, blue, y_total = zeros, zeros, zeros, tl.zeros((TILE, 1), tl.float32)
-    i = 0
-    while i < y_taps:
-        line = corner + (y_first + i) * row_stride
-        r, g, b, x_total = zeros, zeros, zeros, tl.zeros((1, TILE), tl.float32)
-        j = 0
-        while j < x_taps:
-            x_weight = _weight(x_first + j, x_centre, x_spread, width, SUPPORT)
-            within = (y_first + i < height) & (x_first + j < width)
-            dr, dg, db = load_rgb(line + (x_first + j) * column_stride, channel_stride, within)
-            r, g, b = r + x_weight * dr, g + x_weight * dg, b + x_weight * db
-            x_total += x_weight
-            j += 1
-        y_weight = _weight(y_first + i, y_centre, y_spread, height, SUPPORT)
-        red += y_weight * _to_level(r / x_total)
-        green += y_weight * _to_level(g / x_total)
-        blue += y_weight * _to_level(b / x_total)
-        y_total += y_weight
-        i += 1
-    return _to_level(red / y_total), _to_level(green / y_total), _to_level(blue / y_total)
+def _within(pixels, top, left, T: tl.constexpr):
+    y_mask, x_mask = inside(top, pixels.shape[0], T), inside(left, pixels.shape[1], T)
+    return tl.where(y_mask[:, None, None] & x_mask[None, :, None], pixels, 0.0)
 
 
 @triton.jit
-def _window(position, length, size, SUPPORT: tl.constexpr):
-    """For output positions: the first tap, the filter's centre and spread, and the tap count."""
-    scale = length.to(tl.float32) / size
+def _resize(box, top, left, SUPPORT: tl.constexpr, T: tl.constexpr):
+    """Pillow's and torchvision's antialiased resize: rows first, rounding after each direction.
+
+    `box` points at the address of a box's corner, three strides, its height and its width.
+    """
+    corner = tl.load(box).to(tl.pointer_type(tl.uint8))
+    channel_stride, row_stride, column_stride = tl.load(box + 1), tl.load(box + 2), tl.load(box + 3)
+    height, width = tl.load(box + 4).to(tl.int32), tl.load(box + 5).to(tl.int32)
+    y_start, y_stop, y_centre, y_spread = _window(top, height, SUPPORT, T.tall, T)
+    x_first, x_stop, x_centre, x_spread = _window(left, width, SUPPORT, T.wide, T)
+
+    tile = tl.full((T.tall, T.wide * T.lanes), 0.0, tl.float32)
+    y_total = tl.full((T.tall, T.tap_rows), 0.0, tl.float32)
+    while y_start < y_stop:
+        y = y_start + tl.arange(0, T.tap_rows)
+        strip = tl.full((T.tap_rows * T.lanes, T.wide), 0.0, tl.float32)
+        x_total = tl.full((T.tap_columns, T.wide), 0.0, tl.float32)
+        x_start = x_first
+        while x_start < x_stop:
+            x = x_start + tl.arange(0, T.tap_columns)
+            pixels = load_tile(
+                corner,
+                y * row_stride,
+                x * column_stride,
+                channel_stride,
+                y < y_stop,
+                x < x_stop,
+                T.channels,
+                T,
+            )
+            across = _weight(x[:, None], x_centre[None, :], x_spread, x_stop, SUPPORT)
+            strip = filter_across(pixels, across, strip, True)
+            x_total += across
+            x_start += T.tap_columns
+        down = _weight(y[None, :], y_centre[:, None], y_spread, y_stop, SUPPORT)
+        tile = filter_down(_to_level(strip / tl.sum(x_total, 0)[None, :]), down, tile, True)
+        y_total += down
+        y_start += T.tap_rows
+    return tl.reshape(_to_level(tile / tl.sum(y_total, 1)[:, None]), T.tall, T.wide, T.lanes)
+
+
+@triton.jit
+def _window(first, length, SUPPORT: tl.constexpr, OUTPUTS: tl.constexpr, T: tl.constexpr):
+    """For a run of outputs: where their taps start and stop, each one's centre, and the spread."""
+    scale = length.to(tl.float32) / T.size
     spread = tl.maximum(scale, 1.0)
-    centre = (position + 0.5) * scale - 0.5
-    first = tl.maximum(tl.floor(centre - SUPPORT * spread) + 1.0, 0.0).to(tl.int32)
-    return first, centre, spread, tl.ceil(2 * SUPPORT * spread).to(tl.int32)
+    centre = (tl.minimum(first + tl.arange(0, OUTPUTS), T.size - 1) + 0.5) * scale - 0.5
+    start = tl.floor((first + 0.5) * scale + 0.5 - SUPPORT * spread).to(tl.int32)
+    stop = tl.ceil((first + OUTPUTS - 0.5) * scale - 0.5 + SUPPORT * spread).to(tl.int32)
+    return tl.maximum(start, 0), tl.minimum(stop, length), centre, spread
 
 
 @triton.jit
-def _weight(tap, centre, spread, length, SUPPORT: tl.constexpr):
+def _weight(tap, centre, spread, stop, SUPPORT: tl.constexpr):
     distance = tl.abs(tap - centre) / spread
     if SUPPORT == 1:
         weight = 1.0 - distance
@@ -180,7 +143,7 @@ def _weight(tap, centre, spread, length, SUPPORT: tl.constexpr):
         near = (1.5 * distance - 2.5) * distance * distance + 1.0
         far = ((2.5 - 0.5 * distance) * distance - 4.0) * distance + 2.0
         weight = tl.where(distance < 1.0, near, far)
-    return tl.where((distance < SUPPORT) & (tap < length), weight, 0.0)
+    return tl.where((distance < SUPPORT) & (tap < stop), weight, 0.0)
 
 
 @triton.jit
@@ -188,90 +151,105 @@ def _to_level(value):
     return clip(tl.floor(value + 0.5), 0.0, 255.0)
 
 
-@triton.jit(do_not_specialize=["size", "halo", "sum_count"])
+@triton.jit(do_not_specialize=["first_row"])
 def effects_kernel(
-    crops,
-    table,
-    luma_sums,
-    views,
-    size,
-    halo,
-    sum_count,
-    sample_stride,
-    channel_stride,
-    row_stride,
-    column_stride,
-    red_scale,
-    green_scale,
-    blue_scale,
-    red_shift,
-    green_shift,
-    blue_shift,
-    BLUR: tl.constexpr,
-    TILE: tl.constexpr,
-    SUMS: tl.constexpr,
+    table, crops, sums, views, first_row, sample_stride, BLUR: tl.constexpr, T: tl.constexpr
 ):
-    """Each tile reads `halo` pixels more on every side than it writes, for the blur."""
-    sample, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    row = table + sample * COLUMNS
-    step = TILE - 2 * halo
-    across = tl.cdiv(size, step)
-    span = tl.arange(0, TILE)
-    y = tile // across * step - halo + span
-    x = tile % across * step - halo + span
-
-    source_x = _mirror(x, size)
-    source_x = tl.where(tl.load(row + FLIP) != 0, size - 1 - source_x, source_x)
-    lines = crops + sample * sample_stride + _mirror(y, size).to(tl.int64) * row_stride
-    pixel = lines[:, None] + source_x[None, :] * column_stride
-    needed = (y < size + halo)[:, None] & (x < size + halo)[None, :]
-    red, green, blue = load_rgb(pixel, channel_stride, needed)
-
-    parts = tl.arange(0, SUMS)
-    total = tl.sum(tl.load(luma_sums + sample * sum_count + parts, parts < sum_count, 0.0))
-    red, green, blue = jitter(red, green, blue, row, 4, total / (size * size))
-    if tl.load(row + GRAY) != 0:
-        red = luma(red, green, blue)
-        green, blue = red, red
+    """Without `BLUR` the kernel needs fewer registers, so more programs run at once."""
+    settings = tl.load(table + (1 + first_row + tl.program_id(0)) * ROW + tl.arange(0, SETTINGS))
+    sample = setting(settings, SAMPLE).to(tl.int64)
+    crop = crops + sample * sample_stride
+    view = views + sample * T.size * T.size * T.channels
+    centre = contrast_centre(_total(sums, sample, T) / (T.size * T.size), T)
+    jitter, gray = jitter_of(settings), setting(settings, GRAY) != 0
+    lane = tl.arange(0, T.lanes)[None, None, :]
+    ending = (
+        setting(settings, SOLARIZE) != 0,
+        tl.load(table + lane),
+        tl.load(table + ROW // 2 + lane),
+        setting(settings, MIRROR_X) != 0,
+        setting(settings, MIRROR_Y) != 0,
+        setting(settings, TRANSPOSE) != 0,
+    )
+    top, left = _corner(T)
+    x = left + tl.arange(0, T.wide)
+    bottom = tl.minimum(top + T.tall, T.size)
     if BLUR:  # noqa: SIM102 - The outer test is made when the kernel is compiled.
-        if tl.load(row + SIGMA) > 0:
-            band = _gaussian_band(tl.load(row + SIGMA), tl.load(row + RADIUS), TILE)
-            red, green, blue = _blur(red, band), _blur(green, band), _blur(blue, band)
-    if tl.load(row + SOLARIZE) != 0:
-        red = tl.minimum(red, 255.0 - red)
-        green = tl.minimum(green, 255.0 - green)
-        blue = tl.minimum(blue, 255.0 - blue)
-
-    core = (span >= halo) & (span < TILE - halo)
-    written = (core & (y < size))[:, None] & (core & (x < size))[None, :]
-    out = views + sample * size * size * 3 + (y[:, None] * size + x[None, :]) * 3
-    tl.store(out, red * red_scale + red_shift, written)
-    tl.store(out + 1, green * green_scale + green_shift, written)
-    tl.store(out + 2, blue * blue_scale + blue_shift, written)
+        if setting(settings, RADIUS) > 0:
+            tile = _blur(crop, top, left, settings, jitter, centre, gray, T)
+            _finish(view, top, left, tile, ending, T)
+            return
+    while top < bottom:
+        y = top + tl.arange(0, T.rows)
+        pixels = load_crop(crop, y, x, inside(top, T.rows, T), inside(left, T.wide, T), T)
+        _finish(view, top, left, recolour(pixels, jitter, 4, centre, gray, T), ending, T)
+        top += T.rows
 
 
 @triton.jit
-def _mirror(position, size):
-    last = size - 1
+def _total(sums, sample, T: tl.constexpr):
+    """Each channel's sum over the tiles of a sample."""
+    count = tl.num_programs(1) * T.lanes
+    total = tl.full((128,), 0.0, tl.float32)
+    start = 0
+    while start < count:
+        part = start + tl.arange(0, 128)
+        total += tl.load(sums + sample * count + part, part < count, 0.0)
+        start += 128
+    return tl.sum(tl.reshape(total, 128 // T.lanes, T.lanes), 0)
+
+
+@triton.jit
+def _finish(view, top, left, pixels, ending, T: tl.constexpr):
+    solarize, scale, shift, mirror_x, mirror_y, transpose = ending
+    pixels = tl.where(solarize, tl.minimum(pixels, 255.0 - pixels), pixels) * scale + shift
+    if transpose:
+        store_tile(view, left, top, mirror_x, mirror_y, tl.permute(pixels, 1, 0, 2), T.channels, T)
+    else:
+        store_tile(view, top, left, mirror_y, mirror_x, pixels, T.channels, T)
+
+
+@triton.jit
+def _blur(crop, top, left, settings, jitter, centre, gray, T: tl.constexpr):
+    """Recolour a tile and as much around it as this sample's blur reaches, and blur it.
+
+    Centred on zero, the products in fp16 err by under a fifth of a level.
+    """
+    sigma, radius = setting(settings, SIGMA), setting(settings, RADIUS).to(tl.int32)
+    share = 1.0 / tl.sum(_bell(tl.arange(0, 64) - 32, sigma, radius))
+    y_out, x_out = top + tl.arange(0, T.tall), left + tl.arange(0, T.wide)
+    y_stop = tl.minimum(top + T.tall, T.size) + radius
+    x_stop = tl.minimum(left + T.wide, T.size) + radius
+
+    tile = tl.full((T.tall, T.wide * T.lanes), 0.0, tl.float32)
+    y_start = top - radius
+    while y_start < y_stop:
+        y = y_start + tl.arange(0, T.tap_rows)
+        source_y = _mirror(y, T)
+        strip = tl.full((T.tap_rows * T.lanes, T.wide), 0.0, tl.float32)
+        # A warp reads eight RGB pixels. From a multiple of eight, they span the fewest sectors.
+        x_start = left - tl.cdiv(radius, 8) * 8
+        while x_start < x_stop:
+            x = x_start + tl.arange(0, T.tap_columns)
+            needed = (x >= left - radius) & (x < x_stop)
+            pixels = load_crop(crop, source_y, _mirror(x, T), y < y_stop, needed, T)
+            pixels = recolour(pixels, jitter, 4, centre, gray, T) - 128.0
+            across = share * _bell(x[:, None] - x_out[None, :], sigma, radius)
+            strip = filter_across(pixels, across, strip, False)
+            x_start += T.tap_columns
+        down = share * _bell(y_out[:, None] - y[None, :], sigma, radius)
+        tile = filter_down(strip, down, tile, False)
+        y_start += T.tap_rows
+    return tl.reshape(tile + 128.0, T.tall, T.wide, T.lanes)
+
+
+@triton.jit
+def _mirror(position, T: tl.constexpr):
+    last = T.size - 1
     return last - tl.abs(tl.abs(position) % tl.maximum(2 * last, 1) - last)
-
-
-@triton.jit
-def _gaussian_band(sigma, radius, TILE: tl.constexpr):
-    """The symmetric matrix that blurs a line of the tile."""
-    span = tl.arange(0, TILE)
-    total = tl.sum(_bell(span - TILE // 2, sigma, radius))
-    return (_bell(span[:, None] - span[None, :], sigma, radius) / total).to(tl.float16)
 
 
 @triton.jit
 def _bell(tap, sigma, radius):
     ratio = tap / sigma
     return tl.where(tl.abs(tap) <= radius, tl.exp(-0.5 * ratio * ratio), 0.0)
-
-
-@triton.jit
-def _blur(channel, band):
-    """Two products on the tensor cores. Centred on zero, fp16 errs by under a fifth of a level."""
-    channel = tl.dot(band, (channel - 128.0).to(tl.float16))
-    return tl.dot(channel.to(tl.float16), band) + 128.0

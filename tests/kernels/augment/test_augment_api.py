@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from dcfast_kernels.augment import ViewParams, augment
-from support.triton_compile import TARGETS, compile_launches, recorded_launches
 
 IMAGES = torch.zeros(2, 3, 8, 10, dtype=torch.uint8)
 NEUTRAL = ViewParams.neutral(2)
@@ -54,27 +53,10 @@ def test_an_empty_batch_gives_no_views():
     assert augment(IMAGES[:0], ViewParams.neutral(0), size=4).shape == (0, 3, 4, 4)
 
 
-def test_importing_needs_only_torch():
+def test_importing_needs_only_torch_and_numpy():
     code = (
         "import sys, torch; before = set(sys.modules); import dcfast_kernels.augment;"
         "new = {name.split('.')[0] for name in set(sys.modules) - before};"
         "print(sorted(new & {'triton', 'torchvision', 'PIL', 'dcfast', 'dcfast_loaders'}))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
-
-
-def test_a_view_takes_two_launches_that_compile_for_real_gpus(device):
-    small = torch.zeros(2, 3, 32, 32, dtype=torch.uint8, device=device)
-    crops = torch.zeros(2, 224, 224, 3, dtype=torch.uint8, device=device).permute(0, 3, 1, 2)
-    boxes = torch.tensor([[1, 1, 20, 20]] * 2)
-    with recorded_launches() as launches:
-        for mode in ("bicubic", "bilinear"):
-            augment(small, NEUTRAL, size=32, boxes=boxes, interpolation=mode, backend="triton")
-        augment(crops, replace(NEUTRAL, sigma=NEUTRAL.sigma + 2), size=224, backend="triton")
-    assert len(launches) == 6
-    compiled = compile_launches(launches, ["sm_80", "sm_90"])
-    assert len(compiled) == 10
-    for kernel in compiled:
-        assert kernel.shared_bytes <= TARGETS[kernel.target].shared_limit
-        assert kernel.spilled_bytes == 0
-        assert kernel.uses_tensor_cores == kernel.launch.kwargs.get("BLUR", False)

@@ -45,8 +45,8 @@ def mixed_params(count):
         gray=draw[:, 9] < 0.3,
         sigma=(3 * draw[:, 10] - 1).clamp(min=0),
         solarize=draw[:, 11] < 0.3,
-        vertical_flip=torch.zeros(count, dtype=torch.bool),
-        quarter_turns=torch.zeros(count, dtype=torch.int64),
+        vertical_flip=torch.rand(count, generator=generator) < 0.5,
+        quarter_turns=torch.randint(0, 4, (count,), generator=generator),
     )
 
 
@@ -157,7 +157,6 @@ def test_a_whole_view_of_mixed_sizes_matches_torchvision(run):
     assert errors(difference * torch.tensor(std).view(3, 1, 1), torch.zeros(1)).max() < 0.25
 
 
-@pytest.mark.parametrize("run", ["torch"], indirect=True)
 @pytest.mark.parametrize("channels", [1, 3, 4, 13])
 @pytest.mark.parametrize("width", [30, 66])
 def test_each_band_of_other_data_is_treated_as_a_gray_image(run, channels, width):
@@ -173,7 +172,6 @@ def test_each_band_of_other_data_is_treated_as_a_gray_image(run, channels, width
     assert (ours - 255 * expected).abs().mean((2, 3)).max() < 0.25
 
 
-@pytest.mark.parametrize("run", ["torch"], indirect=True)
 def test_flips_and_turns_match_torch(run):
     flip, vertical_flip, turns = torch.tensor(list(product((0, 1), (0, 1), range(4)))).T
     params = replace(
@@ -184,6 +182,24 @@ def test_flips_and_turns_match_torch(run):
     )
     images = noise(16, 3, 9, 9)
     assert (run(images, params, size=9) - torchvision_effects(images, params)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+def test_a_turned_view_is_whole_across_tiles(run, interleaved):
+    images = noise(2, 3, 70, 70)
+    if interleaved:
+        images = images.contiguous(memory_format=torch.channels_last)
+    turned = {"quarter_turns": torch.tensor([1, -1]), "sigma": torch.tensor([0.0, 1.0])}
+    params = replace(mixed_params(2), **turned)
+    expected = 255 * torchvision_effects(images / 255, params)
+    assert (run(images, params, size=70) - expected).abs().max() < 0.5
+
+
+def test_params_without_the_vertical_flip_and_turns_leave_a_view_upright(run):
+    images, params = noise(2, 3, 9, 9), ViewParams.neutral(2)
+    rest = (params.jitter, params.order, params.gray, params.sigma, params.solarize)
+    views = run(images, ViewParams(torch.tensor([False, True]), *rest), size=9)
+    assert torch.equal(views.round(), torch.stack([images[0], images[1].flip(2)]))
 
 
 def test_a_sample_does_not_depend_on_its_batch(run):
