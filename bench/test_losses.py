@@ -3,6 +3,8 @@
 Inputs are fp32 on a CPU. On a GPU they are bf16, under autocast.
 """
 
+import subprocess
+import sys
 from functools import partial
 from itertools import product
 
@@ -11,6 +13,7 @@ import torch
 from lightly.loss import BarlowTwinsLoss, VICRegLoss
 
 from dcfast_kernels import ColoringTarget, coloring_loss, reference, vicreg_loss, whitening_loss
+from support.triton_compile import stubbed_launches
 
 PEERS = {
     "whitening": "lightly",
@@ -18,37 +21,58 @@ PEERS = {
     "coloring-rank64": "formula",
     "vicreg": "lightly",
 }
-HEADLINE = [("whitening", 2048), *((loss, 4096) for loss in PEERS)]
+HEADLINE = [("whitening", 2048), ("whitening", 4096), ("coloring-dense", 4096), ("vicreg", 4096)]
 # 1024×8192 would take a minute, and lies between two shapes that are measured.
 SWEEP = sorted({*product([32, 256, 1024, 4096], [128, 512, 2048, 8192])} - {(1024, 8192)})
 
 
-def build(loss, implementation, width, device):
+@pytest.fixture(scope="module")
+def built_target(tmp_path_factory):
+    """What `dcfast target` stores for `small_cpu` at a width of 4096, from the demo's digits.
+
+    The batch is a quarter of the recipe's, so that the VAEs' 84 steps take seconds.
+    """
+    pytest.importorskip("pydantic")
+    from dcfast.demo import DIGIT_VIEWS, digit_pictures, write_pictures
+
+    folder = tmp_path_factory.mktemp("target")
+    write_pictures(digit_pictures(), folder / "digits")
+    settings = {"data.root": folder / "digits", "run.dir": folder / "run", **DIGIT_VIEWS}
+    settings |= {"coloring.width": 4096, "train.batch_size": 64}
+    flags = [f"--{key}={value}" for key, value in settings.items()]
+    command = [sys.executable, "-m", "dcfast", "target", "--cfg", "small_cpu", *flags]
+    subprocess.run(command, check=True)
+    return ColoringTarget.load(folder / "run/target.safetensors")
+
+
+def build(loss, implementation, width, device, target=None):
     ours = implementation == "dcfast"
     if loss == "whitening":
         function = whitening_loss if ours else BarlowTwinsLoss()
     elif loss == "vicreg":
         function = vicreg_loss if ours else VICRegLoss()
     else:
-        u, v = torch.randn(2, width, 64, device=device) / 8
+        target = (target or ColoringTarget.from_factors(*torch.randn(2, width, 64) / 8)).to(device)
         if not ours:
-            function = partial(reference.coloring_loss, target=u @ v.T)
+            function = partial(reference.coloring_loss, target=target.dense())
         elif loss == "coloring-dense":
-            function = partial(coloring_loss, target=ColoringTarget(u @ v.T))
+            function = partial(coloring_loss, target=ColoringTarget(target.dense()))
         else:
-            function = partial(coloring_loss, target=ColoringTarget.from_factors(u, v))
+            function = partial(coloring_loss, target=target)
     if implementation.endswith("compiled"):
         torch.compiler.reset()
         return torch.compile(function, dynamic=False)
     return function
 
 
-def measure_loss(measure, device, loss, implementation, rows, width, prefix="", **options):
+def measure_loss(
+    measure, device, loss, implementation, rows, width, prefix="", target=None, **options
+):
     torch.manual_seed(0)
     on_gpu = device.type == "cuda"
     z1, noise = torch.randn(2, rows, width, device=device, dtype=torch.bfloat16 if on_gpu else None)
     inputs = [z.clone().requires_grad_() for z in (z1, z1 + 0.5 * noise)]
-    function = build(loss, implementation, width, device)
+    function = build(loss, implementation, width, device, target)
     if on_gpu:
         function = torch.autocast("cuda", torch.bfloat16)(function)
     measure(
@@ -72,6 +96,43 @@ def measure_loss(measure, device, loss, implementation, rows, width, prefix="", 
 )
 def test_batch_256(measure, device, loss, width, implementation):
     measure_loss(measure, device, loss, implementation, 256, width)
+
+
+@pytest.mark.parametrize("implementation", ["dcfast", "formula", "formula-compiled"])
+def test_built_target(measure, device, built_target, implementation):
+    lost = built_target.truncation_error
+    note = f"rank {built_target.rank}, losing {lost:.3%}" if implementation == "dcfast" else ""
+    loss = "coloring-built"
+    measure_loss(measure, device, loss, implementation, 256, 4096, target=built_target, note=note)
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["dcfast", "compiled"])
+@pytest.mark.parametrize("loss", ["whitening", "coloring-dense"])
+def test_large_batch(measure, device, loss, ours):
+    implementation = "dcfast" if ours else f"{PEERS[loss]}-compiled"
+    # A call takes a CPU seconds, so one is measure enough. Only the peer has to compile first.
+    once = {"seconds": 0, "min_rounds": 1, "warm_up": not ours, "memory": False}
+    options = once if device.type == "cpu" else {}
+    measure_loss(measure, device, loss, implementation, 2048, 8192, **options)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other rows time a GPU's real host")
+@pytest.mark.parametrize("loss", ["whitening", "coloring-dense", "coloring-rank64"])
+def test_host_time(measure, device, loss):
+    if pytest.importorskip("triton").knobs.runtime.interpret:
+        pytest.skip("Triton's interpreter is on")
+    inputs = [torch.randn(256, 4096).bfloat16().requires_grad_() for _ in range(2)]
+    function = build(loss, "dcfast", 4096, device)
+    with stubbed_launches():
+        measure(
+            lambda: torch.autograd.grad(function(*inputs, backend="triton"), inputs),
+            subject=f"the host's part of {loss} 256×4096",
+            implementation="dcfast",
+            items=1,
+            unit="calls",
+            memory=False,
+            note="bf16 for an H100, launches stubbed",
+        )
 
 
 @pytest.mark.parametrize(("loss", "implementation"), [("whitening", "dcfast")])
