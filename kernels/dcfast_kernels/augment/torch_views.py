@@ -3,8 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag, interpolate
 
@@ -14,6 +17,7 @@ from dcfast_kernels.augment.params import (
     SATURATION,
     Boxes,
     Effects,
+    Flags,
     Interpolation,
     blur_radius,
     constant,
@@ -49,40 +53,43 @@ def render(
         chunk_pixels = CPU_CHUNK_VALUES * torch.get_num_threads() // channels
         step = chunk_pixels // size**2 if size <= MAX_CHUNKED_SIDE else 1
     gain, bias = constant([scale, shift], views).view(2, channels, 1, 1)
-    turns = plan_jitter(effects)
-    across, down, transpose = (
-        flags.tolist() for flags in (effects.mirror_x, effects.mirror_y, effects.transpose)
-    )
-    gray, sigma, solarize = (
-        column.tolist() for column in (effects.gray, effects.sigma, effects.solarize)
-    )
+    due, amounts = plan_jitter(effects)
+    by_matrices = isinstance(images, Tensor) and max(size, *images.shape[2:]) <= MATRIX_SIDE
     for start in range(0, count, step):
         rows = slice(start, start + step)
-        chunk = images[rows]
-        if boxes is None:
+        chunk, mirror_x, mirror_y = images[rows], effects.mirror_x[rows], effects.mirror_y[rows]
+        if boxes is not None and by_matrices:
             assert isinstance(chunk, Tensor)
-            pixels = chunk.to(torch.float32, memory_format=torch.contiguous_format)
+            pixels = _by_matrices(chunk, boxes[rows], mirror_x, mirror_y, size, interpolation)
         else:
-            pixels = resized_crops(chunk, torch.from_numpy(boxes[rows]), size, interpolation)
-        pixels = _where(across[rows], pixels, lambda chosen: chosen.flip(-1))
-        pixels = _where(down[rows], pixels, lambda chosen: chosen.flip(-2))
-        pixels = _where(transpose[rows], pixels, lambda chosen: chosen.mT.contiguous())
-        pixels = jitter(pixels, turns[rows], effects.rgb)
-        pixels = _where(gray[rows], pixels, lambda chosen: torch.cat([luma(chosen)] * 3, 1))
-        pixels = _where(sigma[rows], pixels, partial(_blur, sigmas=[s for s in sigma[rows] if s]))
-        pixels = _where(solarize[rows], pixels, lambda chosen: chosen.clamp_(max=255 - chosen))
+            pixels = _crops(chunk, None if boxes is None else boxes[rows], size, interpolation)
+            pixels = _where(mirror_x, pixels, lambda chosen: chosen.flip(-1))
+            pixels = _where(mirror_y, pixels, lambda chosen: chosen.flip(-2))
+        pixels = _where(effects.transpose[rows], pixels, lambda chosen: chosen.mT.contiguous())
+        pixels = jitter(pixels, due[rows], amounts[rows], effects.rgb)
+        pixels = _where(effects.gray[rows], pixels, lambda chosen: chosen.copy_(luma(chosen)))
+        sigma = effects.sigma[rows]
+        pixels = _where(sigma, pixels, partial(_blur, sigmas=sigma[sigma > 0].tolist()))
+        pixels = _where(effects.solarize[rows], pixels, lambda p: p.clamp_(max=255 - p))
         # Channel by channel: one copy of all three would run an inner loop of three values.
-        for channel, levels in enumerate(pixels.mul_(gain).add_(bias).unbind(1)):
-            views[rows, channel] = levels
+        for view, levels in zip(
+            views[rows].unbind(1), pixels.mul_(gain).add_(bias).unbind(1), strict=True
+        ):
+            view.copy_(levels)
 
 
-def _where(chosen: Sequence[float], pixels: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    if all(chosen):
+def _where(chosen: NDArray[Any], pixels: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    (places,) = chosen.nonzero()
+    if len(places) == len(chosen):
         return change(pixels)
-    if any(chosen):
-        rows = upload(torch.tensor([row for row, on in enumerate(chosen) if on]), pixels.device)
+    if len(places):
+        rows = _beside(places, pixels)
         pixels.index_copy_(0, rows, change(pixels.index_select(0, rows)))
     return pixels
+
+
+def _beside(values: NDArray[Any], pixels: Tensor) -> Tensor:
+    return upload(torch.from_numpy(values), pixels.device)
 
 
 def _blur(pixels: Tensor, sigmas: list[float]) -> Tensor:
@@ -118,41 +125,40 @@ def _neighbours(planes: int, size: int, radius: int, device: torch.device) -> Te
 
 _IDLE = 4
 
-Turns = list[list[tuple[int, float]]]
-"""For each image, the operator and its amount at each of four turns."""
+
+def plan_jitter(effects: Effects) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """For each image, the operator and its amount at each of four turns."""
+    changes = effects.jitter != NEUTRAL_JITTER
+    changes[:, SATURATION:] &= effects.rgb
+    turns = np.arange(len(changes))[:, None], effects.order
+    return np.where(changes[turns], effects.order, _IDLE), effects.jitter[turns].astype(np.float32)
 
 
-def plan_jitter(effects: Effects) -> Turns:
-    """Lists, because on a few dozen numbers Python is faster than a torch operator."""
-    known = _IDLE if effects.rgb else SATURATION
-    return [
-        [
-            (_IDLE if op >= known or amounts[op] == NEUTRAL_JITTER[op] else op, amounts[op])
-            for op in order
-        ]
-        for amounts, order in zip(effects.jitter.tolist(), effects.order.tolist(), strict=True)
-    ]
-
-
-def jitter(pixels: Tensor, turns: Turns, rgb: bool) -> Tensor:
+def jitter(
+    pixels: Tensor, due: NDArray[np.int64], amounts: NDArray[np.float32], rgb: bool
+) -> Tensor:
     """Adjust each image in its own order. `pixels`, of levels from 0 to 255, is overwritten.
 
     At each turn the images are sorted by the operator that is due, so an operator runs in place
     on one slice and no image pays for another's work.
     """
-    origin, spare = list(range(len(turns))), torch.empty_like(pixels)
-    for turn in range(4):
-        pixels, spare, origin = _sort(pixels, spare, origin, [plan[turn][0] for plan in turns])
-        due, amounts = zip(*[turns[image][turn] for image in origin], strict=True)
-        amount = constant(amounts, pixels).view(-1, 1, 1, 1)
+    operators = (_brightness, partial(_contrast, rgb=rgb), _saturation, _hue)
+    if len(pixels) == 1:
+        alone = _beside(amounts.reshape(4, 1, 1, 1, 1), pixels)
+        for op, amount in zip(due.tolist()[0], alone.unbind(), strict=True):
+            if op != _IDLE:
+                operators[op](pixels, amount)
+        return pixels
+    origin, spare = np.arange(len(due)), torch.empty_like(pixels)
+    for turn_due, turn_amounts in zip(due.T, amounts.T, strict=True):
+        pixels, spare, origin = _sort(pixels, spare, origin, turn_due[origin])
+        amount = _beside(turn_amounts[origin].reshape(-1, 1, 1, 1), pixels)
         start = 0
-        for op, operator in enumerate(
-            (_brightness, partial(_contrast, rgb=rgb), _saturation, _hue)
-        ):
-            if (stop := start + due.count(op)) > start:
-                operator(pixels[start:stop], amount[start:stop])
-            start = stop
-    return _sort(pixels, spare, origin, list(range(len(turns))))[0]
+        for operator, count in zip(operators, np.bincount(turn_due).tolist(), strict=False):
+            if count:
+                operator(pixels[start : start + count], amount[start : start + count])
+            start += count
+    return _sort(pixels, spare, origin, origin)[0]
 
 
 def luma(pixels: Tensor) -> Tensor:
@@ -161,18 +167,22 @@ def luma(pixels: Tensor) -> Tensor:
 
 
 def _sort(
-    pixels: Tensor, spare: Tensor, origin: list[int], keys: list[int]
-) -> tuple[Tensor, Tensor, list[int]]:
-    """Sort by `keys`, which are indexed by each image's first place, as `origin` records it.
+    pixels: Tensor, spare: Tensor, origin: NDArray[np.int64], keys: NDArray[np.int64]
+) -> tuple[Tensor, Tensor, NDArray[np.int64]]:
+    """Sort the images by `keys`, and with them `origin`, which holds each one's first place.
 
     The two buffers take turns, because a new one would come with page faults.
     """
-    held = [keys[image] for image in origin]
-    if held == sorted(held):
+    if (keys[:-1] <= keys[1:]).all():
         return pixels, spare, origin
-    rows = sorted(range(len(held)), key=held.__getitem__)
-    torch.index_select(pixels, 0, upload(torch.tensor(rows), pixels.device), out=spare)
-    return spare, pixels, [origin[row] for row in rows]
+    rows = keys.argsort(kind="stable")
+    torch.index_select(pixels, 0, _beside(rows, pixels), out=spare)
+    return spare, pixels, origin[rows]
+
+
+@lru_cache(maxsize=16)
+def _by_channel(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32).view(-1, 1, 1).to(device)
 
 
 def _brightness(pixels: Tensor, factor: Tensor) -> None:
@@ -182,7 +192,7 @@ def _brightness(pixels: Tensor, factor: Tensor) -> None:
 def _contrast(pixels: Tensor, factor: Tensor, rgb: bool) -> None:
     means = pixels.mean((2, 3), keepdim=True)
     if rgb:
-        means = (means * constant(LUMA, pixels).view(3, 1, 1)).sum(1, keepdim=True)
+        means = (means * _by_channel(LUMA, pixels.device)).sum(1, keepdim=True)
     pixels.mul_(factor).add_(means * (1 - factor)).clamp_(0, 255)
 
 
@@ -204,7 +214,7 @@ def _hue(pixels: Tensor, shift: Tensor) -> None:
     foot = low - chroma
     hue = (green + blue).sub_(red).sub_(foot).copysign_(green - blue)
     # Red, green and blue peak at 0, 2 and 4 sixths. Each offset is wrapped to within 3 of zero.
-    offset = (6 * shift + constant([3.0, 1.0, 5.0], shift).view(3, 1, 1)).remainder_(6).sub_(3)
+    offset = (6 * shift + _by_channel((3.0, 1.0, 5.0), shift.device)).remainder_(6).sub_(3)
     torch.mul(chroma, offset, out=pixels).add_(hue).abs_().sub_(chroma, alpha=3).abs_()
     pixels.add_(foot).clamp_(low, high)
 
@@ -223,59 +233,73 @@ def resized_crop(
     return _to_levels(resized[0], interpolation).byte()
 
 
-def resized_crops(
-    images: Tensor | Sequence[Tensor], boxes: Tensor, size: int, interpolation: Interpolation
+def _crops(
+    images: Tensor | Sequence[Tensor], boxes: Boxes | None, size: int, interpolation: Interpolation
 ) -> Tensor:
     """Return a float32 tensor (n, c, size, size) of whole levels from 0 to 255."""
-    if isinstance(images, Tensor) and max(size, *images.shape[2:]) <= MATRIX_SIDE:
-        return _by_matrices(images, upload(boxes.long(), images.device), size, interpolation)
+    if boxes is None:
+        assert isinstance(images, Tensor)
+        return images.to(torch.float32, memory_format=torch.contiguous_format)
     crops = images[0].new_empty((len(boxes), len(images[0]), size, size), dtype=torch.float32)
     for crop, image, box in zip(crops, images, boxes.tolist(), strict=True):
         crop.copy_(resized_crop(image, box, size, interpolation))
     return crops
 
 
-def _by_matrices(images: Tensor, boxes: Tensor, size: int, interpolation: Interpolation) -> Tensor:
+def _by_matrices(
+    images: Tensor,
+    boxes: Boxes,
+    mirror_x: Flags,
+    mirror_y: Flags,
+    size: int,
+    interpolation: Interpolation,
+) -> Tensor:
+    """As `_crops`, and mirrored at no cost."""
     count, channels, height, width = images.shape
-    top, left, box_height, box_width = boxes.unbind(1)
+    top, left, box_height, box_width = boxes.T
     # Two buffers take turns. With more, malloc gives pages back and has to fault them in again.
     room = count * channels * max(height, size) * max(width, size)
     first, second = (images.new_empty(room, dtype=torch.float32) for _ in range(2))
 
     def shaped(buffer: Tensor, *shape: int) -> Tensor:
-        return buffer[: count * math.prod(shape)].view(count, *shape)
+        return buffer[: math.prod(shape)].view(shape)
 
-    rows = shaped(first, height, channels, width).copy_(images.transpose(1, 2)).flatten(1, 2)
-    narrow, resized = shaped(second, height * channels, size), shaped(first, size, channels * size)
+    def matrices(side: int, start: Boxes, length: Boxes, mirror: Flags) -> Tensor:
+        """For each span of a line, the (side, size) matrix that resizes it."""
+        rows = (2 * side * (2 * length + mirror) + side - start)[:, None] + np.arange(side)
+        weights = _weights(side, size, interpolation, images.device)
+        return weights.index_select(0, _beside(rows.ravel(), images)).view(count, side, size)
+
+    rows = shaped(first, *images.shape).copy_(images).flatten(1, 2)
+    narrow = shaped(second, count, channels * height, size)
     # Like Pillow and torchvision, resize the rows first and round after each direction.
-    torch.bmm(rows, _matrices(width, left, box_width, size, interpolation), out=narrow)
-    columns = _to_levels(narrow, interpolation).view(count, height, -1)
-    torch.bmm(_matrices(height, top, box_height, size, interpolation).mT, columns, out=resized)
-    levels = _to_levels(resized, interpolation).view(count, size, channels, size)
-    return shaped(second, channels, size, size).copy_(levels.transpose(1, 2))
-
-
-def _matrices(
-    side: int, start: Tensor, length: Tensor, size: int, interpolation: Interpolation
-) -> Tensor:
-    """For each span of a line, the (side, size) matrix that resizes it."""
-    rows = (2 * side * length + side - start)[:, None] + torch.arange(side, device=start.device)
-    weights = _weights(side, size, interpolation, start.device)
-    return weights.index_select(0, rows.view(-1)).view(-1, side, size)
+    torch.bmm(rows, matrices(width, left, box_width, mirror_x), out=narrow)
+    planes = _to_levels(narrow, interpolation).split(height, 1)
+    resized = shaped(first, channels, count, size, size)
+    down = matrices(height, top, box_height, mirror_y).mT
+    for plane, result in zip(planes, resized, strict=True):
+        torch.bmm(down, plane, out=result)
+    return _to_levels(
+        resized.transpose(0, 1), interpolation, shaped(second, count, channels, size, size)
+    )
 
 
 @lru_cache(maxsize=16)
 def _weights(side: int, size: int, interpolation: Interpolation, device: torch.device) -> Tensor:
-    """For each length, its matrix with zeros around it, so that any offset is a run of rows."""
+    """For each length, its matrix and its mirrored one.
+
+    They have zeros around them, so that any offset is a run of rows.
+    """
     padded = torch.zeros(side + 1, 2 * side, size, dtype=torch.float32)
     for length in range(1, side + 1):
         impulses = torch.eye(length, dtype=torch.float64)[None, None]
         weights = interpolate(impulses, (length, size), mode=interpolation, antialias=True)[0, 0]
         padded[length, side : side + length] = (weights * WEIGHT_STEPS).round() / WEIGHT_STEPS
-    return padded.view(-1, size).to(device)
+    return torch.stack([padded, padded.flip(2)], 1).view(-1, size).to(device)
 
 
-def _to_levels(pixels: Tensor, interpolation: Interpolation) -> Tensor:
-    pixels.add_(0.5).floor_()
+def _to_levels(pixels: Tensor, interpolation: Interpolation, out: Tensor | None = None) -> Tensor:
+    """Round, in place unless `out` is given."""
+    pixels = torch.add(pixels, 0.5, out=pixels if out is None else out).floor_()
     # Only bicubic has negative weights, which can overshoot.
     return pixels.clamp_(0, 255) if interpolation == "bicubic" else pixels
