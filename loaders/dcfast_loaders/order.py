@@ -4,6 +4,7 @@ Random numbers as pure functions of their keys, so that there is no state to sav
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -25,12 +26,18 @@ def _mix(state: NDArray[np.uint64], key: NDArray[np.uint64]) -> NDArray[np.uint6
     return bits ^ (bits >> np.uint64(31))
 
 
-def uniform(keys: tuple[int, ...], indices: ArrayLike, count: int) -> NDArray[np.float64]:
-    """Return `count` rows of draws from [0, 1), with a column for each index."""
+@lru_cache(maxsize=256)
+def _start(keys: tuple[int, ...]) -> NDArray[np.uint64]:
+    """An epoch asks for the same few states at every step."""
     state = np.zeros(1, np.uint64)
     for key in keys:
         state = _mix(state, np.array([key % 2**64], np.uint64))
-    state = _mix(state, np.asarray(indices).astype(np.uint64))
+    return state
+
+
+def uniform(keys: tuple[int, ...], indices: ArrayLike, count: int) -> NDArray[np.float64]:
+    """Return `count` rows of draws from [0, 1), with a column for each index."""
+    state = _mix(_start(keys), np.asarray(indices).astype(np.uint64))
     bits = _mix(state, np.arange(count, dtype=np.uint64)[:, None])
     return (bits >> np.uint64(11)) * 2.0**-53
 

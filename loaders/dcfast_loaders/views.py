@@ -70,6 +70,7 @@ class ViewSampler:
         """Everything that follows the crop."""
         spec = self.spec
         draws = uniform((self.seed, epoch, EFFECTS, self.view), indices, 17)
+        # A new effect takes new rows at the end, so that stored runs keep their views.
         flip, jitter, gray, blur, sigma, solarize, vertical_flip, turn, angle = draws[8:]
         neutral = np.array([1.0, 1.0, 1.0, 0.0])
         reach = np.array([spec.brightness, spec.contrast, spec.saturation, spec.hue])

@@ -1,5 +1,8 @@
 """The draws, against torchvision's own."""
 
+import hashlib
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -49,6 +52,28 @@ def test_effects_come_at_their_rates_and_in_their_ranges():
     assert params.jitter.amax(0).tolist() == pytest.approx([1.4, 1.4, 1.2, 0.1], abs=0.005)
     assert [s.item() for s in params.sigma[blurred].aminmax()] == pytest.approx([0.1, 2], abs=0.02)
     assert len(params.order.unique(dim=0)) == 24
+
+
+@pytest.mark.parametrize("chance", [0.0, 0.4, 1.0])
+def test_vertical_flips_and_turns_come_at_their_rates(chance):
+    spec = replace(SPEC, vertical_flip=chance / 2, quarter_turns=chance)
+    params = ViewSampler(spec, 0, 0).params(0, MANY)
+    assert params.vertical_flip.float().mean() == pytest.approx(chance / 2, rel=0.1)
+    shares = params.quarter_turns.bincount(minlength=4) / len(MANY)
+    assert shares[1:].tolist() == pytest.approx([chance / 4] * 3, rel=0.15)
+    if chance == 1:
+        ways = (params.flip + 2 * params.vertical_flip + 4 * params.quarter_turns).bincount()
+        assert ways.tolist() == pytest.approx([len(MANY) / 16] * 16, rel=0.25)
+
+
+@pytest.mark.parametrize("chance", [0.0, 0.5])
+def test_the_other_draws_are_those_of_the_first_release(chance):
+    sampler = ViewSampler(replace(SPEC, vertical_flip=chance, quarter_turns=chance), 7, 1)
+    boxes, params = sampler.boxes(3, MANY[:100], [(375, 500)] * 100), sampler.params(3, MANY[:100])
+    effects = params.flip, params.jitter, params.order, params.gray, params.sigma, params.solarize
+    draws = np.column_stack([boxes, *effects])
+    # Commit d812d6f gave this digest.
+    assert hashlib.sha256(draws.tobytes()).hexdigest()[:16] == "5263c4b39bf35c43"
 
 
 def test_draws_depend_on_seed_epoch_sample_and_view_and_on_nothing_else():

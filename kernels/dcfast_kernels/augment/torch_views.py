@@ -142,6 +142,7 @@ def jitter(
     At each turn the images are sorted by the operator that is due, so an operator runs in place
     on one slice and no image pays for another's work.
     """
+    operators: tuple[Callable[[Tensor, Tensor], None], ...]
     operators = (_brightness, partial(_contrast, rgb=rgb), _saturation, _hue)
     if len(pixels) == 1:
         alone = _beside(amounts.reshape(4, 1, 1, 1, 1), pixels)

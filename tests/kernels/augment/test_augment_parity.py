@@ -182,6 +182,9 @@ def test_flips_and_turns_match_torch(run):
     )
     images = noise(16, 3, 9, 9)
     assert (run(images, params, size=9) - torchvision_effects(images, params)).abs().max() < 1e-3
+    boxes = torch.tensor([[1, 2, 7, 5]] * 16)
+    expected = torchvision_effects(torchvision_crops(images, boxes, 9), params)
+    assert errors(run(images, params, size=9, boxes=boxes), expected).max() < 0.25
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
