@@ -17,6 +17,7 @@ from dcfast.config import Config, build_config
 from dcfast.config.keys import flatten
 from dcfast.config.loading import Tables, read_recipe
 from dcfast.config.recipes import bundled_recipes
+from dcfast.config.schema import PRETRAINED_LR_SCALE
 from dcfast.data import list_data
 from dcfast.engine.speed import Autocast, resolve_precision
 from dcfast.models.spec import EncoderSpec
@@ -35,6 +36,9 @@ LIMITS = {
 }
 # Pretrained networks shrink an image 32 times, so even small images are shown to them this large.
 SMALLEST_SIZE = 96
+# Fewer images than this cannot replace what the weights forget, so the encoder learns more slowly.
+# Images that are new to it still move it far, since their gradients agree from step to step.
+IMAGES_FOR_FULL_RATE = 1000
 LARGEST_SIZE_FROM_NOTHING = {"cpu": 64, "cuda": USUAL_SIZE}
 PATCH_SIDE, FEWEST_PATCHES_ACROSS, MOST_PATCHES_ACROSS = 14, 8, 16
 TIMED_IMAGES = 16
@@ -100,12 +104,14 @@ def _choose(
         batch = max(2, world.size, min(256, images // 4))
         return choices | {"data.image_size": max(16, size), "train.batch_size": batch}
     epochs = epochs or int(np.clip(round(limits["views"] / images), 1, limits["epochs"]))
+    share_of_rate = min(1, images / IMAGES_FOR_FULL_RATE)
     return choices | {
         # Half of the size that the weights know can cost photographs 25 points of kNN.
         "data.image_size": int(np.clip(2 * side // 16 * 16, SMALLEST_SIZE, USUAL_SIZE)),
         "train.batch_size": max(2, world.size, min(limits["batch"] * world.size, images // 2)),
         "train.epochs": epochs,
         "train.warmup_epochs": epochs / 10,
+        "optimizer.encoder_lr_scale": round(PRETRAINED_LR_SCALE * share_of_rate, 4),
     }
 
 

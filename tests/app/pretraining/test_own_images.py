@@ -230,6 +230,13 @@ def test_large_images_keep_the_size_that_the_weights_know(tmp_path, side, size):
     assert default_recipe({"data.root": str(root)}, None, World())["data"]["image_size"] == size
 
 
+@pytest.mark.parametrize(("count", "scale"), [(120, 0.012), (1100, 0.1)])
+def test_few_images_move_the_encoder_more_slowly(tmp_path, count, scale):
+    root = write_images(tmp_path / "images", classes=2, train=count // 2, val=1, size=8)
+    tables = default_recipe({"data.root": str(root)}, None, World())
+    assert tables["optimizer"]["encoder_lr_scale"] == scale
+
+
 @pytest.mark.parametrize(("right", "verdict"), [(55, "better"), (69, "no better"), (90, "worse")])
 def test_the_verdict_answers_to_the_start_at_its_own_size(right, verdict):
     def hits(count):
