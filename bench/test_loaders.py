@@ -21,7 +21,7 @@ from torchvision.io import decode_image
 
 from augment_peers import MEAN, STD, torchvision_view, two_views
 from closing_table import ROWS
-from dcfast_kernels.augment import resized_crop, torch_views
+from dcfast_kernels.augment import torch_views
 from dcfast_loaders import extras, make_loader, open_dataset, pack
 from dcfast_loaders.backends import folder
 from dcfast_loaders.workers import default_workers
@@ -195,12 +195,12 @@ def test_host_part(measure_with_cpu_time, originals, photos, batch_size, tmp_pat
     steps = np.tile(np.arange(len(dataset.train)).reshape(-1, batch_size), (4, 1))
 
     def one_epoch():
-        for _, images, boxes in loader._load(next(epochs), steps):
-            for view, spec in enumerate(VIEWS if "CPU" in way else ()):
-                for image, box in zip(images[view], boxes[view].tolist(), strict=True):
-                    resized_crop(image, box, spec.size, spec.interpolation)
+        for _ in loader._load(next(epochs), steps):
+            pass
 
     with our_loader(name, dataset, batch_size, "cpu") as loader:
+        if "GPU" in way:
+            loader._crops_on_host = False
         one_epoch()
         measure_with_cpu_time(
             one_epoch,
@@ -300,6 +300,8 @@ def test_training_thread(measure_once_warm, tmp_path, monkeypatch, name, way):
             time.sleep(0.1)
 
     with our_loader(name, dataset, batch_size, "cpu", kernels="torch") as loader:
+        if name == "ffcv":
+            loader._crops_on_host = False
         if way == "feeder":
             give_feeder(loader, monkeypatch)
         # The batches are kept, since a GPU's are freed at no cost and these are unmapped.

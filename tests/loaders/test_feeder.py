@@ -39,6 +39,8 @@ def test_the_batches_are_the_same_from_any_step_and_after_an_abandoned_epoch(
     with build(name, split_for(name, hundred)) as loader:
         expected = list(loader.epoch(1))
         give_feeder(loader, monkeypatch)
+        if name == "ffcv":
+            loader._crops_on_host = False
         for start in (0, 7, 9, 10):
             next(loader.epoch(0))
             for ours, theirs in zip(loader.epoch(1, start), expected[start:], strict=True):

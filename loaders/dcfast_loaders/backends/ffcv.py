@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dcfast_loaders.backends.ffcv_decoder import WholeImageDecoder
+from dcfast_loaders.backends.folder import cut_crops
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.feeder import to_device, upload_pinned
 from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
@@ -76,16 +77,19 @@ class FfcvLoader(Loader):
         torch.set_num_threads(threads)  # FFCV sets them to its own count of workers.
         with (memory := self._loader.memory_manager.schedule_epoch([])):
             self._storage = memory.state
+        # Where the device is the CPU, the thread that decodes also spares the step the cropping.
+        self._crops_on_host = job.device.type == "cpu"
         self._thread = ThreadPoolExecutor(1, "dcfast-ffcv", self._start_thread)
 
     def _load(self, epoch: int, steps: Indices) -> Generator[RawBatch, None, None]:
         upcoming = iter(steps)
-        ahead: deque[Future[Decoded]] = deque()
+        ahead: deque[Future[Decoded | RawBatch]] = deque()
         try:
             for asked in steps:
                 for later in islice(upcoming, BATCHES_AHEAD + 1 - len(ahead)):
-                    ahead.append(self._thread.submit(self._decode, later))
-                yield self._unpack(epoch, asked, ahead.popleft().result())
+                    ahead.append(self._thread.submit(self._prepare, epoch, later))
+                ready = ahead.popleft().result()
+                yield self._unpack(epoch, asked, ready) if isinstance(ready, Decoded) else ready
         finally:
             for decoding in ahead:
                 decoding.cancel()
@@ -98,6 +102,19 @@ class FfcvLoader(Loader):
         numba.set_num_threads(self._loader.num_workers)
         if self.job.device.type == "cuda":  # Or pinning would open a context on the first GPU.
             torch.cuda.set_device(self.job.device)
+
+    def _prepare(self, epoch: int, asked: Indices) -> Decoded | RawBatch:
+        decoded = self._decode(asked)
+        if not self._crops_on_host:
+            return decoded
+        indices, images, boxes = self._unpack(epoch, asked, decoded)
+        assert boxes is not None
+        crops = [
+            torch.empty(len(asked), size, size, 3, dtype=torch.uint8) for size in self.job.sizes
+        ]
+        views = [view.permute(0, 3, 1, 2) for view in crops]
+        cut_crops(self.job, views, images[0], boxes)
+        return RawBatch(indices, views)
 
     def _decode(self, asked: Indices) -> Decoded:
         job, extents = self.job, self._extents[asked]

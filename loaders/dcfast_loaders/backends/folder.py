@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 
 import numpy as np
@@ -92,7 +92,14 @@ def fill(
             images.append(image)
             pixels += image[0].numel()
         boxes = job.boxes(epoch, asked[start : len(found)], [image.shape[1:] for image in images])
-        for spec, view, view_boxes in zip(job.views, crops, boxes.tolist(), strict=True):
-            for row, (image, box) in enumerate(zip(images, view_boxes, strict=True), start):
-                view[row] = resized_crop(image, box, spec.size, spec.interpolation)
+        cut_crops(job, [view[start:] for view in crops], images, boxes)
     return found, faults
+
+
+def cut_crops(
+    job: LoaderSpec, crops: list[Tensor], images: Iterable[Tensor], boxes: NDArray[np.int64]
+) -> None:
+    """Write each view's first rows. An image's views are cut together, while it is in the cache."""
+    for row, (image, own) in enumerate(zip(images, boxes.swapaxes(0, 1).tolist(), strict=True)):
+        for spec, view, box in zip(job.views, crops, own, strict=True):
+            view[row] = resized_crop(image, box, spec.size, spec.interpolation)
