@@ -46,7 +46,11 @@ def standard_parts():
     parity = ["loss_parity", "loss_precision", "loss_inputs", "loss_operators", "accumulator"]
     parity = [*(f"tests/kernels/test_{name}.py" for name in parity), "tests/kernels/augment"]
     command = ["tests/gpu/test_main_command.py", "-m", "long", "-v"]
-    pixels = ["tests/loaders/test_every_loader.py", "-k", "views_of_the_folder or ranks_share"]
+    pixels = [
+        "tests/loaders/test_every_loader.py",
+        "-k",
+        "folder_loader or ranks_share or captured",
+    ]
     graphs = ["tests/app/engine/test_speed_settings.py", "-k", "cuda_graph"]
     return [
         pytest_part("parity", [*parity, *side_by_side], 3, ("hypothesis",)),
@@ -56,7 +60,7 @@ def standard_parts():
         bench_part("losses", 1.5, ("lightly",)),
         bench_part("target_correlation", 0.3),
         bench_part("augment", 0.7, ("kornia",)),
-        bench_part("loaders", 1),
+        bench_part("loaders", 1, chosen="not (host_part or large_photos or training_thread)"),
         bench_part("step", 3, ("lightly", "pydantic"), "r18_cifar10"),
     ]
 

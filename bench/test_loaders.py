@@ -242,7 +242,7 @@ def large_photos(originals, tmp_path_factory):
 )
 def test_large_photos(measure_with_cpu_time, device, originals, large_photos, name):
     """Each round starts a new loader, so it pays for its workers and for the first decode."""
-    files, batch_size = list(large_photos.glob("*/*")), 8
+    files, batch_size = list(large_photos.glob("*/*")), 4 * default_workers()
 
     def three_epochs():
         if name in PEERS:

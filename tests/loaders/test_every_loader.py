@@ -3,6 +3,7 @@
 import gc
 import shutil
 import threading
+import time
 
 import numpy as np
 import psutil
@@ -66,6 +67,18 @@ def test_ranks_share_each_batch_even_unevenly(name, loader, device):
                     # A GPU's blur rounds by tile, and the tiles follow the batch's widest blur.
                     slack = 0.2 if device.type == "cuda" else 0
                     assert torch.allclose(ours, theirs[rank::3], rtol=0, atol=slack)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_graph_can_be_captured_while_the_loader_works(loader, device):
+    expected = list(loader.epoch(0))
+    for batch, alone in zip(loader.epoch(0), expected, strict=True):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            time.sleep(0.05)
+            doubled = 2 * batch.views[0]
+        graph.replay()
+        assert torch.equal(doubled, 2 * alone.views[0])
 
 
 def test_a_subset_reads_its_own_samples(name, loader, hundred):

@@ -93,7 +93,7 @@ class DaliLoader(Loader):
         self._pipeline = None
 
     def _decode(self, epoch: int, steps: Indices) -> Iterator[RawBatch]:
-        self._queue = queue = deque([None] * len(self._queue))
+        self._queue = queue = deque[Fed | None]([None] * len(self._queue))
         upcoming = zip(steps, self._pool.run(steps, epoch, True), strict=True)
         left = len(steps)
         while left:

@@ -79,7 +79,9 @@ class FfcvLoader(Loader):
             self._storage = memory.state
         # Where the device is the CPU, the thread that decodes also spares the step the cropping.
         self._crops_on_host = job.device.type == "cpu"
-        self._thread = ThreadPoolExecutor(1, "dcfast-ffcv", self._start_thread)
+        self._thread = ThreadPoolExecutor(
+            1, "dcfast-ffcv", _start_thread, (self._loader.num_workers, job.device)
+        )
 
     def _load(self, epoch: int, steps: Indices) -> Generator[RawBatch, None, None]:
         upcoming = iter(steps)
@@ -97,11 +99,6 @@ class FfcvLoader(Loader):
     def close(self) -> None:
         super().close()
         self._thread.shutdown(cancel_futures=True)
-
-    def _start_thread(self) -> None:
-        numba.set_num_threads(self._loader.num_workers)
-        if self.job.device.type == "cuda":  # Or pinning would open a context on the first GPU.
-            torch.cuda.set_device(self.job.device)
 
     def _prepare(self, epoch: int, asked: Indices) -> Decoded | RawBatch:
         decoded = self._decode(asked)
@@ -144,6 +141,12 @@ class FfcvLoader(Loader):
             images.append(to_device(image, job.device))
         boxes = job.boxes(epoch, asked, [image.shape[1:] for image in images])
         return RawBatch(indices, [images] * len(job.views), boxes)
+
+
+def _start_thread(workers: int, device: torch.device) -> None:
+    numba.set_num_threads(workers)
+    if device.type == "cuda":  # Or pinning would open a context on the first GPU.
+        torch.cuda.set_device(device)
 
 
 def _check_room(job: LoaderSpec, batch_bytes: float) -> None:

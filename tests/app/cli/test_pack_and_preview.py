@@ -27,6 +27,14 @@ def test_pack_shows_progress_and_refuses_to_overwrite(images, tmp_path):
     assert "is not empty" in outcome.err
 
 
+def test_pack_shrinks_images_to_max_side(images, tmp_path):
+    assert dcfast("pack", images, "--out", tmp_path / "out", "--max-side", 12).code == 0
+    assert max(open_dataset(tmp_path / "out").val.read(0).shape) == 12
+    assert "shrunk to sides of at most 12 pixels" in dcfast("data", tmp_path / "out").out
+    outcome = dcfast("pack", images, "--out", tmp_path / "none", "--max-side", 0)
+    assert (outcome.code, "from 1 to" in outcome.err) == (1, True)
+
+
 def test_a_stopped_pack_leaves_nothing(images, tmp_path, monkeypatch):
     def stopped(function, items, *_):
         for item in items:
