@@ -12,6 +12,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero import stage_1_and_2
+from deepspeed.utils import groups
 from torch import Tensor, nn
 
 from dcfast.engine.backend import Shard, SlicedShard, whole_shards
@@ -25,6 +26,15 @@ BUCKET_VALUES = 20_000_000
 PERSISTENT_VALUES = 100_000
 
 
+def _forget_ended_group() -> None:
+    """DeepSpeed keeps its copy of the process group, even after an earlier run has ended that."""
+    if groups._WORLD_GROUP is not None:
+        try:
+            dist.get_process_group_ranks(groups._WORLD_GROUP)
+        except (KeyError, ValueError):
+            groups._WORLD_GROUP = None
+
+
 class DeepSpeedBackend:
     def __init__(
         self, network: nn.Module, optimizer: torch.optim.Optimizer, world: World, stage: int
@@ -36,6 +46,7 @@ class DeepSpeedBackend:
         # These are about calls that DeepSpeed makes, which our users can do nothing about.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         os.environ.setdefault("LOCAL_RANK", "0")
+        _forget_ended_group()
         self._engine, zero, _, _ = deepspeed.initialize(
             model=network, optimizer=optimizer, config=_settings(network, stage)
         )

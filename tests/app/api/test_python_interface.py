@@ -223,3 +223,10 @@ def test_a_notebook_trains_a_sequential_on_an_image_folder(images, tmp_path):
     client.execute()
     assert "True (64, 16)" in str(notebook.cells[-1].outputs)
     assert "coloring" in str(notebook.cells[-2].outputs)
+
+
+def test_one_process_can_train_under_zero_twice(images, tmp_path):
+    for name in ("first", "second"):
+        settings = QUICK | {"engine.zero_stage": 2, "train.epochs": 1}
+        dcfast.pretrain(images, tmp_path / name, recipe="small_cpu", settings=settings)
+    assert largest_gap(*(last_checkpoint(tmp_path / name) for name in ("first", "second"))) == 0
