@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import compress
 from pathlib import Path
 from typing import Self
 
@@ -23,6 +24,7 @@ from dcfast_loaders import (
     make_loader,
     open_dataset,
 )
+from dcfast_loaders.stores import FileStore, Names
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,13 @@ def open_data(config: Config, given: Dataset | None = None) -> Dataset:
     return data
 
 
-def list_data(config: Config, given: Dataset | None = None, *, quiet: bool = False) -> Dataset:
+def list_data(
+    config: Config,
+    given: Dataset | None = None,
+    *,
+    quiet: bool = False,
+    skipped_suffixes: tuple[str, ...] = (),
+) -> Dataset:
     """The run's images, unread. `given` are those of a program, in place of `data.root`."""
     settings = config.data
     if given and (settings.classes or settings.unlabelled):
@@ -52,6 +60,9 @@ def list_data(config: Config, given: Dataset | None = None, *, quiet: bool = Fal
         )
     elif settings.root.exists():
         data = open_dataset(settings.root, classes=settings.classes, unlabelled=settings.unlabelled)
+        if skipped_suffixes and settings.root.is_dir():
+            train = _without(skipped_suffixes, data.train)
+            data = Dataset(train, data.val and _without(skipped_suffixes, data.val), data.classes)
     else:
         raise UserError(
             f"There are no images at {settings.root}. Set data.root to your own, "
@@ -62,6 +73,17 @@ def list_data(config: Config, given: Dataset | None = None, *, quiet: bool = Fal
     if not quiet:
         log_summary(data, [settings.root or data.train.path, *settings.unlabelled])
     return data
+
+
+def _without(suffixes: tuple[str, ...], split: Split) -> Split:
+    """The split as a listing that knew nothing of these kinds of file would have given it."""
+    names = split.store.names
+    kept = np.array([not name.lower().endswith(suffixes) for name in names])
+    if kept.all() or not split.store.holds_files:
+        return split
+    store = FileStore(Names(compress(names.relative(), kept), names.prefix))
+    split = split.subset(np.flatnonzero(kept[split.rows]))
+    return Split(split.path, store, split.labels, (kept.cumsum() - 1)[split.rows])
 
 
 def log_summary(data: Dataset, roots: Sequence[Path]) -> None:
@@ -76,9 +98,9 @@ def log_summary(data: Dataset, roots: Sequence[Path]) -> None:
     else:
         lines.append("val: none")
     if data.classes:
-        more = ", ..." if len(data.classes) > SHOWN_CLASSES else ""
-        first = ", ".join(data.classes[:SHOWN_CLASSES])
-        lines.append(f"{len(data.classes):,} classes: {first}{more}")
+        shown = [*data.classes[:SHOWN_CLASSES], *["..."] * (len(data.classes) > SHOWN_CLASSES)]
+        separator = "; " if any("," in name for name in shown) else ", "
+        lines.append(f"{len(data.classes):,} classes: {separator.join(shown)}")
     log.info("%s", "\n  ".join(lines))
 
 

@@ -78,6 +78,13 @@ def resolve_settings(
     return changed(config, kept), weights
 
 
+def suffixes_new_to_run(config: Config) -> tuple[str, ...]:
+    """A run of format 1 goes on without the kinds of image that its release passed over."""
+    folder = RunFolder(config.run.dir)
+    is_old = _has_work(folder) and _began_in_format_1(folder.read_record())
+    return (".heic", ".heif", ".hif", ".dcm", ".dicom") if is_old else ()
+
+
 def resolve_format(config: Config, weights: InitialWeights | None, split: Split) -> Config:
     """A run measures its images once, and then keeps that format whatever a later release finds."""
     folder = RunFolder(config.run.dir)

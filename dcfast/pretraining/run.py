@@ -32,6 +32,7 @@ from dcfast.pretraining.resuming import (
     bind_target,
     resolve_format,
     resolve_settings,
+    suffixes_new_to_run,
 )
 from dcfast.pretraining.scores import RunScores
 from dcfast.pretraining.task import PretrainTask
@@ -121,7 +122,7 @@ def open_run(
     check_speed(config.train, config.engine, world)
     require_kernels(config.engine.kernels, world.device)
     check_loggers(config.run.loggers)
-    data = list_data(config, data)
+    data = list_data(config, data, skipped_suffixes=suffixes_new_to_run(config))
     config = resolve_format(config, weights, data.train)
     log_format(config.pixel_format)
     folder, spec = RunFolder(config.run.dir), config.encoder_spec
