@@ -38,6 +38,7 @@ CORES = default_workers()
 # A DataLoader's batches come in bursts of one from each worker, so a round holds whole bursts.
 STEPS_A_ROUND, ROUNDS = CORES * math.ceil(8 / CORES), 5
 STEPS_A_TURN, TURNS = 3, 25
+TARGET_RANK = 32
 
 
 @pytest.fixture(scope="module", params=RECIPES)
@@ -71,7 +72,9 @@ def all_cores():
 def networks(config, world):
     torch.manual_seed(0)
     width = config.coloring.width
-    target = ColoringTarget(torch.randn(width, 8) @ torch.randn(8, width) / 10)
+    # Of a low rank, as the targets that recipes build are, and stored as they store them.
+    matrix = torch.randn(width, TARGET_RANK) @ torch.randn(TARGET_RANK, width) / 20
+    target = ColoringTarget(matrix).compressed(config.train.batch_size)
     return PretrainTask(config, target, world).to(world.device), target.dense().to(world.device)
 
 
