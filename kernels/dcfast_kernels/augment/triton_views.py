@@ -56,14 +56,19 @@ def _tiling(
     channels: int, rgb: bool, size: int, stored: int, strides: tuple[int, ...], planar: bool
 ) -> Tiling:
     lanes = _lanes(channels)
-    wide, tap_columns, warps = (32, 16, 4) if lanes <= 4 else (16, 16, 8)
-    if lanes <= 4 and strides[2] == 1:  # It takes 32 pixels of one channel to fill a sector.
-        wide, tap_columns, warps = 32 if size <= 32 else 64, 32, 8 if lanes == 4 else 4
+    if lanes > 4:
+        wide, pixels_at_once, tap_columns, warps = 16, 2048 // lanes, 16, 8
+    elif strides[2] > 1:
+        wide, pixels_at_once, tap_columns, warps = 32, 1024 // lanes, 16, 4
+    else:
+        # It takes 32 pixels of one channel to fill a sector. The blur's piece must not hold 1,024
+        # pixels too: Triton 3.8 gives loads of one shape one layout, and this one is of vectors.
+        wide, pixels_at_once, tap_columns = 32 if size <= 32 else 64, 1024, 32
+        warps = 8 if lanes == 4 else 4
     # A blur loads less halo for a larger tile, but past 8,192 values the registers spill.
     tall = min(8192 // (wide * lanes), 32 if size <= 32 else 64)
-    rows = min(tall, 256 * warps // (wide * lanes))
     layout = (channels, lanes, rgb, size, stored, strides[0], strides[1], strides[2], planar)
-    return Tiling(*layout, tall, wide, rows, 16, tap_columns, warps)
+    return Tiling(*layout, tall, wide, pixels_at_once // wide, 16, tap_columns, warps)
 
 
 def _lanes(channels: int) -> int:
