@@ -24,6 +24,7 @@ from dcfast_loaders import (
     make_loader,
     open_dataset,
 )
+from dcfast_loaders.decode import SUFFIXES
 from dcfast_loaders.stores import FileStore, Names
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,8 @@ def list_data(
 def _without(suffixes: tuple[str, ...], split: Split) -> Split:
     """The split as a listing that knew nothing of these kinds of file would have given it."""
     names = split.store.names
-    kept = np.array([not name.lower().endswith(suffixes) for name in names])
+    known = tuple(set(SUFFIXES) - set(suffixes))
+    kept = np.array([name.lower().endswith(known) for name in names])
     if kept.all() or not split.store.holds_files:
         return split
     store = FileStore(Names(compress(names.relative(), kept), names.prefix))

@@ -26,6 +26,7 @@ SUFFIXES = (
 UNREADABLE_SUFFIXES = (
     *(".jxl", ".jp2", ".j2k", ".exr", ".tga", ".psd", ".svg", ".fits"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
+    *(".czi", ".nd2", ".lif", ".lsm", ".svs", ".ndpi", ".mrc", ".nii", ".nii.gz", ".nrrd", ".mha"),
 )
 CLUTTER = {
     *("__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information"),
@@ -52,13 +53,22 @@ def open_file(name: str) -> IO[bytes]:
         return _checked(name).open("rb")
 
 
+def read_start(path: str | Path) -> bytes:
+    """The first bytes of a file. One that cannot be opened has none, and is named if it is read."""
+    try:
+        with _checked(path).open("rb", buffering=0) as file:
+            return file.read(dicom.START_BYTES)
+    except (OSError, ValueError):
+        return b""
+
+
 def read_file(name: str) -> bytes:
     """Return the bytes of an image file."""
     with blame(name):
         return _checked(name).read_bytes()
 
 
-def _checked(name: str) -> Path:
+def _checked(name: str | Path) -> Path:
     path = Path(name)
     if not path.is_file():  # Opening a named pipe would wait for ever.
         raise ValueError("it is not a file" if path.exists() else "it does not exist")

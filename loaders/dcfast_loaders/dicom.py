@@ -1,5 +1,6 @@
 """DICOM files, through pydicom: the first frame, in the modality's own units."""
 
+import re
 from typing import IO, Any
 
 import numpy as np
@@ -13,11 +14,39 @@ CODECS = 'pip install "pylibjpeg[all]"'
 PALETTE = "PALETTE COLOR"
 # A header is read without the pixels, and without anything else of their size.
 DEFERRED_BYTES = 2**16
+SUFFIXES = (".dcm", ".dicom", ".dic", ".ima")
+WORD_SUFFIX = re.compile(r"\.[a-z]+\d?$", re.I)
+# A file states its SOP class within this many bytes, which lets a listing do without pydicom.
+START_BYTES = 512
+SOP_CLASS = re.compile(rb"(?:\x02\0\x02\0|\x08\0\x16\0).{4}([\d.]+)", re.S)
+NOT_SCANS = (
+    "1.2.840.10008.1.3.10",  # DICOMDIR
+    *(
+        f"1.2.840.10008.5.1.4.1.1.{number}"
+        # Spectra, waveforms, presentation states, raw data and segmentations, value maps,
+        # reports, documents, and radiotherapy's doses, contours, records and plans.
+        for number in ("4.2", 9, 11, 66, 67, 88, 104, *(f"481.{n}" for n in range(2, 23)))
+    ),
+    "1.3.12.2.1107.5.9.1",  # Siemens' private data
+    *(f"1.3.46.670589.11.0.0.12.{n}" for n in (1, 2, 4)),  # Philips' private data
+)
 
 
 def is_dicom(start: bytes) -> bool:
     """The first 128 bytes may imitate a TIFF. Old files lack them, and begin with a tag."""
     return start[128:132] == b"DICM" or (start[:2] in (b"\2\0", b"\x08\0") and start[3:4] == b"\0")
+
+
+def may_be_dicom(name: str) -> bool:
+    """Scanners also give names with no word as a suffix, such as IM0001 or 1.2.840.113619.2.5."""
+    return name.lower().endswith(SUFFIXES) or not WORD_SUFFIX.search(name)
+
+
+def is_no_scan(start: bytes) -> bool:
+    """Whether it is one of the other objects that an export holds beside its images."""
+    found = SOP_CLASS.search(start) if is_dicom(start) else None
+    stated = f"{found[1].decode()}." if found else ""
+    return any(stated.startswith(f"{kind}.") for kind in NOT_SCANS)
 
 
 def read_header(file: IO[bytes]) -> Header:

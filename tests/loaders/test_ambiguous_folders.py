@@ -25,3 +25,9 @@ def test_a_mask_may_be_a_class_and_predictions_are_no_labels(tmp_path):
     (tmp_path / "found.csv").write_text("path,label,confidence\nface/1.png,face_mask,0.6\n")
     data = open_dataset(tmp_path)
     assert (data.classes, data.train.labels.tolist()) == (("face", "face_mask"), [0, 0, 1, 1])
+
+
+def test_cellposes_masks_are_left_out(tmp_path):
+    pictures = ["1_img.png", "2.png"]
+    write_pictures(tmp_path, [*pictures, "1_masks.png", "2_cp_masks.png"])
+    assert open_dataset(tmp_path).train.names.relative() == pictures

@@ -143,6 +143,7 @@ def test_open_images_takes_everything_or_one_file(tmp_path):
         ("a.md", "typo", "typo does not exist"),
         ("a.md", "", "holds no images"),
         ("a.NEF", "", "Convert them"),
+        ("a.nii.gz", "", "Convert them to TIFF"),
         ("a.xlsx", "a.xlsx", "save a spreadsheet as CSV"),
         ("a.tar.gz", "a.tar.gz", "damaged"),
     ],

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from itertools import filterfalse, islice
 from pathlib import Path
 
-from dcfast_loaders.decode import SUFFIXES, is_clutter
+from dcfast_loaders.decode import SUFFIXES, is_clutter, read_start
+from dcfast_loaders.dicom import is_dicom
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.packing import is_pack, open_pack
 from dcfast_loaders.sources.cifar import open_cifar
@@ -53,11 +54,11 @@ def open_dataset(
 def open_images(path: Path) -> Split:
     """Every image under a folder, in a list or in one file, with no labels."""
     with _opening(path) as path:
+        if path.is_file() and (path.suffix.lower() in SUFFIXES or is_dicom(read_start(path))):
+            return Split(path, FileStore(Names([path.name], f"{path.parent}/")))
         if _is_list(path):
             shards = shards_of_file(path)
             return shard_images(shards) if shards else listed_images(path)
-        if path.is_file() and path.suffix.lower() in SUFFIXES:
-            return Split(path, FileStore(Names([path.name], f"{path.parent}/")))
         if bundle := _open_bundle(path):
             return Split(path, JoinedStore([s.store for s in (bundle.train, bundle.val) if s]))
         if shards := shards_of_file(path):

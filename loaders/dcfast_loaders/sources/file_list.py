@@ -11,6 +11,7 @@ from itertools import repeat
 from operator import itemgetter
 from pathlib import Path
 
+from dcfast_loaders import decode, dicom
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.sources.files import ImageFinder
 from dcfast_loaders.sources.splits import HELD_OUT, TRAIN, UNLABELLED, Samples, build_dataset
@@ -19,6 +20,9 @@ from dcfast_loaders.split import Dataset, Split
 from dcfast_loaders.stores import FileStore, Names
 
 logger = logging.getLogger(__name__)
+
+# Other dots belong to the name, which may be a DICOM UID.
+SUFFIX = re.compile(f"({'|'.join(map(re.escape, decode.SUFFIXES + dicom.SUFFIXES))})+$")
 
 
 def read_list(path: Path, *, labels: bool) -> Dataset:
@@ -131,7 +135,7 @@ _nfc = partial(unicodedata.normalize, "NFC")
 
 
 def stem_of(name: str) -> str:
-    return _nfc(name.rpartition("/")[2].partition(".")[0]).lower()
+    return SUFFIX.sub("", _nfc(name.rpartition("/")[2]).lower())
 
 
 def _by_file(source: object, rows: Samples) -> list[dict[str, str]]:

@@ -37,7 +37,7 @@ SHORT_TRAIN, SHORT_HELD_OUT = {"tr", "trn"}, {"te", "ts", "tst", "va", "vl"}
 NEVER_CLASSES = {*IMAGE_WORDS, "jpegimages", "fold", "split"}
 # What the pictures' own folder is called where masks lie beside it.
 PICTURES = {*IMAGE_WORDS, "jpegimages", "photos", "pictures", "rgb", "frames", "input", "inputs"}
-_MASK = "(mask|seg|segmentation|gt|label)"
+_MASK = "((cp_)?masks|mask|seg|segmentation|gt|label)"
 MASK_AFFIX = re.compile(rf"[ _.-]{_MASK}([_-]?\d+)?$|^{_MASK}[_-]", re.I)
 PICTURE_AFFIX = re.compile(r"[ _.-][a-z]+$|^(image|img)[_-]", re.I)
 

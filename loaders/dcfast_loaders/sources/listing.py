@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from dcfast_loaders.decode import SUFFIXES, UNREADABLE_SUFFIXES, is_clutter
+from dcfast_loaders import dicom
+from dcfast_loaders.decode import SUFFIXES, UNREADABLE_SUFFIXES, is_clutter, read_start
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.hashing import SETTLE_NS, cache_file, content_hash, write_cache
 from dcfast_loaders.sources.files import report_left_out
@@ -21,7 +22,7 @@ MIN_CACHED_FILES = 1000
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
 
 Entry = tuple[list[int] | None, list[str], list[str], list[str]]
-"""A folder's stamp, its images, its folders, and its tables, shards and unread images."""
+"""A folder's stamp, its images, its folders, and its tables, shards and unread files."""
 
 
 class Listing(NamedTuple):
@@ -44,10 +45,15 @@ class Listing(NamedTuple):
         """The images, after naming those that are in a format that dcfast does not read."""
         root = self.root
         if unread := [name for name in self.others if name.lower().endswith(UNREADABLE_SUFFIXES)]:
-            reason = "dcfast does not read their format. Convert them to JPEG or PNG"
+            reason = "dcfast does not read their format. Convert them to TIFF, PNG or JPEG"
             if not self.images:
                 raise DataError(f"{root} holds images such as {unread[0]}, but {reason}.")
             report_left_out(len(unread), root / unread[0], reason)
+        if objects := list(filter(dicom.may_be_dicom, self.others)):
+            logger.info(
+                "Passed over DICOM files that hold no scan (%s in all), such as %s.",
+                *(f"{len(objects):,}", root / objects[0]),
+            )
         if not self.images:
             raise DataError(f"{root} holds no images.")
         return self.images
@@ -56,7 +62,8 @@ class Listing(NamedTuple):
 def list_folder(root: Path) -> Listing:
     real = root.resolve()
     # A listing holds only the kinds of file that the release that made it knew.
-    kinds = repr((SUFFIXES, UNREADABLE_SUFFIXES, TABLE_SUFFIXES, SHARD_SUFFIXES)).encode()
+    suffixes = SUFFIXES, UNREADABLE_SUFFIXES, TABLE_SUFFIXES, SHARD_SUFFIXES, dicom.SUFFIXES
+    kinds = repr((suffixes, dicom.NOT_SCANS)).encode()
     cache = cache_file("listings", real, f"-{content_hash(kinds).hex()[:8]}.json")
     known = _read_cache(cache)
     seen: dict[str, Entry] = {}
@@ -93,7 +100,16 @@ def _scan(folder: Path, stamp: tuple[int, ...]) -> Entry:
         for entry in entries:
             if is_clutter(entry.name):
                 continue
-            if entry.name.lower().endswith(SUFFIXES):
+            name = entry.name.lower()
+            if dicom.may_be_dicom(name) and Path(entry).is_file():
+                start = read_start(entry.path)
+                if dicom.is_no_scan(start):
+                    others.append(entry.name)
+                elif dicom.is_dicom(start) or name.endswith(SUFFIXES):
+                    files.append(entry.name)
+                # Filling a file that is still being copied does not change its folder's stamp.
+                trusted &= bool(start) or time.time_ns() - entry.stat().st_ctime_ns > SETTLE_NS
+            elif name.endswith(SUFFIXES):
                 # A broken link stays in, to be named when it is read.
                 is_folder = entry.is_dir(follow_symlinks=False)
                 (folders if is_folder else files).append(entry.name)
@@ -106,7 +122,7 @@ def _scan(folder: Path, stamp: tuple[int, ...]) -> Entry:
                 trusted = False
             elif entry.is_dir():
                 folders.append(entry.name)
-            elif entry.name.lower().endswith(UNREADABLE_SUFFIXES + TABLE_SUFFIXES):
+            elif name.endswith(UNREADABLE_SUFFIXES + TABLE_SUFFIXES):
                 others.append(entry.name)
     return list(stamp[1:]) if trusted else None, sorted(files), sorted(folders), sorted(others)
 

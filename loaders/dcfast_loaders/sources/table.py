@@ -17,6 +17,7 @@ from itertools import chain, compress, islice, product, repeat, takewhile
 from pathlib import Path
 
 from dcfast_loaders.decode import SUFFIXES, UNREADABLE_SUFFIXES
+from dcfast_loaders.dicom import may_be_dicom
 from dcfast_loaders.errors import DataError
 from dcfast_loaders.sources.files import read_lines
 from dcfast_loaders.sources.splits import MASK_WORDS, TRAIN, UNLABELLED, qualifiers, side_of, words
@@ -291,7 +292,9 @@ def _image_names(columns: list[Column], paths: Column, find: Finder) -> tuple[li
                 names[row] = find(name) or os.fsdecode(name.encode())
             continue
         found = name and name != paths.title and not _has_suffix(name) and find(name)
-        names[row] = found if found and Path(found).suffix.lower() in ("", *SUFFIXES) else ""
+        names[row] = (
+            found if found and (found.lower().endswith(SUFFIXES) or may_be_dicom(found)) else ""
+        )
         if not names[row] and name != paths.title and (cells := _row(columns, row)):
             lost += [] if cells[0].startswith(("#", "sep=", "```")) else [row]
     return names, lost

@@ -68,7 +68,8 @@ def test_the_stopped_run_resumes_to_its_own_ending(old, commands):
 def test_the_stopped_run_goes_on_without_the_files_that_its_release_passed_over(old):
     for name in ("train/cat/1.heic", "train/dog/0.DCM", "val/cat/2.heic"):
         shutil.copy(old / "images/val/dog/0.png", old / "images" / name)
-    assert len(open_dataset(old / "images").train) == 82
+    (old / "images/train/cat/IM0001").write_bytes(bytes(128) + b"DICM")
+    assert len(open_dataset(old / "images").train) == 83
     assert "resuming after step" in original_command(old, "stopped").out
     ours, theirs = (load_file(RunFolder(old / run).encoder) for run in ("stopped", "finished"))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
