@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from dcfast.config.schema import DataSettings
+from dcfast.errors import UserError
 from dcfast.models.spec import EncoderSpec
 from dcfast_loaders import DataError, PixelFormat, Split, measure_format
 from dcfast_loaders.pixel_format import ORDINARY
@@ -37,7 +38,7 @@ def format_for_learning(own: PixelFormat, split: Split, settings: DataSettings) 
     found = _measured(own, split, settings)
     if (kept := _with_own_range(own, found, settings)) is None:
         return found
-    if _is_far(own, found):
+    if _is_far(own, found, split):
         log.info("These images lie far from the encoder's range (%s), so they get their own.", own)
         return found
     return kept
@@ -49,17 +50,29 @@ def _format_for_inference(own: PixelFormat, split: Split, settings: DataSettings
     if (kept := _with_own_range(own, found, settings)) is None:
         can_be_fed = own.channels in (found.channels, ORDINARY.channels)
         if found.range and can_be_fed and not settings.range:
+            if len(split) == 1:
+                raise UserError(
+                    f"The encoder has no range for {split.names[0]}, and measuring one image would "
+                    "take its brightness away. Name a set of such images, or give their black and "
+                    "white, such as --data.range=0,4095."
+                )
             log.warning(
                 "The encoder has no range for such images, so one is measured on these. "
                 "To read other images alike, give them --data.range=%s",
                 _as_flag(found.range),
             )
         return found
-    if _is_far(own, found):
+    if _is_far(own, found, split):
         log.warning(
-            "These images lie far from the encoder's range (%s). If they are in other units, "
-            "give their black and white as data.range.",
+            "These images lie far from the encoder's range (%s), and are read with it. That is "
+            "right if they are just darker, brighter or flatter than its own. Only if they are in "
+            "other units, give the black and white of those units as data.range.",
             own,
+        )
+    elif found.range is None and not (own.scales_8_bit or _has_deep(split)):
+        log.warning(
+            "The encoder's range is for deep images, and does not apply to these 8-bit ones. They "
+            "match its deep images only if they were scaled by that range."
         )
     return kept
 
@@ -83,8 +96,21 @@ def log_format(format: PixelFormat | None) -> None:
 def _measured(own: PixelFormat, split: Split, settings: DataSettings) -> PixelFormat:
     pairs = np.reshape(settings.range, (-1, 2)).tolist()
     given = None if not pairs else pairs[0] if len(pairs) == 1 else pairs
-    found = measure_format(split, bands=settings.bands or own.bands, range=given)
+    if own.bands and own.file_bands and not settings.bands:
+        _require_layout(own, split)
+    bands = settings.bands or own.bands
+    found = measure_format(split, bands=bands, range=given, file_bands=own.file_bands)
     return replace(found, range_is_chosen=bool(given))
+
+
+def _require_layout(own: PixelFormat, split: Split) -> None:
+    """A band's number means the same only in files with the same bands."""
+    counts = [header.bands for header in split.probe(split.store.header)]
+    if counts and own.file_bands not in counts:
+        raise UserError(
+            f"The encoder reads {list(own.bands or ())} of {own.file_bands} bands, but the images "
+            f"in {split.path} have {counts[0]}. Name those that match in data.bands."
+        )
 
 
 def _with_own_range(
@@ -102,10 +128,16 @@ def _with_own_range(
     return replace(own, bands=layout.bands, file_bands=layout.file_bands, rgb=layout.rgb)
 
 
-def _is_far(own: PixelFormat, found: PixelFormat) -> bool:
-    if found.range is None or own.range_is_chosen:
+def _has_deep(split: Split) -> bool:
+    return any(header.is_deep for header in split.probe(split.store.header))
+
+
+def _is_far(own: PixelFormat, found: PixelFormat, split: Split) -> bool:
+    if own.range_is_chosen or not (found.range or _has_deep(split)):
         return False
-    black, white = np.array([own.range, found.range]).transpose(2, 0, 1)
+    # Deep images get no range of their own only if they are floats from 0 to 1.
+    span = found.range or ((0, 1),) * found.channels
+    black, white = np.array([own.range, span]).transpose(2, 0, 1)
     shared, joint = white.min(0) - black.max(0), white.max(0) - black.min(0)
     return bool((shared < LEAST_OVERLAP * joint).all())
 

@@ -1,5 +1,6 @@
 """The encoder under evaluation: a run's, an exported file's, or one of timm's."""
 
+import logging
 import os
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from dcfast.runs.folder import RunFolder
 from dcfast_loaders import PixelFormat
 from dcfast_loaders.pixel_format import ORDINARY
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class EvalEncoder:
@@ -34,6 +37,11 @@ class EvalEncoder:
         """The encoder for images in this format. Its digest stays that of the stored weights."""
         spec = self.spec.with_format(format)
         network = adapt_channels(self.network, self.spec, spec.channels, self.name)
+        if network is not self.network:
+            log.warning(
+                "%s takes %d channels, so its first layer is adapted to the %d of these images.",
+                *(self.name, self.spec.channels, spec.channels),
+            )
         return replace(self, network=network, spec=spec)
 
 

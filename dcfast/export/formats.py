@@ -68,12 +68,17 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
             out,
             "RGB" if spec.format == ORDINARY else "images",
             spec.image_size,
-            spec.mean,
-            spec.std,
+            _shown(spec.mean),
+            _shown(spec.std),
         ),
     )
     if spec.format != ORDINARY:
         log.info("Read them as its record's pixel_format says: %s.", spec.format)
+
+
+def _shown(values: tuple[float, ...]) -> str:
+    texts = [f"{value:.6g}" for value in values]
+    return texts[0] if len(set(texts)) == 1 else f"({', '.join(texts)})"
 
 
 def _open(path: Path) -> Source:

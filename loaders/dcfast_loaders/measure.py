@@ -42,14 +42,16 @@ def measure_format(
     *,
     bands: Sequence[int] | None = None,
     range: Sequence[float] | Sequence[Sequence[float]] | None = None,
+    file_bands: int | None = None,
 ) -> PixelFormat:
     """The format that suits a split. The same images in the same order give the same one.
 
     `bands` counts from 0. `range` is one pair of black and white, or one for each band in use.
+    `file_bands` is an encoder's. It settles that the last of so many bands is no transparency.
     """
     if not (files := _sample_headers(split)):
         return ORDINARY  # Reading will name each of them.
-    format = _find_bands(split, files, tuple(bands) if bands else None)
+    format = _find_bands(split, files, tuple(bands) if bands else None, file_bands)
     deep = [file for file in files if file.header.is_deep]
     if range is not None and len(range):
         return replace(format, range=_given(range, format.channels), scales_8_bit=not deep)
@@ -100,11 +102,12 @@ def _rasters(split: "Split", files: list[SampledFile], most: int) -> Iterator[tu
 
 
 def _find_bands(
-    split: "Split", files: list[SampledFile], bands: tuple[int, ...] | None
+    split: "Split", files: list[SampledFile], bands: tuple[int, ...] | None, known: int | None
 ) -> PixelFormat:
     unsure = [file for file in files if file.header.extra in ("alpha or band", "padding or band")]
     votes = [_extra_is_band(raster) for _, raster in _rasters(split, unsure, ALPHA_IMAGES)]
     of_bands = {file.row for file in unsure} if sum(votes) > 0 else set()
+    of_bands |= {file.row for file in unsure if file.header.bands == known}
     counts, examples = Counter[int](), dict[int, SampledFile]()
     for file in files:
         is_picture = file.header.is_picture and file.row not in of_bands
@@ -139,7 +142,10 @@ def _find_bands(
 
 def _extra_is_band(raster: Raster) -> int:
     """1 if the last band looks like a measurement, -1 if like transparency, or else 0."""
-    last = raster.values[..., -1]
+    values = np.nan_to_num(raster.values)
+    if not values.any():  # A tile outside the scene says nothing.
+        return 0
+    last = values[..., -1]
     if (last == last.flat[0]).all():
         return -1 if last.flat[0] or not raster.header.is_deep else 0
     if raster.header.extra == "padding or band":

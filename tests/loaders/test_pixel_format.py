@@ -105,6 +105,16 @@ def test_a_cut_out_is_laid_over_white(tmp_path, suffix, scale):
     assert np.array_equal(read(tmp_path, bands=range(4), range=(0, 255 * scale)), values)
 
 
+def test_no_data_does_not_decide_what_a_fourth_band_is(tmp_path):
+    for number in range(3):
+        tifffile.imwrite(tmp_path / f"{number}.tif", picture(0, 4) * np.uint8(number == 0))
+    assert open_images(tmp_path).channels == 4
+    mosaic = np.zeros((32, 40, 4), np.uint8)
+    mosaic[:8] = picture(0, 4)[:8] | np.uint8([1, 1, 1, 255])
+    tifffile.imwrite(tmp_path / "a.tif", mosaic, extratags=[(42113, "s", 0, "0", True)])
+    assert open_images(tmp_path / "a.tif").format == PixelFormat()
+
+
 def test_ordinary_images_are_not_decoded_to_find_their_format(hundred, monkeypatch):
     monkeypatch.setattr(decode, "read_file", lambda name: pytest.fail("a whole file was read"))
     assert open_dataset(hundred).train.format == PixelFormat()

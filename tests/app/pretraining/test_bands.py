@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import asdict
 
 import numpy as np
 import onnxruntime
@@ -16,13 +17,16 @@ from torch import nn
 
 import dcfast as api
 from dcfast.artifacts.files import load_tensors
+from dcfast.config.schema import DataSettings
 from dcfast.models.channels import adapt_channels
+from dcfast.pixels import format_for_learning
 from dcfast.runs.encoder_file import load_encoder_file
 from dcfast.runs.folder import RunFolder
 from dcfast.runs.weights import open_weights
-from dcfast_loaders import PixelFormat
+from dcfast_loaders import PixelFormat, open_images, wrap_dataset
 from support.evaluating import refusal, run_eval, scored, write_encoder
 from support.needs import outside_data
+from support.pixels import picture
 from support.runs import (
     REPOSITORY,
     TINY,
@@ -128,7 +132,8 @@ def test_thirteen_bands_go_through_every_command(thirteen_bands, tmp_path):
     succeed("report", run, "--out", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert all(part in page for part in ("Nearest neighbours", "the matrices", "13 bands"))
-    succeed("export", run, "--format", "onnx", "--out", graph)
+    said = succeed("export", run, "--format", "onnx", "--out", graph)
+    assert re.search(r"less [\d.]+ and divided by [\d.]+\n", said)
     for encoder in (run, graph):
         succeed("embed", encoder, thirteen_bands, "--out", tmp_path / f"{encoder.name}.npz")
     ours, its = (np.load(tmp_path / f"{name}.npz")["features"] for name in ("run", "run.onnx"))
@@ -190,6 +195,44 @@ def test_the_encoders_bands_keep_their_range_in_files_of_another_layout(scenes, 
     longer = [np.dstack([values[..., :1], values])]
     found = features(scenes_run, longer, settings={"data.bands": list(range(1, 14))})
     torch.testing.assert_close(found, features(scenes_run, path))
+
+
+def test_a_fourth_band_stays_one_in_a_new_scene_where_it_is_flat(tmp_path):
+    train_tiny(images := write_scenes(tmp_path / "images", 4), run := tmp_path / "run", QUICK)
+    values = tifffile.imread(images / "val/class0/0.tif")
+    values[..., 3] = 700
+    tifffile.imwrite(path := tmp_path / "water.tif", values, photometric="rgb")
+    spec = load_tensors(run / "encoder.safetensors", "encoder")[1]["spec"]
+    expected = api.load_encoder(run)(by_hand(path, spec)[None])
+    torch.testing.assert_close(features(run, path), expected)
+
+
+def test_the_manuals_preprocessing_takes_8_bit_bands(tmp_path):
+    write_tiff(path := tmp_path / "a.tif", values := picture(0, 4)[:, :32])
+    spec = {"image_size": 32, "eval_crop": 1, "mean": [0], "std": [1]}
+    found = by_hand(path, spec | {"pixel_format": asdict(open_images(path).format)})
+    torch.testing.assert_close(found, torch.from_numpy(values).permute(2, 0, 1) / 255)
+
+
+def test_chosen_bands_are_not_taken_from_files_with_other_bands(scenes, tmp_path):
+    train_tiny(scenes, run := tmp_path / "run", QUICK | {"data.bands": "3,2,1"})
+    words = "embed", run, write_scenes(tmp_path / "other", 5), "--out", tmp_path / "a.npz"
+    assert "reads [3, 2, 1] of 13 bands, but" in refusal(dcfast(*words))
+    succeed(*words, "--data.bands", "2,1,0")
+
+
+def test_a_range_is_never_measured_on_one_image(gray, finished_run, tmp_path):
+    words = "embed", finished_run, gray / "val/class0/0.tif", "--out", tmp_path / "a.npz"
+    assert "would take its brightness away" in refusal(dcfast(*words))
+    succeed(*words, "--data.range=0,4095")
+
+
+def test_embed_says_when_images_are_not_of_the_encoders_kind(
+    gray, gray_run, images, scenes, tmp_path
+):
+    for root, said in {gray: [], images: ["does not apply"], scenes: ["adapted to the 13"]}.items():
+        log = succeed("embed", gray_run, root / "val", "--out", tmp_path / "a.npz", "--force")
+        assert [words for words in ("does not apply", "adapted to the 13") if words in log] == said
 
 
 def test_floats_from_0_to_1_need_no_range(finished_run):
@@ -255,6 +298,12 @@ def test_a_run_keeps_its_starts_range_unless_the_units_differ(gray_run, scenes_r
     assert format_of(run).range[0][1] > 55_000
     outcome = train_tiny(gray, tmp_path / "no", QUICK | {"model.weights": scenes_run}, fails=True)
     assert "takes 13 channels, but these images give 3" in refusal(outcome)
+
+
+def test_floats_from_0_to_1_are_not_blackened_by_a_range_of_counts(gray_run):
+    split = wrap_dataset(list(images := torch.rand(4, 3, 8, 8))).train
+    split = split.with_format(format_for_learning(format_of(gray_run), split, DataSettings()))
+    assert (split.read(0) - 255 * images[0]).abs().max() <= 0.501
 
 
 def test_a_chosen_window_is_kept_however_narrow(gray, tmp_path):
