@@ -77,7 +77,9 @@ def test_the_workloads_reach_every_kernel():
 def test_kernels_fit_the_card(target):
     on_amd = TARGETS[target].backend == "hip"
     faults = []
-    for kernel in compile_launches(all_launches(), [target]):
+    with mock.patch.object(launching, "ON_AMD", on_amd):
+        launches = all_launches()
+    for kernel in compile_launches(launches, [target]):
         checks = {
             "shared memory": kernel.shared_bytes > TARGETS[target].shared_limit,
             f"{kernel.spilled_bytes} bytes spilled": kernel.spilled_bytes and not on_amd,

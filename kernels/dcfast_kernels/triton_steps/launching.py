@@ -10,6 +10,7 @@ from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 ROUNDS_BF16 = not INTERPRETED
+ON_AMD = torch.version.hip is not None
 
 # About one for each of an H100's 132 multiprocessors.
 ENOUGH_PROGRAMS = 128
@@ -76,9 +77,11 @@ def launch(kernel: Any, grid: tuple[int, ...], pointers: Pointers, *numbers: Any
     with torch.cuda.device(device):
         if run := ready.get(key):
             run(*pointers, *numbers)
-        elif compiled := kernel[grid](
-            *pointers, *numbers, num_warps=8
-        ):  # The interpreter has none.
+            return
+        # Left to itself, ptxas will spill a few registers to fit one more program on a core.
+        limit = {} if ON_AMD else {"maxnreg": 255}
+        compiled = kernel[grid](*pointers, *numbers, num_warps=8, **limit)
+        if compiled is not None:  # The interpreter compiles nothing.
             if len(ready) == MOST_READY:
                 ready.clear()
             ready[key] = compiled[(*grid, 1, 1)[:3]]

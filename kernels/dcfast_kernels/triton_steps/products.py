@@ -12,7 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dcfast_kernels.triton_steps.launching import ENOUGH_PROGRAMS, count_tiles, floats, launch
+from dcfast_kernels.triton_steps.launching import (
+    ENOUGH_PROGRAMS,
+    ON_AMD,
+    count_tiles,
+    floats,
+    launch,
+)
 from dcfast_kernels.triton_steps.tiles import layer, load, load_row, store, store_row
 
 # The outputs of one of cuBLAS's programs, and the least depth that keeps one busy.
@@ -22,7 +28,7 @@ GRAM_BLOCK = 512
 
 def sums_halves_in_fp32(out: Tensor) -> bool:
     """Whether the library can multiply half-precision operands into `out`. Only cuBLAS does."""
-    return out.is_cuda and torch.version.hip is None
+    return out.is_cuda and not ON_AMD
 
 
 def add_product(out: Tensor, a: Tensor, b: Tensor, weight: float, overwrite: bool = False) -> None:
