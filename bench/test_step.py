@@ -38,7 +38,7 @@ CORES = default_workers()
 # A DataLoader's batches come in bursts of one from each worker, so a round holds whole bursts.
 STEPS_A_ROUND, ROUNDS = CORES * math.ceil(8 / CORES), 5
 STEPS_A_TURN, TURNS = 3, 25
-TARGET_RANK = 32
+TARGET_RANK = 40
 
 
 @pytest.fixture(scope="module", params=RECIPES)
