@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dcfast.cli.options import Force, Recipe
+from dcfast.cli.options import Force, OptionalRecipe, settings_of
 from dcfast.errors import UserError
 from dcfast.runtime.console import console, progress_bar, track
 from dcfast.runtime.signals import Interrupted, StopRequest
@@ -81,16 +81,18 @@ def _show_classes(dataset: "Dataset") -> None:
 
 
 def _show_images(name: str, split: "Split") -> None:
-    from dcfast_loaders.errors import BadImageError
+    from dcfast_loaders.errors import BadImageError, MissingExtraError
     from dcfast_loaders.stores import spread
 
     rows = split.rows[spread(len(split), MOST_HEADERS)].tolist()
-    sizes, faults, depths = [], [], Counter[str]()
+    sizes, faults, unread, depths = [], [], [], Counter[str]()
     for row in track(rows, f"reading {name}", len(rows)):
         try:
             header = split.store.header(row)
             sizes.append((header.height, header.width))
             depths[str(header)] += 1
+        except MissingExtraError as error:
+            unread.append(str(error))
         except BadImageError as error:
             faults.append(str(error))
     sample = f" (from {len(rows):,} evenly spaced images)" if len(rows) < len(split) else ""
@@ -101,6 +103,8 @@ def _show_images(name: str, split: "Split") -> None:
         console.print(f"  {name} sizes{sample}: {span}")
         kinds = ", ".join(f"{count:,} in {depth}" for depth, count in depths.most_common())
         console.print(f"  {name} depth{sample}: {kinds}")
+    if unread:
+        console.print(f"  {name} images that need an extra{sample}: {len(unread):,}. {unread[0]}")
     if faults:
         console.print(
             f"  {name} images that are bad, and will be left out{sample}: {len(faults):,}"
@@ -159,7 +163,7 @@ def pack(
 
 def preview(
     context: typer.Context,
-    cfg: Recipe,
+    cfg: OptionalRecipe = None,
     out: Annotated[Path, typer.Option(help="The .png file to write.")] = Path("preview.png"),
     count: Annotated[int, typer.Option(min=1, max=256, help="How many images to show.")] = 16,
     force: Force = False,
@@ -172,15 +176,21 @@ def preview(
         raise UserError(f"The sheet is a PNG file, so {out} should end in .png.")
 
     from dcfast.artifacts.files import write_bytes
-    from dcfast.config import load_config
+    from dcfast.config import build_config, load_config
     from dcfast.data import list_data, view_specs
     from dcfast.pixels import log_format
+    from dcfast.pretraining.defaults import default_recipe
     from dcfast.pretraining.initial_weights import open_initial_weights
     from dcfast.pretraining.resuming import with_new_format
     from dcfast.runs.folder import prepare_output
+    from dcfast.runtime.world import World
     from dcfast_loaders import draw_sheet
 
-    config = load_config(cfg, context.args)
+    if cfg:
+        config = load_config(cfg, context.args)
+    else:
+        flags = settings_of(context)
+        config = build_config(default_recipe(flags, None, World()), flags)
     split = list_data(config).train
     # Weights by a timm name bring no format, and so need not be downloaded.
     weights = open_initial_weights(config) if isinstance(config.model.weights, Path) else None

@@ -63,6 +63,14 @@ def test_preview_draws_each_original_above_its_views(images, tmp_path):
     assert "--force" in dcfast(*command).err
 
 
+def test_with_no_recipe_preview_draws_the_default_run_s_views(images, tmp_path):
+    for name, recipe in [("default", []), ("named", ["--cfg", "own_images"])]:
+        size = ["--data.image_size", 96] * bool(recipe)
+        out = tmp_path / f"{name}.png"
+        assert dcfast("preview", *recipe, *size, "--data.root", images, "--out", out).code == 0
+    assert (tmp_path / "default.png").read_bytes() == (tmp_path / "named.png").read_bytes()
+
+
 @pytest.mark.parametrize(("kind", "batch_size"), [("generated", 16), ("real", 40)])
 def test_every_loader_gives_the_same_first_losses(generated_photos, tmp_path, kind, batch_size):
     need("dali")
