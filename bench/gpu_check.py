@@ -57,7 +57,7 @@ def standard_parts():
         pytest_part("main-command", command, 6, ("deepspeed", "pydantic")),
         pytest_part("loaders", [*pixels, *side_by_side], 1),
         pytest_part("methods-in-a-graph", [*graphs, *side_by_side], 1.5, ("pydantic",)),
-        bench_part("losses", 1.5, ("lightly",)),
+        bench_part("losses", 2.5, ("lightly",)),
         bench_part("target_correlation", 0.3),
         bench_part("augment", 0.7, ("kornia",)),
         bench_part("loaders", 1, chosen="not (host_part or large_photos or training_thread)"),

@@ -162,6 +162,7 @@ def training_loader(
         workers=config.data.workers,
         kernels="torch" if config.engine.kernels == "reference" else config.engine.kernels,
         cache_bytes=int(CACHE_SHARE * memory_limit(torch.device("cpu"))),
+        reduce_large=spec.reduces_large_images,
     )
 
 

@@ -103,6 +103,7 @@ def feature_batches(
         device=device,
         workers=workers,
         keep=keep_images,
+        reduce_large=spec.reduces_large_images,
     )
     if bar:
         batches = track(batches, "features", -(-len(positions) // batch_size))

@@ -35,6 +35,10 @@ class EncoderSpec(BaseModel):
         return self.pixel_format or ORDINARY
 
     @property
+    def reduces_large_images(self) -> bool:
+        return self.pixel_format is not None
+
+    @property
     def channels(self) -> int:
         return self.format.channels
 

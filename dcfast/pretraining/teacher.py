@@ -66,7 +66,13 @@ def _teacher_format(own: PixelFormat, config: Config, split: Split) -> PixelForm
         return config.encoder_spec.format
     if own.range is None and own.channels == config.pixel_format.channels:
         return config.pixel_format
-    return format_for_learning(own, split, DataSettings())
+    try:
+        return format_for_learning(own, split, DataSettings())
+    except UserError:  # Its advice is about data.bands, which are the student's alone.
+        raise UserError(
+            f"method.teacher reads files of {own.file_bands} bands, which those in {split.path} "
+            "are not. Choose a teacher that was trained on such files, or on RGB."
+        ) from None
 
 
 def teacher_features(

@@ -40,11 +40,13 @@ def make_loader(
     workers: int | None = None,
     kernels: Literal["auto", "triton", "torch"] = "auto",
     cache_bytes: int = CACHE_BYTES,
+    reduce_large: bool = True,
 ) -> Loader:
     """Build the loader `auto`, `resident`, `folder`, `dali` or `ffcv`.
 
     `batch_size` is global, and this rank gets rows `rank::world_size` of each batch. `folder`
     keeps large images in up to `cache_bytes` of the node's memory, once it has reduced them.
+    Without `reduce_large`, they are decoded whole.
     """
     if len(split) < batch_size:
         raise DataError(
@@ -64,7 +66,7 @@ def make_loader(
         device = torch.device("cuda", torch.cuda.current_device())
     job = LoaderSpec(
         *(split, tuple(views), batch_size, seed, mean, std, device),
-        *(rank, world_size, workers, kernels, cache_bytes),
+        *(rank, world_size, workers, kernels, cache_bytes, reduce_large),
     )
     if name == "auto":
         name, reason = _choose(job)
@@ -116,8 +118,8 @@ def _backend(name: str, job: LoaderSpec) -> type[Loader]:
         return FolderLoader
     if name in ("dali", "ffcv") and not split.format.keeps_pictures:
         raise DataError(
-            f"The {name} loader takes only 8-bit RGB, and {split.path} is read as {split.format}. "
-            "Set data.loader to auto."
+            f"The {name} loader takes only 8-bit RGB. Set data.loader to auto for {split.path}, "
+            f"which is read as {split.format}."
         )
     if name == "dali":
         extras.require(name)

@@ -15,7 +15,7 @@ from torch import Tensor
 from dcfast_kernels.augment import augment
 from dcfast_loaders.feeder import Feeder, to_device
 from dcfast_loaders.order import epoch_order
-from dcfast_loaders.reduction import Reduction
+from dcfast_loaders.reduction import WHOLE, Reduction
 from dcfast_loaders.split import Split
 from dcfast_loaders.views import ViewSampler, ViewSpec
 from dcfast_loaders.workers import CropPool
@@ -64,6 +64,7 @@ class LoaderSpec:
     """The back end of the augmentation."""
     cache_bytes: int = CACHE_BYTES
     """The most memory in which a node's ranks keep large images, once they are reduced."""
+    reduce_large: bool = True
 
     @property
     def rows(self) -> int:
@@ -82,7 +83,7 @@ class LoaderSpec:
     def reduction(self) -> Reduction:
         """It leaves each view's smallest crop with as many pixels as the view."""
         areas = [view.size**2 / max(min(view.crop_scale), 1e-9) for view in self.views]
-        return Reduction(max(areas), max(self.sizes))
+        return Reduction(max(areas), max(self.sizes)) if self.reduce_large else WHOLE
 
     def read(self, index: int) -> Tensor:
         """The image that a sample's boxes are drawn on."""

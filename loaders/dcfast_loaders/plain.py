@@ -34,11 +34,13 @@ def plain_batches(
     world_size: int = 1,
     workers: int | None = None,
     keep: bool = True,
+    reduce_large: bool = True,
 ) -> Iterator[Batch]:
     """Yield samples `rank::world_size` once each, in order, without the bad ones.
 
     The short side is resized to `size / crop_fraction` (bicubic) and the centre is cropped.
     `batch_size` is this rank's own. With `keep`, a small split stays decoded for the next pass.
+    Without `reduce_large`, large images are decoded whole.
     """
     if not 0 < crop_fraction <= 1:
         raise ValueError(f"crop_fraction must be above 0 and at most 1, not {crop_fraction}")
@@ -50,7 +52,8 @@ def plain_batches(
     kept = memory.load(split, share, workers) if keep and memory.is_small(split) else {}
     short_side = round(size / crop_fraction)
     # With twice the pixels each way, the bicubic filter hides how they were reduced.
-    read = partial(split.read, reduction=Reduction(short_side=2 * short_side))
+    reduction = Reduction(short_side=2 * short_side) if reduce_large else None
+    read = partial(split.read, reduction=reduction)
 
     def fill(crops: list[Tensor], asked: Indices) -> tuple[list[int], dict[int, str]]:
         faults = {}

@@ -4,6 +4,7 @@ A reduced image holds the means of blocks of 2×2, 4×4 or 8×8 pixels. libjpeg 
 decodes at a smaller scale, so a JPEG and a copy of its pixels are reduced alike.
 """
 
+import math
 from dataclasses import dataclass
 from io import BytesIO
 
@@ -57,6 +58,9 @@ class Reduction:
                 return self.apply(pillow.upright_rgb(image))
             image.draft(None, (image.width // factor, image.height // factor))
             return pillow.upright_rgb(image)
+
+
+WHOLE = Reduction(area=math.inf)
 
 
 def _can_draft(image: Image.Image, factor: int) -> bool:

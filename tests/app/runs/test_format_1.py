@@ -12,12 +12,17 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+import dcfast as api
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config.format_1 import implied_settings
 from dcfast.config.keys import flatten
+from dcfast.data import training_loader
+from dcfast.pretraining.resuming import resolve_format
 from dcfast.runs.folder import RunFolder
+from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import open_dataset
+from support.pictures import write_photos
 from support.runs import REPOSITORY, assert_refused, dcfast, snapshot, study_jobs_in_this_process
 
 IMPLIED = implied_settings({"method.correlation": "cross"})
@@ -142,6 +147,17 @@ def test_an_encoder_scales_sixteen_bits_by_their_whole_range_as_it_did_then(old,
     assert dcfast("embed", encoder, "shallow.png", "--out", "shallow.npz").code == 0
     assert "--data.range=" in dcfast("embed", encoder, "deep.png", "--out", "deep.npz").out
     assert np.array_equal(np.load("deep.npz")["features"], np.load("shallow.npz")["features"])
+
+
+def test_an_encoder_and_its_run_decode_large_images_whole_as_they_did_then(old):
+    photo = write_photos(old / "photos", 16) / "class0/0.jpg"
+    Image.open(photo).resize((1803, 1201)).save(photo)
+    encoder = api.load_encoder("finished")
+    expected = encoder(encoder.preprocess(photo)[None]).detach().numpy()
+    np.testing.assert_allclose(api.embed("finished", photo)[0], expected, rtol=1e-4, atol=1e-5)
+    config, split = RunFolder(old / "stopped").read_config(), open_dataset("photos").train
+    with training_loader(resolve_format(config, None, split), split, World(), views=1) as loader:
+        assert loader.job.read(list(split.names).index("photos/class0/0.jpg")).shape[2] == 1803
 
 
 def test_the_pack_holds_the_images_and_their_labels(old):
