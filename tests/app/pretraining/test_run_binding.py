@@ -85,7 +85,7 @@ def crash_in_step_3(monkeypatch, stage):
     from dcfast.engine import reporter
 
     def append(path, row, real=reporter.append_metrics):
-        if path.name == stage and row["step"] == 3:
+        if path.name == stage and row["step"] >= 3:
             raise UserError("The power failed.")
         real(path, row)
 
