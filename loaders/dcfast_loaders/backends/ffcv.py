@@ -77,11 +77,12 @@ class FfcvLoader(Loader):
         torch.set_num_threads(threads)  # FFCV sets them to its own count of workers.
         with (memory := self._loader.memory_manager.schedule_epoch([])):
             self._storage = memory.state
-        # Where the device is the CPU, the thread that decodes also spares the step the cropping.
+        # Where the device is the CPU, other threads also spare the step the cropping.
         self._crops_on_host = job.device.type == "cpu"
         self._thread = ThreadPoolExecutor(
             1, "dcfast-ffcv", _start_thread, (self._loader.num_workers, job.device)
         )
+        self._croppers = ThreadPoolExecutor(self._loader.num_workers, "dcfast-crop")
 
     def _load(self, epoch: int, steps: Indices) -> Generator[RawBatch, None, None]:
         upcoming = iter(steps)
@@ -99,6 +100,7 @@ class FfcvLoader(Loader):
     def close(self) -> None:
         super().close()
         self._thread.shutdown(cancel_futures=True)
+        self._croppers.shutdown()
 
     def _prepare(self, epoch: int, asked: Indices) -> Decoded | RawBatch:
         decoded = self._decode(asked)
@@ -110,7 +112,12 @@ class FfcvLoader(Loader):
             torch.empty(len(asked), size, size, 3, dtype=torch.uint8) for size in self.job.sizes
         ]
         views = [view.permute(0, 3, 1, 2) for view in crops]
-        cut_crops(self.job, views, images[0], boxes)
+
+        def cut(start: int) -> None:
+            rows = slice(start, None, self._loader.num_workers)
+            cut_crops(self.job, [view[rows] for view in views], images[0][rows], boxes[:, rows])
+
+        list(self._croppers.map(cut, range(self._loader.num_workers)))
         return RawBatch(indices, views)
 
     def _decode(self, asked: Indices) -> Decoded:
