@@ -8,7 +8,7 @@ import torch
 
 from augment_peers import MEAN, STD, kornia_view, torchvision_view, two_views
 from dcfast_kernels.augment import augment
-from dcfast_loaders.views import ViewSampler
+from dcfast_loaders.loading.views import ViewSampler
 
 
 def dcfast(images, specs):

@@ -17,10 +17,11 @@ import torch.nn.functional as F
 
 import dcfast
 from dcfast.config import load_config
-from dcfast.data import open_data, training_loader
+from dcfast.data import open_data
 from dcfast.evaluation.features import extract_features
 from dcfast.evaluation.knn import knn_predictions
 from dcfast.evaluation.labelled import scoring_splits
+from dcfast.loading import training_loader
 from dcfast.runs.weights import open_weights
 from dcfast.runtime.world import World
 from support.runs import flags

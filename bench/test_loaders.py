@@ -22,9 +22,10 @@ from torchvision.io import decode_image
 from augment_peers import MEAN, STD, torchvision_view, two_views
 from closing_table import ROWS
 from dcfast_kernels.augment import torch_views
-from dcfast_loaders import extras, make_loader, open_dataset, pack
-from dcfast_loaders.backends import folder
-from dcfast_loaders.workers import default_workers
+from dcfast_loaders import make_loader, open_dataset, pack
+from dcfast_loaders.loading.backends import folder
+from dcfast_loaders.system import extras
+from dcfast_loaders.system.workers import default_workers
 from support.pictures import write_photos, write_picture
 from support.streams import give_feeder
 

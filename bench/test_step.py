@@ -22,14 +22,15 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from dcfast.config import load_config
-from dcfast.data import open_data, training_loader
+from dcfast.data import open_data
 from dcfast.engine.speed import Autocast, GraphedStep, choose_speed, compile_networks
 from dcfast.engine.trainer import Trainer
+from dcfast.loading import training_loader
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.process import keep_freed_memory
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget, reference
-from dcfast_loaders.workers import default_workers
+from dcfast_loaders.system.workers import default_workers
 from peak_memory import peak_bytes
 from support.runs import endless_plan, flags
 

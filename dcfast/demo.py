@@ -21,7 +21,7 @@ from dcfast.runs.folder import RunFolder
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset, Split, open_dataset, plain_batches
-from dcfast_loaders.sheet import shown_channels
+from dcfast_loaders.loading.sheet import shown_channels
 
 SIZE = 32
 DIGIT_SIZE = 26

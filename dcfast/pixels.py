@@ -10,7 +10,7 @@ from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.models.spec import EncoderSpec
 from dcfast_loaders import DataError, PixelFormat, Split, measure_format
-from dcfast_loaders.pixel_format import ORDINARY
+from dcfast_loaders.images.pixel_format import ORDINARY
 
 log = logging.getLogger(__name__)
 

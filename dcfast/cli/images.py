@@ -81,8 +81,8 @@ def _show_classes(dataset: "Dataset") -> None:
 
 
 def _show_images(name: str, split: "Split") -> None:
-    from dcfast_loaders.errors import BadImageError, MissingExtraError
-    from dcfast_loaders.stores import spread
+    from dcfast_loaders.dataset.stores import spread
+    from dcfast_loaders.system.errors import BadImageError, MissingExtraError
 
     rows = split.rows[spread(len(split), MOST_HEADERS)].tolist()
     sizes, faults, unread, depths = [], [], [], Counter[str]()
@@ -177,7 +177,8 @@ def preview(
 
     from dcfast.artifacts.files import write_bytes
     from dcfast.config import build_config, load_config
-    from dcfast.data import list_data, view_specs
+    from dcfast.data import list_data
+    from dcfast.loading import view_specs
     from dcfast.pixels import log_format
     from dcfast.pretraining.defaults import default_recipe
     from dcfast.pretraining.initial_weights import open_initial_weights

@@ -24,7 +24,7 @@ from dcfast.pixels import encoder_format
 from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
 from dcfast_loaders import Split, open_images, wrap_dataset
-from dcfast_loaders.plain import centre_crop
+from dcfast_loaders.loading.plain import centre_crop
 from dcfast_loaders.sources.map_style import as_pixels
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import open_encoder
 from dcfast.runs.folder import RunFolder
 from dcfast_loaders import PixelFormat
-from dcfast_loaders.pixel_format import ORDINARY
+from dcfast_loaders.images.pixel_format import ORDINARY
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dcfast.data import training_loader
 from dcfast.engine.task import Task, Tensors
 from dcfast.errors import UserError
 from dcfast.evaluation.accuracy import Predictions, classification_scores
 from dcfast.evaluation.context import Evaluation
 from dcfast.evaluation.features import feature_batches, feature_width, rank_share
 from dcfast.evaluation.labelled import Labelled
+from dcfast.loading import training_loader
 from dcfast.runtime.world import World
 from dcfast_loaders import Batch, Split
 

@@ -15,7 +15,7 @@ from dcfast.data import hold_out, open_data
 from dcfast.errors import UserError
 from dcfast.runs.folder import RunFolder
 from dcfast_loaders import DataError, Dataset, Split
-from dcfast_loaders.hashing import UNREADABLE
+from dcfast_loaders.system.hashing import UNREADABLE
 
 log = logging.getLogger(__name__)
 

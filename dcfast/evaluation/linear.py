@@ -24,8 +24,8 @@ from dcfast.evaluation.labelled import Labelled, share_of_each_class
 from dcfast.export.classifier_file import linear_layer
 from dcfast.runtime.world import World
 from dcfast_loaders import Split
-from dcfast_loaders.feeder import to_device
-from dcfast_loaders.order import epoch_order
+from dcfast_loaders.loading.feeder import to_device
+from dcfast_loaders.loading.order import epoch_order
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 
 from dcfast.config import Config
 from dcfast.config.keys import flatten
-from dcfast.data import view_specs
 from dcfast.engine.optimizers import SLOTS
 from dcfast.engine.speed import resolve_precision
 from dcfast.engine.task import Task
 from dcfast.errors import UserError
+from dcfast.loading import view_specs
 from dcfast.models.recompute import recompute_blocks
 from dcfast.models.resnet import LAYOUTS
 from dcfast.pretraining.task import PretrainTask

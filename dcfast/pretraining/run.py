@@ -11,7 +11,7 @@ from dcfast.artifacts.metrics import seconds_spent
 from dcfast.config import Config
 from dcfast.config.keys import bound_settings
 from dcfast.config.loading import read_json
-from dcfast.data import GrowingViews, list_data, training_loader
+from dcfast.data import list_data
 from dcfast.engine.loggers import Logger, check_loggers, open_loggers
 from dcfast.engine.loop import train
 from dcfast.engine.plan import Plan
@@ -19,6 +19,7 @@ from dcfast.engine.speed import check_speed
 from dcfast.engine.task import Tensors
 from dcfast.engine.trainer import under
 from dcfast.errors import UserError
+from dcfast.loading import GrowingViews, training_loader
 from dcfast.models.spec import EncoderSpec
 from dcfast.pixels import log_format
 from dcfast.pretraining.comparison import log_comparison

@@ -15,8 +15,8 @@ from dcfast.methods.method import RunContext
 from dcfast.models.backbone import Tap
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
-from dcfast_loaders.feeder import to_device
-from dcfast_loaders.loader import Batch
+from dcfast_loaders.loading.feeder import to_device
+from dcfast_loaders.loading.loader import Batch
 
 
 class PretrainTask(Task):

@@ -32,7 +32,7 @@ from dcfast.runs.folder import RunFolder
 from dcfast.runs.weights import open_weights
 from dcfast.runtime.world import World
 from dcfast_loaders import PixelFormat, Split
-from dcfast_loaders.pixel_format import ORDINARY
+from dcfast_loaders.images.pixel_format import ORDINARY
 
 log = logging.getLogger(__name__)
 

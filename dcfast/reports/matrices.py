@@ -8,9 +8,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from dcfast.artifacts.files import load_tensors
-from dcfast.data import open_data, training_loader
+from dcfast.data import open_data
 from dcfast.engine.trainer import under
 from dcfast.errors import UserError
+from dcfast.loading import training_loader
 from dcfast.pretraining.task import PretrainTask
 from dcfast.reports.plots import as_png
 from dcfast.runs.folder import RunFolder

@@ -21,7 +21,7 @@ from dcfast.models.custom import UnknownModule
 from dcfast.reports.run_report import RunReport, Score, score_of
 from dcfast.runtime.world import World
 from dcfast_loaders import DataError
-from dcfast_loaders.pixel_format import ORDINARY
+from dcfast_loaders.images.pixel_format import ORDINARY
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,14 @@ from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
 from dcfast.config import Config
-from dcfast.data import hold_out, view_specs
+from dcfast.data import hold_out
 from dcfast.evaluation.features import extract_features
+from dcfast.loading import view_specs
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset, Split, draw_sheet
-from dcfast_loaders.plain import centre_crop
-from dcfast_loaders.sheet import shown_channels
+from dcfast_loaders.loading.plain import centre_crop
+from dcfast_loaders.loading.sheet import shown_channels
 
 ROWS = 8
 NEIGHBOURS = 7

@@ -17,7 +17,7 @@ from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder, open_encoder
 from dcfast_loaders import PixelFormat
-from dcfast_loaders.pixel_format import MAX_CHANNELS, ORDINARY
+from dcfast_loaders.images.pixel_format import MAX_CHANNELS, ORDINARY
 
 log = logging.getLogger(__name__)
 

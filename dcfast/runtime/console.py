@@ -69,7 +69,7 @@ def start_logging() -> None:
     if not is_main_process():
         # Every rank reads the same sources, but only one, and any one, hashes the images.
         logging.getLogger("dcfast_loaders.sources").setLevel(logging.ERROR)
-        logging.getLogger("dcfast_loaders.hashing").setLevel(logging.INFO)
+        logging.getLogger("dcfast_loaders.system.hashing").setLevel(logging.INFO)
 
 
 def progress_bar() -> Progress:

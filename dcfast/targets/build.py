@@ -12,11 +12,11 @@ from dcfast.artifacts.metrics import add_seconds
 from dcfast.config import Config
 from dcfast.config.keys import decides, flatten
 from dcfast.config.schema import TargetSettings
-from dcfast.data import training_loader
 from dcfast.engine.loggers import Logger
 from dcfast.engine.loop import train
 from dcfast.engine.plan import BASE_BATCH_SIZE, Plan
 from dcfast.engine.settings import OptimizerSettings
+from dcfast.loading import training_loader
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World, derive_seed

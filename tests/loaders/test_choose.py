@@ -18,7 +18,7 @@ from dcfast_loaders import (
     pack,
     plain_batches,
 )
-from dcfast_loaders.stores import FileStore
+from dcfast_loaders.dataset.stores import FileStore
 from support.pictures import IN_LEVELS, build, need, split_for, write_picture
 
 

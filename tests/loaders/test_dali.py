@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from dcfast_loaders import DataError, open_dataset, pack
-from dcfast_loaders.stores import FileStore
+from dcfast_loaders.dataset.stores import FileStore
 from support.pictures import build, level_gap, need
 
 
 @pytest.fixture(autouse=True)
 def dali():
     need("dali")
-    from dcfast_loaders.backends import dali
+    from dcfast_loaders.loading.backends import dali
 
     return dali
 

@@ -8,7 +8,7 @@ import torch
 from PIL import ExifTags, Image, ImageFile
 
 from dcfast_loaders import DataError, PixelFormat, open_images
-from dcfast_loaders.decode import plain_jpeg_extent, read_file
+from dcfast_loaders.images.decode import plain_jpeg_extent, read_file
 from support.pictures import write_picture
 
 

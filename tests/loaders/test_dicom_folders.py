@@ -12,7 +12,8 @@ import pydicom
 import pytest
 from pydicom.uid import UID, UID_dictionary
 
-from dcfast_loaders import DataError, dicom, open_dataset, open_images
+from dcfast_loaders import DataError, open_dataset, open_images
+from dcfast_loaders.images import dicom
 from dcfast_loaders.sources import file_list, listing
 
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"

@@ -7,10 +7,11 @@ import psutil
 import pytest
 import torch
 
-from dcfast_loaders import DataError, open_dataset, workers
-from dcfast_loaders import loader as loader_module
-from dcfast_loaders.feeder import BATCHES_AHEAD
-from dcfast_loaders.loader import LoaderSpec
+from dcfast_loaders import DataError, open_dataset
+from dcfast_loaders.loading import loader as loader_module
+from dcfast_loaders.loading.feeder import BATCHES_AHEAD
+from dcfast_loaders.loading.loader import LoaderSpec
+from dcfast_loaders.system import workers
 from support.jobs import wait_for
 from support.pictures import LOADERS, build, level_gap, split_for
 from support.streams import FakeEvent, give_feeder

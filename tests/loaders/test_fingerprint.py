@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image
 
-from dcfast_loaders import decode, hashing, open_dataset, pack
+from dcfast_loaders import open_dataset, pack
+from dcfast_loaders.images import decode
+from dcfast_loaders.system import hashing
 
 COUNT = 100
 

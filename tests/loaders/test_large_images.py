@@ -7,8 +7,8 @@ from PIL import ExifTags, Image, ImageOps
 from torchvision.transforms.v2 import functional as F
 
 from dcfast_loaders import ViewSpec, open_dataset, plain_batches
-from dcfast_loaders.reduction import Reduction
-from dcfast_loaders.stores import FileStore
+from dcfast_loaders.dataset.stores import FileStore
+from dcfast_loaders.images.reduction import Reduction
 from support.pictures import IN_LEVELS, LOADERS, build, level_gap, split_for, write_photos
 
 VIEWS = [ViewSpec(96, blur=0.5), ViewSpec(48, crop_scale=(0.05, 0.3))]

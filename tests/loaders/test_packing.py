@@ -8,7 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
-from dcfast_loaders import DataError, PixelFormat, ViewSpec, beton, extras, open_dataset, pack
+from dcfast_loaders import DataError, PixelFormat, ViewSpec, open_dataset, pack
+from dcfast_loaders.sources import beton
+from dcfast_loaders.system import extras
 from support.pictures import build, need, write_photos, write_picture, write_pictures
 
 NAMES = ["train/a/1.jpg", "train/a/2.png", "train/b/é.jpg", "val/b/1.jpg"]
@@ -83,7 +85,7 @@ def test_a_deep_image_that_the_format_missed_is_named(tmp_path, caplog):
 def test_ffcvs_stock_decoders_read_a_pack(tmp_path, monkeypatch):
     need("ffcv")
     extras.require("ffcv")
-    from dcfast_loaders.backends.ffcv import ffcv
+    from dcfast_loaders.loading.backends.ffcv import ffcv
 
     for seed, name in enumerate(NAMES):
         write_picture(tmp_path / "source" / name, seed)

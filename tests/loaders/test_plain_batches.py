@@ -5,7 +5,8 @@ import torch
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
-from dcfast_loaders import memory, open_dataset, open_images, plain_batches
+from dcfast_loaders import open_dataset, open_images, plain_batches
+from dcfast_loaders.dataset import memory
 from support.pictures import IN_LEVELS, write_picture
 
 

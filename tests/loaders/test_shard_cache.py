@@ -15,8 +15,9 @@ import psutil
 import pyarrow as pa
 import pytest
 
-from dcfast_loaders import DataError, hashing, open_dataset
+from dcfast_loaders import DataError, open_dataset
 from dcfast_loaders.sources import parquet, shard_index, webdataset
+from dcfast_loaders.system import hashing
 from support.pictures import build
 from support.shards import Sample, samples, write_parquet, write_shards, write_tar
 

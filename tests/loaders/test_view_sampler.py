@@ -12,8 +12,8 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 
 from dcfast_loaders import ViewSpec
-from dcfast_loaders.order import _mix, epoch_order
-from dcfast_loaders.views import ViewSampler
+from dcfast_loaders.loading.order import _mix, epoch_order
+from dcfast_loaders.loading.views import ViewSampler
 
 SPEC = ViewSpec(32, blur=0.3, solarize=0.1)
 MANY = np.arange(3000)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from dcfast_loaders import DataError
-from dcfast_loaders.workers import Workers, parallel_map
+from dcfast_loaders.system.workers import Workers, parallel_map
 
 
 @pytest.mark.parametrize("workers", [0, 1, 3])
@@ -45,7 +45,7 @@ def test_workers_outlast_stop_signals_and_hold_no_lock(tmp_path):
 def test_busy_workers_end_with_their_parent(ending):
     script = f"""
 import multiprocessing, os, sys, time
-from dcfast_loaders.workers import Workers
+from dcfast_loaders.system.workers import Workers
 workers = Workers(time.sleep, 2)
 workers.submit([(100,), (100,)])
 print(*(child.pid for child in multiprocessing.active_children()), flush=True)

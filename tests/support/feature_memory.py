@@ -18,7 +18,7 @@ from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.process import keep_freed_memory
 from dcfast_loaders import Dataset, Split
-from dcfast_loaders.stores import ArrayStore, Names
+from dcfast_loaders.dataset.stores import ArrayStore, Names
 from support.ranks import run_ranks
 from support.runs import this_world
 

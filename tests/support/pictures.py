@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from dcfast_loaders import ViewSpec, extras, make_loader, open_dataset, pack
+from dcfast_loaders import ViewSpec, make_loader, open_dataset, pack
+from dcfast_loaders.system import extras
 from support.needs import give_up
 
 LOADERS = ["resident", "folder", "dali", "ffcv"]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from dcfast_loaders import feeder
+from dcfast_loaders.loading import feeder
 
 
 class FakeStream:

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from dcfast.artifacts.files import digest
 from dcfast.errors import UserError
 from dcfast_loaders import Split
-from dcfast_loaders.errors import BadImageError
+from dcfast_loaders.dataset.stores import FileStore, Names
 from dcfast_loaders.sources.files import ImageFinder
-from dcfast_loaders.stores import FileStore, Names
+from dcfast_loaders.system.errors import BadImageError
 
 
 @dataclass(frozen=True)

@@ -30,9 +30,9 @@ from dcfast.evaluation.detection.detector import build_detector
 from dcfast.evaluation.detection.voc import open_voc
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World, derive_seed
-from dcfast_loaders.errors import BadImageError
-from dcfast_loaders.order import epoch_order, read_or_replace
-from dcfast_loaders.workers import default_workers, parallel_map
+from dcfast_loaders.loading.order import epoch_order, read_or_replace
+from dcfast_loaders.system.errors import BadImageError
+from dcfast_loaders.system.workers import default_workers, parallel_map
 
 Sample = dict[str, NDArray[Any]]
 """`image`, and the targets by torchvision's names."""

@@ -6,16 +6,17 @@ from contextlib import contextmanager
 from itertools import filterfalse, islice
 from pathlib import Path
 
-from dcfast_loaders.decode import SUFFIXES, is_clutter, read_start
-from dcfast_loaders.dicom import is_dicom
-from dcfast_loaders.errors import DataError
-from dcfast_loaders.packing import is_pack, open_pack
+from dcfast_loaders.dataset.split import Dataset, Split
+from dcfast_loaders.dataset.stores import FileStore, JoinedStore, Names
+from dcfast_loaders.images.decode import SUFFIXES, is_clutter, read_start
+from dcfast_loaders.images.dicom import is_dicom
 from dcfast_loaders.sources.cifar import open_cifar
 from dcfast_loaders.sources.classes import keep_classes
 from dcfast_loaders.sources.file_list import listed_images, read_list
 from dcfast_loaders.sources.files import report_left_out
 from dcfast_loaders.sources.folders import images_folder, read_folder
 from dcfast_loaders.sources.listing import list_folder
+from dcfast_loaders.sources.packing import is_pack, open_pack
 from dcfast_loaders.sources.shard_files import is_shard
 from dcfast_loaders.sources.shards import (
     read_shards,
@@ -24,8 +25,7 @@ from dcfast_loaders.sources.shards import (
     shards_of_folder,
 )
 from dcfast_loaders.sources.splits import join_unlabelled
-from dcfast_loaders.split import Dataset, Split
-from dcfast_loaders.stores import FileStore, JoinedStore, Names
+from dcfast_loaders.system.errors import DataError
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", "")
 ARCHIVE_SUFFIXES = (".gz", ".tgz", ".tar")

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast_loaders.errors import DataError
-from dcfast_loaders.split import Dataset, Split
-from dcfast_loaders.stores import ArrayStore, Names
+from dcfast_loaders.dataset.split import Dataset, Split
+from dcfast_loaders.dataset.stores import ArrayStore, Names
+from dcfast_loaders.system.errors import DataError
 
 logger = logging.getLogger(__name__)
 

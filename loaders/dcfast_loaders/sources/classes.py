@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast_loaders.errors import DataError
+from dcfast_loaders.dataset.split import Dataset, Split
 from dcfast_loaders.sources.files import read_lines
-from dcfast_loaders.split import Dataset, Split
+from dcfast_loaders.system.errors import DataError
 
 TITLE = re.compile(r"(class|label|wnid|synset|category|name)(es|s)?([ _]?(id|name))?", re.I)
 SYNSET = re.compile(r"n\d{8}")

@@ -11,13 +11,13 @@ from itertools import repeat
 from operator import itemgetter
 from pathlib import Path
 
-from dcfast_loaders import decode, dicom
-from dcfast_loaders.errors import DataError
+from dcfast_loaders.dataset.split import Dataset, Split
+from dcfast_loaders.dataset.stores import FileStore, Names
+from dcfast_loaders.images import decode, dicom
 from dcfast_loaders.sources.files import ImageFinder
 from dcfast_loaders.sources.splits import HELD_OUT, TRAIN, UNLABELLED, Samples, build_dataset
 from dcfast_loaders.sources.table import NoImagesError, Table, describes_images, named_side
-from dcfast_loaders.split import Dataset, Split
-from dcfast_loaders.stores import FileStore, Names
+from dcfast_loaders.system.errors import DataError
 
 logger = logging.getLogger(__name__)
 

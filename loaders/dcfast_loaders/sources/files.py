@@ -9,8 +9,8 @@ from pathlib import Path
 
 from bs4.dammit import UnicodeDammit
 
-from dcfast_loaders.decode import SUFFIXES
-from dcfast_loaders.errors import DataError
+from dcfast_loaders.images.decode import SUFFIXES
+from dcfast_loaders.system.errors import DataError
 
 logger = logging.getLogger(__name__)
 

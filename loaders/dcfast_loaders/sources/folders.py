@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby, product
 from pathlib import Path
 
-from dcfast_loaders.errors import DataError
+from dcfast_loaders.dataset.split import Dataset, Split
+from dcfast_loaders.dataset.stores import FileStore, Names
 from dcfast_loaders.sources.classes import ClassIndex
 from dcfast_loaders.sources.file_list import apply_tables, stem_of
 from dcfast_loaders.sources.files import read_lines, report_left_out
@@ -24,8 +25,7 @@ from dcfast_loaders.sources.splits import (
     side_of,
     words,
 )
-from dcfast_loaders.split import Dataset, Split
-from dcfast_loaders.stores import FileStore, Names
+from dcfast_loaders.system.errors import DataError
 
 logger = logging.getLogger(__name__)
 

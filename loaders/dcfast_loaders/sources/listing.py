@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from dcfast_loaders import dicom
-from dcfast_loaders.decode import SUFFIXES, UNREADABLE_SUFFIXES, is_clutter, read_start
-from dcfast_loaders.errors import DataError
-from dcfast_loaders.hashing import SETTLE_NS, cache_file, content_hash, write_cache
+from dcfast_loaders.images import dicom
+from dcfast_loaders.images.decode import SUFFIXES, UNREADABLE_SUFFIXES, is_clutter, read_start
 from dcfast_loaders.sources.files import report_left_out
 from dcfast_loaders.sources.shard_files import SHARD_SUFFIXES, is_shard
 from dcfast_loaders.sources.splits import qualifiers, side_of
+from dcfast_loaders.system.errors import DataError
+from dcfast_loaders.system.hashing import SETTLE_NS, cache_file, content_hash, write_cache
 
 logger = logging.getLogger(__name__)
 

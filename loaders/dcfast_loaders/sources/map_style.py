@@ -11,13 +11,13 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from dcfast_loaders import decode, pillow
-from dcfast_loaders.errors import BadImageError, DataError
-from dcfast_loaders.hashing import UNREADABLE, Hashes, as_hashes, content_hash
-from dcfast_loaders.pixel_format import ORDINARY, PixelFormat
-from dcfast_loaders.raster import Header, Pixels, Raster, to_pixels
-from dcfast_loaders.split import Dataset, Split
-from dcfast_loaders.stores import Names, Rows, Store
+from dcfast_loaders.dataset.split import Dataset, Split
+from dcfast_loaders.dataset.stores import Names, Rows, Store
+from dcfast_loaders.images import decode, pillow
+from dcfast_loaders.images.pixel_format import ORDINARY, PixelFormat
+from dcfast_loaders.images.raster import Header, Pixels, Raster, to_pixels
+from dcfast_loaders.system.errors import BadImageError, DataError
+from dcfast_loaders.system.hashing import UNREADABLE, Hashes, as_hashes, content_hash
 
 UNTRANSFORMED = "Give it no transform: dcfast draws the views, and normalises them itself."
 # Normalising 8-bit pictures by any usual mean and deviation leaves them within this of zero.

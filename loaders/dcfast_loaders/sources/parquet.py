@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dcfast_loaders.errors import DataError
 from dcfast_loaders.sources.shard_files import Locate, Location, ShardContents, damaged
 from dcfast_loaders.sources.splits import MASK_WORDS, words
 from dcfast_loaders.sources.table import LABEL_TITLES, NoImagesError, cell_text, title_key
+from dcfast_loaders.system.errors import DataError
 
 IMAGE_COLUMNS = (
     *("image", "img", "images", "imagebytes", "imgbytes", "jpg", "jpeg", "png", "webp"),

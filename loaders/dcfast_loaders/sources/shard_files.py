@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dcfast_loaders.errors import DataError
 from dcfast_loaders.sources.classes import SYNSET
 from dcfast_loaders.sources.splits import TRAIN, qualifiers, side_of
+from dcfast_loaders.system.errors import DataError
 
 logger = logging.getLogger(__name__)
 

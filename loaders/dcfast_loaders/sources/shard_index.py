@@ -22,9 +22,17 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast_loaders.decode import SUFFIXES
-from dcfast_loaders.errors import BadImageError, DataError
-from dcfast_loaders.hashing import (
+from dcfast_loaders.dataset.stores import FileStore, Names, Rows
+from dcfast_loaders.images.decode import SUFFIXES
+from dcfast_loaders.sources import webdataset
+from dcfast_loaders.sources.shard_files import (
+    Location,
+    ShardContents,
+    is_parquet,
+    require_fetched,
+)
+from dcfast_loaders.system.errors import BadImageError, DataError
+from dcfast_loaders.system.hashing import (
     HASH,
     PROGRESS_SECONDS,
     UNCACHED,
@@ -36,14 +44,6 @@ from dcfast_loaders.hashing import (
     locked,
     write_cache,
 )
-from dcfast_loaders.sources import webdataset
-from dcfast_loaders.sources.shard_files import (
-    Location,
-    ShardContents,
-    is_parquet,
-    require_fetched,
-)
-from dcfast_loaders.stores import FileStore, Names, Rows
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dcfast_loaders.errors import DataError
+from dcfast_loaders.dataset.split import Dataset, Split
+from dcfast_loaders.dataset.stores import Names, Rows
 from dcfast_loaders.sources.classes import SYNSET, imagenet_synsets
 from dcfast_loaders.sources.files import read_lines, report_left_out
 from dcfast_loaders.sources.listing import Listing
@@ -29,8 +30,7 @@ from dcfast_loaders.sources.shard_files import (
 from dcfast_loaders.sources.shard_index import ShardIndex, ShardStore, index_shards, reader_of
 from dcfast_loaders.sources.splits import HELD_OUT, TRAIN, UNLABELLED, label_splits, side_of
 from dcfast_loaders.sources.table import NoImagesError, label_meanings
-from dcfast_loaders.split import Dataset, Split
-from dcfast_loaders.stores import Names, Rows
+from dcfast_loaders.system.errors import DataError
 
 logger = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast_loaders.errors import DataError
-from dcfast_loaders.hashing import UNREADABLE
+from dcfast_loaders.dataset.split import Dataset, Split
+from dcfast_loaders.dataset.stores import JoinedStore
 from dcfast_loaders.sources.classes import ClassIndex, class_order
 from dcfast_loaders.sources.files import report_left_out
-from dcfast_loaders.split import Dataset, Split
-from dcfast_loaders.stores import JoinedStore
+from dcfast_loaders.system.errors import DataError
+from dcfast_loaders.system.hashing import UNREADABLE
 
 logger = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ from functools import cached_property
 from itertools import chain, compress, islice, product, repeat, takewhile
 from pathlib import Path
 
-from dcfast_loaders.decode import SUFFIXES, UNREADABLE_SUFFIXES
-from dcfast_loaders.dicom import may_be_dicom
-from dcfast_loaders.errors import DataError
+from dcfast_loaders.images.decode import SUFFIXES, UNREADABLE_SUFFIXES
+from dcfast_loaders.images.dicom import may_be_dicom
 from dcfast_loaders.sources.files import read_lines
 from dcfast_loaders.sources.splits import MASK_WORDS, TRAIN, UNLABELLED, qualifiers, side_of, words
+from dcfast_loaders.system.errors import DataError
 
 logger = logging.getLogger(__name__)
 

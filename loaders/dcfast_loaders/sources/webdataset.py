@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
-from dcfast_loaders.decode import MAX_FILE_BYTES, SUFFIXES, is_clutter
-from dcfast_loaders.errors import DataError
+from dcfast_loaders.images.decode import MAX_FILE_BYTES, SUFFIXES, is_clutter
 from dcfast_loaders.sources.classes import SYNSET
 from dcfast_loaders.sources.shard_files import (
     Locate,
@@ -26,6 +25,7 @@ from dcfast_loaders.sources.shard_files import (
 )
 from dcfast_loaders.sources.splits import MASK_WORDS, qualifiers, side_of, words
 from dcfast_loaders.sources.table import LABEL_TITLES, cell_text
+from dcfast_loaders.system.errors import DataError
 
 LABEL_SUFFIXES = (".cls", ".class", ".label")
 # tar pads its end with zeros, but a longer run is the room that a stopped download had reserved.

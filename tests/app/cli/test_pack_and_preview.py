@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dcfast_loaders import open_dataset, packing
+from dcfast_loaders import open_dataset
+from dcfast_loaders.sources import packing
 from support.needs import outside_data
 from support.pictures import need
 from support.runs import dcfast, snapshot, train_tiny

@@ -14,11 +14,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config import load_config
-from dcfast.data import GrowingViews, open_data, training_loader
+from dcfast.data import open_data
 from dcfast.engine.loop import train
 from dcfast.engine.profile import PARTS, time_by_part
 from dcfast.engine.reporter import StepResult
 from dcfast.engine.trainer import Trainer
+from dcfast.loading import GrowingViews, training_loader
 from dcfast.methods import METHODS
 from dcfast.runtime.world import World
 from dcfast.targets import build

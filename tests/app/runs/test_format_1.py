@@ -16,7 +16,7 @@ import dcfast as api
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config.format_1 import implied_settings
 from dcfast.config.keys import flatten
-from dcfast.data import training_loader
+from dcfast.loading import training_loader
 from dcfast.pretraining.resuming import resolve_format
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World

@@ -12,7 +12,7 @@ import pytest
 from dcfast.cli import main
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.signals import ECHO_SECONDS, StopRequest
-from dcfast_loaders.backends import folder as folder_loader
+from dcfast_loaders.loading.backends import folder as folder_loader
 from support.jobs import logged_steps, wait_for
 from support.runs import tiny_flags
 

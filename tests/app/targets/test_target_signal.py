@@ -12,7 +12,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.data import open_data, training_loader
+from dcfast.data import open_data
+from dcfast.loading import training_loader
 from dcfast.runtime.world import World
 from dcfast.targets.task import (
     VARIANCE_FLOOR,

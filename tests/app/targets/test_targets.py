@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.data import open_data, training_loader
+from dcfast.data import open_data
+from dcfast.loading import training_loader
 from dcfast.models.collapse import effective_rank
 from dcfast.runtime.world import World
 from dcfast.targets.build import correlate

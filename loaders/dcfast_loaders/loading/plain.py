@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from dcfast_kernels.augment import ViewParams, augment, resized_crop
-from dcfast_loaders import memory
-from dcfast_loaders.errors import BadImageError
-from dcfast_loaders.feeder import to_device
-from dcfast_loaders.loader import Batch
-from dcfast_loaders.reduction import Reduction
-from dcfast_loaders.split import Split
-from dcfast_loaders.workers import CropPool, Indices, default_workers
+from dcfast_loaders.dataset import memory
+from dcfast_loaders.dataset.split import Split
+from dcfast_loaders.images.reduction import Reduction
+from dcfast_loaders.loading.crop_pool import CropPool, Indices
+from dcfast_loaders.loading.feeder import to_device
+from dcfast_loaders.loading.loader import Batch
+from dcfast_loaders.system.errors import BadImageError
+from dcfast_loaders.system.workers import default_workers
 
 # A sliver's ends are cut off before it is enlarged: its centre stays, and memory is saved.
 MAX_ASPECT = 16

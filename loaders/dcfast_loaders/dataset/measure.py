@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dcfast_loaders.errors import BadImageError, DataError, MissingExtraError
-from dcfast_loaders.pixel_format import MAX_CHANNELS, ORDINARY, PixelFormat
-from dcfast_loaders.raster import Header, Raster, count_bands, source_bands
-from dcfast_loaders.value_range import ENOUGH_IMAGES, Levels, black_and_white, levels_of
+from dcfast_loaders.dataset.value_range import ENOUGH_IMAGES, Levels, black_and_white, levels_of
+from dcfast_loaders.images.pixel_format import MAX_CHANNELS, ORDINARY, PixelFormat
+from dcfast_loaders.images.raster import Header, Raster, count_bands, source_bands
+from dcfast_loaders.system.errors import BadImageError, DataError, MissingExtraError
 
 if TYPE_CHECKING:
-    from dcfast_loaders.split import Split
+    from dcfast_loaders.dataset.split import Split
 
 # Each kind of file that can be deep has a sample of its own, so a few among JPEGs are found.
 DEEP_ENDINGS = ((b"png",), (b"tif", b"iff"), (b"dcm", b"com"), (b"pgm", b"ppm", b"pnm"))

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from dcfast_loaders.errors import DataError, MissingExtraError
+from dcfast_loaders.system.errors import DataError, MissingExtraError
 
 _MODULES = {"dali": "nvidia.dali", "ffcv": "ffcv", "dicom": "pydicom", "heic": "pillow_heif"}
 _READERS = {"dicom": "pydicom>=3", "heic": "pillow-heif>=0.18"}

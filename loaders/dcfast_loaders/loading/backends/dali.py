@@ -23,12 +23,12 @@ from nvidia.dali.plugin.pytorch import feed_ndarray
 from PIL import Image
 from torch import Tensor
 
-from dcfast_loaders import survey
-from dcfast_loaders.backends.folder import fill
-from dcfast_loaders.errors import BadImageError, DataError
-from dcfast_loaders.feeder import to_device
-from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
-from dcfast_loaders.workers import CropPool, Indices
+from dcfast_loaders.dataset import survey
+from dcfast_loaders.loading.backends.folder import fill
+from dcfast_loaders.loading.crop_pool import CropPool, Indices
+from dcfast_loaders.loading.feeder import to_device
+from dcfast_loaders.loading.loader import Loader, LoaderSpec, RawBatch
+from dcfast_loaders.system.errors import BadImageError, DataError
 
 logger = logging.getLogger(__name__)
 

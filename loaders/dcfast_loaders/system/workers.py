@@ -3,30 +3,25 @@
 import ctypes
 import gc
 import logging
-import mmap
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import psutil
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from dcfast_loaders.errors import DataError
-from dcfast_loaders.split import Split
+from dcfast_loaders.system.errors import DataError
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +36,6 @@ PR_SET_PDEATHSIG = 1
 # By process id: every live worker, with the time since which it has been waited for, if it is.
 _awaited_since: dict[int | None, float | None] = {}
 _given_up: set[int | None] = set()
-
-Indices = NDArray[np.int64]
-Fill = Callable[..., tuple[list[Any], dict[int, str]]]
-"""(crops for each view, indices, *context) -> (integers for each row, the bad samples)."""
-
-SLOTS = 3
 
 
 class StuckWorkerError(DataError):
@@ -217,71 +206,3 @@ def _exit_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(PARENT_POLL_SECONDS)
     os._exit(0)
-
-
-class CropPool:
-    """Workers that decode and crop straight into shared memory, a few batches ahead.
-
-    All workers share each batch, so memory does not grow with their number. With `spare`, the
-    crops are followed by a tensor that has so many bytes for each row.
-    """
-
-    def __init__(
-        self,
-        split: Split,
-        fill: Fill,
-        sizes: Sequence[int],
-        rows: int,
-        workers: int,
-        spare: int = 0,
-    ) -> None:
-        self._split = split
-        self._slots = slots = [
-            [_shared_crops(rows, size, split.channels) for size in sizes] for _ in range(SLOTS)
-        ]
-        for slot in slots if spare else ():
-            slot.append(shared_bytes(rows * spare).view(rows, spare))
-
-        def work(slot: int, start: int, indices: Indices, *context: Any) -> Any:
-            crops = [view[start : start + len(indices)] for view in slots[slot]]
-            return fill(crops, indices, *context)
-
-        self._workers = Workers(work, min(workers, rows))
-        self.kill, self.close = self._workers.kill, self._workers.close
-
-    def run(
-        self, batches: Iterable[Indices], *context: Any
-    ) -> Iterator[tuple[Indices, list[Tensor]]]:
-        """Yield the rows' integers and uint8 crops. The crops last until the next are asked for."""
-        while self._workers.pending:  # Left by an iterator that was abandoned.
-            self._workers.collect()
-        upcoming = enumerate(batches)
-        step = 0
-        while True:
-            for number, indices in islice(upcoming, SLOTS - self._workers.pending):
-                self._submit(number % SLOTS, indices, context)
-            if not self._workers.pending:
-                return
-            read: list[Any] = []
-            for part, faults in self._workers.collect():
-                read += part
-                self._split.report(faults)
-            yield np.array(read, np.int64), [v[: len(read)] for v in self._slots[step % SLOTS]]
-            step += 1
-
-    def _submit(self, slot: int, indices: Indices, context: tuple) -> None:
-        parts = np.array_split(indices, self._workers.width)
-        starts = np.cumsum([0, *map(len, parts)]).tolist()
-        self._workers.submit(
-            [(slot, start, part, *context) for start, part in zip(starts, parts, strict=False)]
-        )
-
-
-def shared_bytes(count: int) -> Tensor:
-    """Zeros that forked workers share. A container's small /dev/shm does not limit them."""
-    return torch.frombuffer(mmap.mmap(-1, max(1, count)), dtype=torch.uint8)[:count]
-
-
-def _shared_crops(rows: int, size: int, channels: int) -> Tensor:
-    crops = shared_bytes(rows * size * size * channels).view(rows, size, size, channels)
-    return crops.permute(0, 3, 1, 2)

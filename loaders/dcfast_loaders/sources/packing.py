@@ -23,10 +23,15 @@ from pydantic import BaseModel, PositiveInt
 from torch import Tensor
 
 from dcfast_kernels.augment import resized_crop
-from dcfast_loaders import beton
-from dcfast_loaders.decode import decode, is_clutter
-from dcfast_loaders.errors import BadImageError, DataError
-from dcfast_loaders.hashing import (
+from dcfast_loaders.dataset.split import Dataset, Split
+from dcfast_loaders.dataset.stores import Names, Rows, Store
+from dcfast_loaders.images.decode import decode, is_clutter
+from dcfast_loaders.images.pixel_format import ORDINARY, PixelFormat
+from dcfast_loaders.images.raster import Pixels, Raster, to_pixels
+from dcfast_loaders.images.reduction import Reduction
+from dcfast_loaders.sources import beton
+from dcfast_loaders.system.errors import BadImageError, DataError
+from dcfast_loaders.system.hashing import (
     HASH,
     UNCACHED,
     Hashes,
@@ -35,12 +40,7 @@ from dcfast_loaders.hashing import (
     content_hash,
     file_key,
 )
-from dcfast_loaders.pixel_format import ORDINARY, PixelFormat
-from dcfast_loaders.raster import Pixels, Raster, to_pixels
-from dcfast_loaders.reduction import Reduction
-from dcfast_loaders.split import Dataset, Split
-from dcfast_loaders.stores import Names, Rows, Store
-from dcfast_loaders.workers import default_workers, parallel_map
+from dcfast_loaders.system.workers import default_workers, parallel_map
 
 logger = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from dcfast_loaders.errors import BadImageError, DataError
-from dcfast_loaders.hashing import Hashes
-from dcfast_loaders.measure import measure_format
-from dcfast_loaders.pixel_format import PixelFormat
-from dcfast_loaders.reduction import Reduction
-from dcfast_loaders.stores import Names, Store, spread
+from dcfast_loaders.dataset.measure import measure_format
+from dcfast_loaders.dataset.stores import Names, Store, spread
+from dcfast_loaders.images.pixel_format import PixelFormat
+from dcfast_loaders.images.reduction import Reduction
+from dcfast_loaders.system.errors import BadImageError, DataError
+from dcfast_loaders.system.hashing import Hashes
 
 logger = logging.getLogger(__name__)
 

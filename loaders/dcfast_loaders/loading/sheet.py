@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
-from dcfast_loaders.choose import make_loader
-from dcfast_loaders.pixel_format import PixelFormat
-from dcfast_loaders.split import Split
-from dcfast_loaders.views import ViewSpec
+from dcfast_loaders.dataset.split import Split
+from dcfast_loaders.images.pixel_format import PixelFormat
+from dcfast_loaders.loading.choose import make_loader
+from dcfast_loaders.loading.views import ViewSpec
 
 COLUMNS = 8
 TILE, GAP, MARGIN = 160, 6, 72

@@ -12,12 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dcfast_loaders.errors import BadImageError
-from dcfast_loaders.pixel_format import PixelFormat
-from dcfast_loaders.raster import Pixels
-from dcfast_loaders.split import Split
-from dcfast_loaders.stores import Store
-from dcfast_loaders.workers import default_workers, parallel_map
+from dcfast_loaders.dataset.split import Split
+from dcfast_loaders.dataset.stores import Store
+from dcfast_loaders.images.pixel_format import PixelFormat
+from dcfast_loaders.images.raster import Pixels
+from dcfast_loaders.system.errors import BadImageError
+from dcfast_loaders.system.workers import default_workers, parallel_map
 
 logger = logging.getLogger(__name__)
 

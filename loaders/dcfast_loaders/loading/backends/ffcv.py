@@ -16,14 +16,14 @@ from ffcv.pipeline import PipelineSpec
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dcfast_loaders.backends.ffcv_decoder import WholeImageDecoder
-from dcfast_loaders.backends.folder import cut_crops
-from dcfast_loaders.errors import DataError
-from dcfast_loaders.feeder import to_device, upload_pinned
-from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
-from dcfast_loaders.order import read_or_replace
-from dcfast_loaders.packing import PackStore
-from dcfast_loaders.workers import Indices
+from dcfast_loaders.loading.backends.ffcv_decoder import WholeImageDecoder
+from dcfast_loaders.loading.backends.folder import cut_crops
+from dcfast_loaders.loading.crop_pool import Indices
+from dcfast_loaders.loading.feeder import to_device, upload_pinned
+from dcfast_loaders.loading.loader import Loader, LoaderSpec, RawBatch
+from dcfast_loaders.loading.order import read_or_replace
+from dcfast_loaders.sources.packing import PackStore
+from dcfast_loaders.system.errors import DataError
 
 BATCHES_AHEAD = 1
 # Asking Numba for more is an error.

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast_loaders.errors import BadImageError
-from dcfast_loaders.pixel_format import PixelFormat
+from dcfast_loaders.images.pixel_format import PixelFormat
+from dcfast_loaders.system.errors import BadImageError
 
 Pixels = NDArray[np.uint8]
 """An image as (height, width, channels)."""

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dcfast_loaders import memory
-from dcfast_loaders.errors import BadImageError, DataError
-from dcfast_loaders.feeder import to_device
-from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
-from dcfast_loaders.order import read_or_replace
+from dcfast_loaders.dataset import memory
+from dcfast_loaders.loading.feeder import to_device
+from dcfast_loaders.loading.loader import Loader, LoaderSpec, RawBatch
+from dcfast_loaders.loading.order import read_or_replace
+from dcfast_loaders.system.errors import BadImageError, DataError
 
 
 class ResidentLoader(Loader):

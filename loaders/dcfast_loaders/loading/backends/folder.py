@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dcfast_kernels.augment import resized_crop
-from dcfast_loaders import survey
-from dcfast_loaders.feeder import to_device
-from dcfast_loaders.loader import Loader, LoaderSpec, RawBatch
-from dcfast_loaders.order import read_or_replace
-from dcfast_loaders.workers import CropPool, ranks_on_node, shared_bytes
+from dcfast_loaders.dataset import survey
+from dcfast_loaders.loading.crop_pool import CropPool, shared_bytes
+from dcfast_loaders.loading.feeder import to_device
+from dcfast_loaders.loading.loader import Loader, LoaderSpec, RawBatch
+from dcfast_loaders.loading.order import read_or_replace
+from dcfast_loaders.system.workers import ranks_on_node
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from io import BytesIO
 import numpy as np
 from PIL import Image
 
-from dcfast_loaders import decode, pillow
-from dcfast_loaders.pixel_format import PixelFormat
-from dcfast_loaders.raster import Pixels
+from dcfast_loaders.images import decode, pillow
+from dcfast_loaders.images.pixel_format import PixelFormat
+from dcfast_loaders.images.raster import Pixels
 
 # Up to this area, which holds a frame of 1920×1080, an image is never reduced.
 LARGE_PIXELS = 2**21

@@ -7,15 +7,16 @@ from typing import Literal
 import torch
 
 from dcfast_kernels.backends import triton_obstacle
-from dcfast_loaders import extras, memory, survey
-from dcfast_loaders.backends.folder import FolderLoader
-from dcfast_loaders.backends.resident import ResidentLoader
-from dcfast_loaders.errors import DataError
-from dcfast_loaders.loader import CACHE_BYTES, Loader, LoaderSpec
-from dcfast_loaders.packing import PackStore
-from dcfast_loaders.split import Split
-from dcfast_loaders.views import ViewSpec
-from dcfast_loaders.workers import default_workers
+from dcfast_loaders.dataset import memory, survey
+from dcfast_loaders.dataset.split import Split
+from dcfast_loaders.loading.backends.folder import FolderLoader
+from dcfast_loaders.loading.backends.resident import ResidentLoader
+from dcfast_loaders.loading.loader import CACHE_BYTES, Loader, LoaderSpec
+from dcfast_loaders.loading.views import ViewSpec
+from dcfast_loaders.sources.packing import PackStore
+from dcfast_loaders.system import extras
+from dcfast_loaders.system.errors import DataError
+from dcfast_loaders.system.workers import default_workers
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +124,7 @@ def _backend(name: str, job: LoaderSpec) -> type[Loader]:
         )
     if name == "dali":
         extras.require(name)
-        from dcfast_loaders.backends.dali import DaliLoader
+        from dcfast_loaders.loading.backends.dali import DaliLoader
 
         if not survey.mostly_plain_jpegs(split) or survey.mostly_large(split, job.reduction):
             logger.warning(
@@ -133,7 +134,7 @@ def _backend(name: str, job: LoaderSpec) -> type[Loader]:
         return DaliLoader
     if name == "ffcv":
         extras.require(name)
-        from dcfast_loaders.backends.ffcv import FfcvLoader
+        from dcfast_loaders.loading.backends.ffcv import FfcvLoader
 
         if not isinstance(split.store, PackStore):
             raise DataError(

@@ -12,7 +12,7 @@ from ffcv.pipeline.allocation_query import AllocationQuery
 from ffcv.pipeline.operation import Operation
 from numpy.typing import NDArray
 
-from dcfast_loaders.beton import JPEG
+from dcfast_loaders.sources.beton import JPEG
 
 # FFCV's own `imdecode` asks for the fast inverse DCT, which puts photographs a level from every
 # other loader's. So this calls the TurboJPEG that FFCV is linked to, and gets the accurate one.

@@ -12,10 +12,10 @@ from typing import IO, Any
 from PIL import Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE
 
-from dcfast_loaders import dicom, pillow, tiff
-from dcfast_loaders.errors import BadImageError, MissingExtraError
-from dcfast_loaders.pixel_format import ORDINARY, PixelFormat
-from dcfast_loaders.raster import TOO_MANY_PIXELS, Header, Pixels, Raster, to_pixels
+from dcfast_loaders.images import dicom, pillow, tiff
+from dcfast_loaders.images.pixel_format import ORDINARY, PixelFormat
+from dcfast_loaders.images.raster import TOO_MANY_PIXELS, Header, Pixels, Raster, to_pixels
+from dcfast_loaders.system.errors import BadImageError, MissingExtraError
 
 MAX_FILE_BYTES = 2**30
 SUFFIXES = (

@@ -14,9 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast_loaders import decode
-from dcfast_loaders.errors import BadImageError
-from dcfast_loaders.hashing import (
+from dcfast_loaders.images import decode
+from dcfast_loaders.images.pixel_format import ORDINARY, PixelFormat
+from dcfast_loaders.images.raster import Header, Pixels, Raster, to_pixels
+from dcfast_loaders.images.reduction import Reduction
+from dcfast_loaders.system.errors import BadImageError
+from dcfast_loaders.system.hashing import (
     HASH,
     UNREADABLE,
     Hashes,
@@ -25,9 +28,6 @@ from dcfast_loaders.hashing import (
     content_hash,
     file_key,
 )
-from dcfast_loaders.pixel_format import ORDINARY, PixelFormat
-from dcfast_loaders.raster import Header, Pixels, Raster, to_pixels
-from dcfast_loaders.reduction import Reduction
 
 Rows = NDArray[np.int64]
 

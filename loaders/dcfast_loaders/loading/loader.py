@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from dcfast_kernels.augment import augment
-from dcfast_loaders.feeder import Feeder, to_device
-from dcfast_loaders.order import epoch_order
-from dcfast_loaders.reduction import WHOLE, Reduction
-from dcfast_loaders.split import Split
-from dcfast_loaders.views import ViewSampler, ViewSpec
-from dcfast_loaders.workers import CropPool
+from dcfast_loaders.dataset.split import Split
+from dcfast_loaders.images.reduction import WHOLE, Reduction
+from dcfast_loaders.loading.crop_pool import CropPool
+from dcfast_loaders.loading.feeder import Feeder, to_device
+from dcfast_loaders.loading.order import epoch_order
+from dcfast_loaders.loading.views import ViewSampler, ViewSpec
 
 CACHE_BYTES = 2 * 2**30
 

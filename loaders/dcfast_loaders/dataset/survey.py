@@ -2,8 +2,8 @@
 
 from weakref import WeakKeyDictionary
 
-from dcfast_loaders.reduction import Reduction
-from dcfast_loaders.split import Split
+from dcfast_loaders.dataset.split import Split
+from dcfast_loaders.images.reduction import Reduction
 
 _extents: WeakKeyDictionary[Split, list[tuple[int, int]]] = WeakKeyDictionary()
 _plain: WeakKeyDictionary[Split, bool] = WeakKeyDictionary()

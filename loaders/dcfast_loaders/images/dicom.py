@@ -6,9 +6,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast_loaders import extras
-from dcfast_loaders.errors import MissingExtraError
-from dcfast_loaders.raster import BYTE, Header, Raster, without
+from dcfast_loaders.images.raster import BYTE, Header, Raster, without
+from dcfast_loaders.system import extras
+from dcfast_loaders.system.errors import MissingExtraError
 
 CODECS = 'pip install "pylibjpeg[all]"'
 PALETTE = "PALETTE COLOR"

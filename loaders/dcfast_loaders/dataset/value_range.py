@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast_loaders.raster import as_floats
+from dcfast_loaders.images.raster import as_floats
 
 Floats = NDArray[np.floating[Any]]
 

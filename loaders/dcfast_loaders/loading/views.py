@@ -8,8 +8,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from dcfast_kernels.augment import MAX_SIGMA, Interpolation, ViewParams
-from dcfast_loaders.errors import DataError
-from dcfast_loaders.order import CROP, EFFECTS, uniform
+from dcfast_loaders.loading.order import CROP, EFFECTS, uniform
+from dcfast_loaders.system.errors import DataError
 
 # The range of aspect ratios and the number of tries in torchvision's RandomResizedCrop.
 MAX_ASPECT = 4 / 3

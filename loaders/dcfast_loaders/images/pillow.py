@@ -10,8 +10,7 @@ import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from dcfast_loaders import extras
-from dcfast_loaders.raster import (
+from dcfast_loaders.images.raster import (
     BYTE,
     MAX_PIXELS,
     TOO_MANY_PIXELS,
@@ -21,6 +20,7 @@ from dcfast_loaders.raster import (
     outside,
     upright,
 )
+from dcfast_loaders.system import extras
 
 # A file's contents decide its format, but only among these: others start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")

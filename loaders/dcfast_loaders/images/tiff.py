@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
 
-from dcfast_loaders.raster import BYTE, Header, Raster, upright, without
+from dcfast_loaders.images.raster import BYTE, Header, Raster, upright, without
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 GDAL_NODATA, ORIENTATION = 42113, 274

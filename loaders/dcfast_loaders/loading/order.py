@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dcfast_loaders.errors import BadImageError, DataError
+from dcfast_loaders.system.errors import BadImageError, DataError
 
 # The first key after the seed and epoch, which keeps the uses of one sample's index apart.
 ORDER, REPLACEMENT, CROP, EFFECTS = range(4)

@@ -1,0 +1,1 @@
+"""A split, the stores that hold its images, and measuring them."""

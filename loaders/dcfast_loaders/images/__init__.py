@@ -1,0 +1,1 @@
+"""How one file becomes pixels: the pixel format, decoding, and a reader for each library."""
