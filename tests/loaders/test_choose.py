@@ -11,14 +11,14 @@ import torch
 from dcfast_loaders import (
     DataError,
     ViewSpec,
-    choose,
-    extras,
-    memory,
     open_dataset,
     pack,
     plain_batches,
 )
+from dcfast_loaders.dataset import memory
 from dcfast_loaders.dataset.stores import FileStore
+from dcfast_loaders.loading import choose
+from dcfast_loaders.system import extras
 from support.pictures import IN_LEVELS, build, need, split_for, write_picture
 
 

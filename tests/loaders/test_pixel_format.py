@@ -15,15 +15,15 @@ from dcfast_loaders import (
     DataError,
     PixelFormat,
     ViewSpec,
-    decode,
     draw_sheet,
     measure_format,
-    memory,
     open_dataset,
     open_images,
-    sheet,
     wrap_dataset,
 )
+from dcfast_loaders.dataset import memory
+from dcfast_loaders.images import decode
+from dcfast_loaders.loading import sheet
 from dcfast_loaders.sources.splits import join_unlabelled
 from support.pixels import picture, read
 

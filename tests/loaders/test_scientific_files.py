@@ -166,6 +166,32 @@ def test_a_cut_tiff_is_named_and_nothing_else_is_printed(tmp_path, kept, caplog,
     assert not caplog.text + capfd.readouterr().err
 
 
+WHOLE_TIFFS = LAYOUTS | {
+    "8 bits": (picture(0), {}),
+    "16 bits": (BANDS[..., 0], {}),
+    "strips": (BANDS[..., 0], {"rowsperstrip": 4}),
+    "tiles": (BANDS[..., 0], {"tile": (16, 16)}),
+    "deflated": (BANDS[..., 0], {"compression": "zlib", "rowsperstrip": 4}),
+}
+
+
+@pytest.mark.parametrize("share", [0.5, 0.75])
+@pytest.mark.parametrize("layout", WHOLE_TIFFS)
+def test_a_tiff_that_lost_its_end_is_a_bad_image(tmp_path, layout, share):
+    values, options = WHOLE_TIFFS[layout]
+    tifffile.imwrite(path := tmp_path / "a.tif", values, **options)
+    whole = path.read_bytes()
+    path.write_bytes(whole[: int(share * len(whole))])
+    with pytest.raises(DataError, match=r"Cannot read .*a\.tif"):
+        read(path)
+
+
+def test_one_plane_that_keeps_its_stacks_description_is_whole(tmp_path):
+    description = "ImageJ=1.54\nimages=5\nslices=5\n"
+    Image.fromarray(BANDS[..., 0]).save(path := tmp_path / "a.tif", description=description)
+    assert np.array_equal(stored(path), BANDS[..., :1])
+
+
 @pytest.mark.parametrize("kind", ["profile", "text", "text after the pixels", "EXIF"])
 def test_metadata_does_not_stop_the_read(tmp_path, kind):
     text = PngImagePlugin.PngInfo()

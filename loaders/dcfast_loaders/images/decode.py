@@ -7,12 +7,13 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from io import BytesIO
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 from PIL import Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE
 
-from dcfast_loaders.images import dicom, pillow, tiff
+from dcfast_loaders.images import dicom, pillow
 from dcfast_loaders.images.pixel_format import ORDINARY, PixelFormat
 from dcfast_loaders.images.raster import TOO_MANY_PIXELS, Header, Pixels, Raster, to_pixels
 from dcfast_loaders.system.errors import BadImageError, MissingExtraError
@@ -33,6 +34,7 @@ CLUTTER = {
     *("lost+found", "__pycache__"),
 }
 SIGNATURE_BYTES = 132
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 # The libraries log each oddity of each file, in every epoch. A fault is raised as well.
 _reading = ContextVar("reading", default=False)
@@ -84,7 +86,7 @@ def decode(data: bytes, name: str, format: PixelFormat = ORDINARY) -> Pixels:
             with blame(name):
                 return pillow.read_rgb(BytesIO(data))
         except BadImageError:
-            if not data.startswith(tiff.SIGNATURES):  # tifffile knows more compressions.
+            if not data.startswith(TIFF_SIGNATURES):  # tifffile knows more compressions.
                 raise
     return to_pixels(read_raster(data, name), format, name)
 
@@ -94,6 +96,8 @@ def _is_for_pillow(data: bytes, name: str, format: PixelFormat) -> bool:
     if dicom.is_dicom(data[:SIGNATURE_BYTES]):
         return False
     if format == ORDINARY:
+        if data.startswith(TIFF_SIGNATURES):
+            read_header(BytesIO(data), name)  # Pillow does not notice that later pages are lost.
         return True
     if not format.takes_pictures or format.scales_8_bit:
         return False
@@ -108,8 +112,8 @@ def read_header(file: IO[bytes], name: str) -> Header:
         file.seek(0)
         if dicom.is_dicom(start):
             return dicom.read_header(file)
-        if start.startswith(tiff.SIGNATURES):
-            with _or_else_pillow(file):
+        if start.startswith(TIFF_SIGNATURES):
+            with _tiff_or_else_pillow(file) as tiff:
                 return tiff.read_header(file)
         return pillow.read_header(file)
 
@@ -120,18 +124,20 @@ def read_raster(data: bytes, name: str) -> Raster:
     with blame(name):
         if dicom.is_dicom(data[:SIGNATURE_BYTES]):
             return dicom.read_raster(file)
-        if data.startswith(tiff.SIGNATURES):
-            with _or_else_pillow(file):
+        if data.startswith(TIFF_SIGNATURES):
+            with _tiff_or_else_pillow(file) as tiff:
                 return tiff.read_raster(file)
         return pillow.read_raster(file)
 
 
 @contextmanager
-def _or_else_pillow(file: IO[bytes]) -> Iterator[None]:
+def _tiff_or_else_pillow(file: IO[bytes]) -> Iterator[ModuleType]:
     """Pass on an ordinary TIFF that only Pillow reads, such as one in CMYK or a fax's coding."""
+    from dcfast_loaders.images import tiff  # It imports imagecodecs, which is 27 MB.
+
     try:
-        yield
-    except MemoryError:
+        yield tiff
+    except (MemoryError, EOFError):
         raise
     except Exception:
         with suppress(Exception):

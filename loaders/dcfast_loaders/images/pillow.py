@@ -6,7 +6,6 @@ from dataclasses import replace
 from io import BytesIO
 from typing import IO, Any
 
-import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
@@ -76,6 +75,8 @@ def header_of(image: Image.Image) -> Header:
 def read_raster(file: IO[bytes]) -> Raster:
     header, image = read_header(file), open_image(file)
     if image.format == "PNG" and header.is_deep:
+        import imagecodecs  # It is 27 MB, which ordinary pictures never need.
+
         data = _without_metadata(file).getvalue()
         values = np.atleast_3d(imagecodecs.png_decode(data))[..., : header.bands]
         return Raster(header, upright(values, orientation(image) if b"eXIf" in data else 1))

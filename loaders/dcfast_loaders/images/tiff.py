@@ -12,7 +12,6 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage, TiffPageSerie
 
 from dcfast_loaders.images.raster import BYTE, Header, Raster, upright, without
 
-SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 GDAL_NODATA, ORIENTATION = 42113, 274
 # tifffile's letters for channels, wavelengths and a pixel's samples.
 BAND_AXES = "CES"
@@ -22,6 +21,7 @@ UNNAMED, PAGES = "Q", "I"
 ALONE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
 BARE = ALONE | {"is_ome": False, "is_shaped": False}
 FEW_BANDS = 32
+MOST_PADDING = 16
 OTHER_COLOURS: dict[int, str] = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.CIELAB: "Lab"}
 
 
@@ -63,8 +63,39 @@ def _main_series(file: IO[bytes]) -> Iterator[TiffPageSeries]:
             partial = series.kind == "ome" and any(page is None for page in series)
             twins = series.kind == "shaped" and sum(s.shape == series.shape for s in found) > 1
             if flags is BARE or not (partial or (twins and series.ndim == 2)):
+                _require_whole(series)
                 yield series
                 return
+
+
+def _require_whole(series: TiffPageSeries) -> None:
+    """tifffile fills in missing values with zeros, and ends the pages at one that is missing."""
+    tiff: Any = series.keyframe.parent
+    file, layout = tiff.filehandle, tiff.tiff
+    ends = [
+        offset + count
+        for page in series
+        if page is not None
+        for offset, count in zip(page.dataoffsets, page.databytecounts, strict=False)
+    ]
+    if series.dataoffset is not None:  # The planes after the first may have no pages.
+        ends.append(series.dataoffset + series.nbytes)
+    if series.kind != "imagej" and _imagej_planes_follow(tiff):
+        ends.append(
+            tiff.pages.first.dataoffsets[0] + tiff.imagej_metadata["images"] * series.nbytes
+        )
+    file.seek(tiff.pages.next_page_offset or 0)
+    link = file.read(layout.offsetsize)
+    loses_pages = len(link) < layout.offsetsize or any(link)
+    if loses_pages or max(ends, default=0) > file.size:
+        raise EOFError("it is cut short")
+
+
+def _imagej_planes_follow(tiff: TiffFile) -> bool:
+    """A plane that was saved from a stack may keep the stack's description, but ends its file."""
+    page, planes = tiff.pages.first, (tiff.imagej_metadata or {}).get("images", 1)
+    is_alone = planes > 1 and len(tiff.pages) == 1 and page.offset < page.dataoffsets[0]
+    return is_alone and tiff.filehandle.size > page.dataoffsets[0] + page.nbytes + MOST_PADDING
 
 
 def _roles(series: TiffPageSeries) -> str:
