@@ -5,7 +5,6 @@ import json
 import os
 import zlib
 from collections.abc import Mapping
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from dcfast.errors import DamagedFile, UserError
+from dcfast_kernels import __version__
 
 FORMAT_VERSIONS = {
     "run": 2,
@@ -32,7 +32,7 @@ def stamp(kind: str) -> dict[str, Any]:
     return {
         "kind": kind,
         "format_version": FORMAT_VERSIONS[kind],
-        "made_by": f"dcfast {version('dcfast')}",
+        "made_by": f"dcfast {__version__}",
     }
 
 

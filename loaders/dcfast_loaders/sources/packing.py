@@ -12,7 +12,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from importlib.metadata import version
 from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +21,7 @@ from PIL import Image
 from pydantic import BaseModel, PositiveInt
 from torch import Tensor
 
+from dcfast_kernels import __version__
 from dcfast_kernels.augment import resized_crop
 from dcfast_loaders.dataset.split import Dataset, Split
 from dcfast_loaders.dataset.stores import Names, Rows, Store
@@ -211,7 +211,7 @@ def pack(
             }
             described = Manifest(
                 format_version=FORMAT_VERSION,
-                made_by=f"dcfast {version('dcfast')}",
+                made_by=f"dcfast {__version__}",
                 classes=list(dataset.classes),
                 train=splits["train"],
                 val=splits.get("val"),
