@@ -112,6 +112,12 @@ class DataSettings(Section):
         RUN | CLASSIFIERS,
         resumable=True,
     )
+    label_column: str | None = setting(
+        None,
+        "The column of labels, where a table of the images leaves that open.",
+        RUN | CLASSIFIERS,
+        resumable=True,
+    )
     hold_out: bool = setting(
         False,
         "Train on four fifths of the training images and score the rest, for choosing settings.",

@@ -25,6 +25,8 @@ class PixelFormat:
     """Whether `range` also applies to 8-bit files, which otherwise keep their values."""
     range_is_chosen: bool = False
     """Whether a user chose `range`, which may then be a narrow window of the values on purpose."""
+    keeps_depth: bool = False
+    """Whether pixels are float32, from 0 for black to 1 for white. Otherwise they are uint8."""
 
     def __post_init__(self) -> None:
         # JSON turns tuples into lists, which can be neither hashed nor compared with tuples.
