@@ -45,9 +45,8 @@ def mean_pixels(split: Split) -> float:
 
 def is_small(split: Split) -> bool:
     def fits(area: float) -> bool:
-        return (
-            area <= SMALL_IMAGE_PIXELS and split.channels * area * len(split) <= SMALL_SPLIT_BYTES
-        )
+        size = split.format.dtype.itemsize * split.channels * area * len(split)
+        return area <= SMALL_IMAGE_PIXELS and size <= SMALL_SPLIT_BYTES
 
     # A few headers are enough to rule out a large set, which spares reading a million.
     areas = [height * width for height, width in split.probe(split.store.extent)]

@@ -119,7 +119,7 @@ class Split:
         return subset
 
     def read(self, index: int, reduction: Reduction | None = None) -> torch.Tensor:
-        """One sample as an upright uint8 tensor (channels, height, width)."""
+        """One sample as an upright tensor (channels, height, width) of the format's `dtype`."""
         store, row, format = self.store, int(self.rows[index]), self.format
         pixels = store.reduced(row, format, reduction) if reduction else store.pixels(row, format)
         return torch.from_numpy(pixels).permute(2, 0, 1)

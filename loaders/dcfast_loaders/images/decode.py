@@ -15,7 +15,14 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE
 
 from dcfast_loaders.images import dicom, pillow
 from dcfast_loaders.images.pixel_format import ORDINARY, PixelFormat
-from dcfast_loaders.images.raster import TOO_MANY_PIXELS, Header, Pixels, Raster, to_pixels
+from dcfast_loaders.images.raster import (
+    TOO_MANY_PIXELS,
+    Header,
+    Pixels,
+    Raster,
+    from_bytes,
+    to_pixels,
+)
 from dcfast_loaders.system.errors import BadImageError, MissingExtraError
 
 MAX_FILE_BYTES = 2**30
@@ -84,7 +91,7 @@ def decode(data: bytes, name: str, format: PixelFormat = ORDINARY) -> Pixels:
     if _is_for_pillow(data, name, format):
         try:
             with blame(name):
-                return pillow.read_rgb(BytesIO(data))
+                return from_bytes(pillow.read_rgb(BytesIO(data)), format)
         except BadImageError:
             if not data.startswith(TIFF_SIGNATURES):  # tifffile knows more compressions.
                 raise

@@ -1,6 +1,9 @@
-"""How the values in a data set's files become the 8-bit channels that the network sees."""
+"""How the values in a data set's files become the channels that the network sees."""
 
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 MAX_CHANNELS = 16
 
@@ -42,6 +45,11 @@ class PixelFormat:
                 raise ValueError(f"{name} must have one entry for each of {self.channels} channels")
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the pixels that images are read as."""
+        return np.dtype(np.float32 if self.keeps_depth else np.uint8)
+
+    @property
     def is_rgb(self) -> bool:
         """Whether colour operators apply. They do to gray that is repeated to three channels."""
         return self.channels == 3 and self.rgb
@@ -53,8 +61,8 @@ class PixelFormat:
 
     @property
     def keeps_pictures(self) -> bool:
-        """Whether 8-bit gray and RGB files keep their values, so any JPEG decoder will do."""
-        return self.takes_pictures and not self.scales_8_bit
+        """Whether 8-bit gray and RGB files keep their bytes, so any JPEG decoder will do."""
+        return self.takes_pictures and not self.scales_8_bit and not self.keeps_depth
 
     def __str__(self) -> str:
         if self.bands is not None:

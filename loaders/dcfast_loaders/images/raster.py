@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from dcfast_loaders.images.pixel_format import PixelFormat
 from dcfast_loaders.system.errors import BadImageError
 
-Pixels = NDArray[np.uint8]
-"""An image as (height, width, channels)."""
+Pixels = NDArray[Any]
+"""An image as (height, width, channels), of its format's `dtype`."""
 
 MAX_PIXELS = 128_000_000
 TOO_MANY_PIXELS = f"it has more than the limit of {MAX_PIXELS:,} pixels"
@@ -148,19 +148,28 @@ def to_pixels(raster: Raster, format: PixelFormat, name: str) -> Pixels:
     used = 1 if len(set(zip(bands, spans, strict=True))) == 1 else len(bands)
     black, white = np.array(spans[:used]).T
     is_clear = format.takes_pictures and header.extra in ("alpha", "alpha or band")
-    pixels = np.empty((*values.shape[:2], format.channels), np.uint8)
+    pixels = np.empty((*values.shape[:2], format.channels), format.dtype)
+    full = 1 if format.keeps_depth else 255
     step = max(1, BLOCK_VALUES // (used * values.shape[1]))
     for top in range(0, len(values), step):
         block = values[top : top + step]
         levels = as_floats(block if bands == [*range(block.shape[2])] else block[..., bands[:used]])
         levels -= black.astype(levels.dtype)
-        levels *= (255 / (white - black)).astype(levels.dtype)
-        np.fmin(np.fmax(levels, 0, out=levels), 255, out=levels)  # Unlike clip, it drops NaN.
+        if format.keeps_depth:  # A quotient is rounded once, so 257 / 65535 is exactly 1 / 255.
+            levels /= (white - black).astype(levels.dtype)
+        else:
+            levels *= (255 / (white - black)).astype(levels.dtype)
+        np.fmin(np.fmax(levels, 0, out=levels), full, out=levels)  # Unlike clip, it drops NaN.
         if is_clear:
             alpha = np.nan_to_num(block[..., -1:] / raster.opaque).clip(0, 1)
-            levels = 255 - (255 - levels) * alpha
-        pixels[top : top + step] = np.rint(levels, out=levels)
+            levels = full - (full - levels) * alpha
+        pixels[top : top + step] = levels if format.keeps_depth else np.rint(levels, out=levels)
     return pixels
+
+
+def from_bytes(picture: NDArray[np.uint8], format: PixelFormat) -> Pixels:
+    """An ordinary picture's pixels in the format's type."""
+    return picture / np.float32(255) if format.keeps_depth else picture
 
 
 def _spans(raster: Raster, format: PixelFormat, name: str) -> tuple[tuple[float, float], ...]:
