@@ -44,7 +44,7 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         # Here, since `dcfast --help` imports this module and must not wait for torch.
-        from dcfast_loaders.system.workers import STOP_SIGNALS, release_stuck_workers
+        from dcfast_loaders import STOP_SIGNALS, release_stuck_workers
 
         if threading.current_thread() is not threading.main_thread():
             return self  # Python gives signals to its main thread alone.

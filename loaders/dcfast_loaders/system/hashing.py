@@ -3,19 +3,19 @@
 import hashlib
 import logging
 import os
-import tempfile
 import time
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from io import BytesIO
 from pathlib import Path
 
-import filelock
 import numpy as np
-import platformdirs
 from numpy.typing import NDArray
+
+from dcfast_loaders.system import files
+from dcfast_loaders.system.cache import cache_file, write_cache
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,6 @@ UNCACHED = 0
 """The key of a file that is missing, or that may yet change without a new stamp."""
 _ENTRY = np.dtype([("key", "<u8"), ("hash", HASH)])
 
-CACHE_VERSION = 2
 # Some file systems stamp in steps of two seconds, so a file as fresh may change unnoticed.
 SETTLE_NS = 2 * 10**9
 # Reading and hashing both release the GIL, and a network disk needs several requests in flight.
@@ -65,6 +64,7 @@ def cached_hashes(place: Path, keys: NDArray[np.uint64], compute: Callable[[int]
     """A hash for each key: from the cache of `place`, or else `compute` of the key's position."""
     cache = cache_file("hashes", place, ".npz")
     hashes = np.zeros(len(keys), HASH)
+    # One rank reads the images while the others wait. With no locks, each reads them itself.
     with locked(cache):
         known = _read_cache(cache)
         places = known["key"].searchsorted(keys)
@@ -81,49 +81,8 @@ def cached_hashes(place: Path, keys: NDArray[np.uint64], compute: Callable[[int]
     return hashes
 
 
-def cache_file(kind: str, place: Path, suffix: str) -> Path:
-    """Where to keep what is known about a folder. The data's own disk may be read-only."""
-    name = hashlib.sha256(os.fsencode(os.path.realpath(place))).hexdigest()[:32]
-    return _cache_folder() / kind / f"v{CACHE_VERSION}-{name}{suffix}"
-
-
-def write_cache(cache: Path, content: bytes) -> bool:
-    """Return whether it was written. Each rank renames a whole file of its own into place."""
-    try:
-        cache.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
-            draft = Path(scratch, cache.name)
-            draft.write_bytes(content)
-            draft.replace(cache)
-    except OSError as error:
-        logger.warning(
-            "The %s are not cached (%s). Set DCFAST_CACHE to a folder that can be written.",
-            *(cache.relative_to(_cache_folder()).parts[0], error),
-        )
-        return False
-    return True
-
-
-@contextmanager
-def locked(cache: Path, *, wait: bool = True) -> Iterator[bool]:
-    """One rank reads the images while the others wait or, without `wait`, get filelock.Timeout.
-
-    Yields False where the disk has no locks. Each rank then reads the images itself.
-    """
-    with ExitStack() as held:
-        try:
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(filelock.FileLock(cache.with_suffix(".lock"), -1 if wait else 0))
-            is_held = True
-        except filelock.Timeout:
-            raise
-        except (OSError, NotImplementedError):
-            is_held = False
-        yield is_held
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("DCFAST_CACHE") or platformdirs.user_cache_dir("dcfast"))
+def locked(cache: Path, *, wait: bool = True) -> AbstractContextManager[bool]:
+    return files.locked(cache.with_suffix(".lock"), wait=wait)
 
 
 def _read_cache(cache: Path) -> NDArray[np.void]:
