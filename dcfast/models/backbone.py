@@ -23,6 +23,8 @@ class Backbone(nn.Module, ABC):
     """An encoder. Calling it gives each image's `feature_width` pooled features."""
 
     feature_width: int
+    patch_side = 1
+    """An image whose sides are no multiple of this is padded, or loses its edge."""
 
     @abstractmethod
     def taps(self) -> list[Layer]:

@@ -4,6 +4,7 @@ from copy import deepcopy
 from functools import cache
 from typing import Any
 
+import numpy as np
 import timm
 from torch import Tensor, nn
 
@@ -43,6 +44,8 @@ def build_timm(name: str, image_size: int, channels: int, *, small_stem: bool) -
     # A wrapper module would rename the weights, and hide timm's own methods.
     model.__class__ = _as_backbone(model.__class__)
     model.feature_width = model.head_hidden_size
+    if hasattr(model, "patch_embed") and getattr(model, "feature_info", None):
+        model.patch_side = int(np.max(model.feature_info[-1]["reduction"]))
     return model
 
 

@@ -4,6 +4,7 @@ The choices depend on the kind of device and never on a timing, so they are repe
 """
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -20,27 +21,30 @@ from dcfast.config.recipes import bundled_recipes
 from dcfast.config.schema import PRETRAINED_LR_SCALE
 from dcfast.data import list_data
 from dcfast.engine.speed import Autocast, resolve_precision
+from dcfast.errors import UserError
+from dcfast.methods.distill import DistillSettings
 from dcfast.models.spec import EncoderSpec
 from dcfast.pretraining.scores import larger_own_size
 from dcfast.pretraining.teacher import USUAL_SIZE
 from dcfast.runs.folder import RunFolder
+from dcfast.runs.weights import architecture_of
 from dcfast.runtime.world import World
 from dcfast_loaders import Dataset
 
 log = logging.getLogger(__name__)
 
-# What a run may spend. A CPU's take minutes on two cores.
-LIMITS = {
-    "cpu": {"batch": 32, "views": 12_000, "epochs": 15, "teacher_patches": 250_000},
-    "cuda": {"batch": 128, "views": 5_000_000, "epochs": 100, "teacher_patches": 10**9},
-}
+# The schedule that was validated. A faster machine takes the same steps, since a longer schedule
+# or a larger batch would move the encoder further than anyone has tried.
+BATCH_SIZE, VIEWS, MOST_EPOCHS = 32, 12_000, 15
+# What the teacher's one pass may read in all. A CPU's takes minutes on two cores.
+TEACHER_PIXELS = {"cpu": 7_000**2, "cuda": 450_000**2}
+SMALLEST_TEACHER_SIZE = 112
 # Pretrained networks shrink an image 32 times, so even small images are shown to them this large.
 SMALLEST_SIZE = 96
 # Fewer images than this cannot replace what the weights forget, so the encoder learns more slowly.
 # Images that are new to it still move it far, since their gradients agree from step to step.
 IMAGES_FOR_FULL_RATE = 1000
 LARGEST_SIZE_FROM_NOTHING = {"cpu": 64, "cuda": USUAL_SIZE}
-PATCH_SIDE, FEWEST_PATCHES_ACROSS, MOST_PATCHES_ACROSS = 14, 8, 16
 TIMED_IMAGES = 16
 # A backward pass costs two forward ones, and the views and the update about one more.
 STEP_IN_FORWARD_PASSES = 4
@@ -71,10 +75,10 @@ def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: Wor
     choices = _choose(len(train), side, epochs, from_nothing, world)
     for key, value in choices.items():
         section, name = key.split(".")
-        if section != "method":
-            tables[section][name] = value
-        elif "distill" in tables["method"]:
-            tables["method"]["distill"][name] = value
+        tables[section][name] = value
+    if isinstance(asked.method, DistillSettings):
+        size = _teacher_size(asked.method.teacher, len(train), side, world)
+        choices["method.teacher_size"] = tables["method"]["distill"]["teacher_size"] = size
 
     chosen = flatten(build_config(tables, flags))
     log.info(
@@ -92,32 +96,41 @@ def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: Wor
 def _choose(
     images: int, side: int, epochs: int | None, from_nothing: bool, world: World
 ) -> dict[str, Any]:
-    limits = LIMITS[world.device.type]
-    across = min(side / PATCH_SIDE, (limits["teacher_patches"] / images) ** 0.5)
-    across = np.clip(round(across), FEWEST_PATCHES_ACROSS, MOST_PATCHES_ACROSS)
-    choices = {
-        "method.teacher_size": PATCH_SIDE * int(across),
-        "train.precision": _precision(world),
-    }
+    choices: dict[str, Any] = {"train.precision": _precision(world)}
     if from_nothing:
         size = min(side, LARGEST_SIZE_FROM_NOTHING[world.device.type])
         batch = max(2, world.size, min(256, images // 4))
         return choices | {"data.image_size": max(16, size), "train.batch_size": batch}
-    epochs = epochs or int(np.clip(round(limits["views"] / images), 1, limits["epochs"]))
+    epochs = epochs or int(np.clip(round(VIEWS / images), 1, MOST_EPOCHS))
     share_of_rate = min(1, images / IMAGES_FOR_FULL_RATE)
     return choices | {
         # Half of the size that the weights know can cost photographs 25 points of kNN.
         "data.image_size": int(np.clip(2 * side // 16 * 16, SMALLEST_SIZE, USUAL_SIZE)),
-        "train.batch_size": max(2, world.size, min(limits["batch"] * world.size, images // 2)),
+        "train.batch_size": max(2, world.size, min(BATCH_SIZE, images // 2)),
         "train.epochs": epochs,
         "train.warmup_epochs": epochs / 10,
         "optimizer.encoder_lr_scale": round(PRETRAINED_LR_SCALE * share_of_rate, 4),
     }
 
 
+def _teacher_size(teacher: str | Path, images: int, side: int, world: World) -> int:
+    """A whole number of the teacher's patches, so that none is padded or cut off."""
+    patch = _patch_side(teacher)
+    wanted = min(side, (TEACHER_PIXELS[world.device.type] / images) ** 0.5)
+    fewest, most = math.ceil(SMALLEST_TEACHER_SIZE / patch), USUAL_SIZE // patch
+    return patch * max(fewest, min(most, round(wanted / patch)))
+
+
+def _patch_side(teacher: str | Path) -> int:
+    try:
+        return architecture_of(teacher, USUAL_SIZE).patch_side
+    except UserError as error:
+        raise UserError(f"method.teacher cannot be used: {error}") from None
+
+
 def _precision(world: World) -> str:
     """A CPU that has instructions for bf16 trains about twice as fast in it."""
-    has_bf16 = world.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    has_bf16 = world.device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
     return "bf16" if has_bf16 else "auto"
 
 

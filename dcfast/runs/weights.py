@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dcfast.errors import UserError
+from dcfast.models.backbone import Backbone
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder, open_encoder
@@ -42,6 +43,14 @@ def open_weights(source: str | Path, image_size: int, backbone: str | None = Non
     if is_plain_state_dict(source):
         return _from_state_dict(source, image_size, backbone)
     return open_encoder(source)
+
+
+def architecture_of(source: str | Path, image_size: int) -> Backbone:
+    """The network that `source` names, to ask about its shape. Nothing is downloaded."""
+    if not isinstance(source, str):
+        return open_weights(source, image_size).network
+    with torch.device("meta"):
+        return _spec(source.partition(".")[0], image_size, ORDINARY.channels, **IMAGENET).build()
 
 
 def needs_download(source: str | Path) -> bool:

@@ -237,6 +237,31 @@ def test_few_images_move_the_encoder_more_slowly(tmp_path, count, scale):
     assert tables["optimizer"]["encoder_lr_scale"] == scale
 
 
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_gpus_take_the_schedule_of_one_cpu(images, ranks):
+    gpus = World(size=ranks, device=torch.device("cuda", 0))
+    cpu, gpu = (default_recipe({"data.root": str(images)}, None, w) for w in (World(), gpus))
+    for tables in (cpu, gpu):
+        del tables["train"]["precision"]
+    assert (gpu["train"], gpu["optimizer"]) == (cpu["train"], cpu["optimizer"])
+
+
+@pytest.mark.parametrize(
+    ("teacher", "side", "size"),
+    [
+        ("vit_small_patch14_dinov2.lvd142m", 150, 154),
+        ("vit_small_patch16_224.dino", 150, 144),
+        ("vit_small_patch32_224.augreg_in21k", 32, 128),
+        ("swin_tiny_patch4_window7_224.ms_in1k", 150, 160),
+        ("resnet18.a1_in1k", 150, 150),
+    ],
+)
+def test_the_teacher_s_size_is_a_whole_number_of_its_own_patches(tmp_path, teacher, side, size):
+    root = write_images(tmp_path / "images", classes=2, train=2, val=1, size=side)
+    tables = default_recipe({"data.root": str(root), "method.teacher": teacher}, None, World())
+    assert tables["method"]["distill"]["teacher_size"] == size
+
+
 @pytest.mark.parametrize(("right", "verdict"), [(55, "better"), (69, "no better"), (90, "worse")])
 def test_the_verdict_answers_to_the_start_at_its_own_size(right, verdict):
     def hits(count):
