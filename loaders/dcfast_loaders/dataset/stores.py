@@ -175,7 +175,7 @@ class ArrayStore(Store):
 
     def pixels(self, row: int, format: PixelFormat) -> Pixels:
         image = self.images[row].transpose(1, 2, 0)
-        if format == ORDINARY:
+        if format.is_ordinary:
             return image.copy()
         return to_pixels(Raster.of(image), format, self.names[row])
 

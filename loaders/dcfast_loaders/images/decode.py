@@ -102,7 +102,7 @@ def _is_for_pillow(data: bytes, name: str, format: PixelFormat) -> bool:
     """Ordinary pictures are read in one way, whatever else their data set holds."""
     if dicom.is_dicom(data[:SIGNATURE_BYTES]):
         return False
-    if format == ORDINARY:
+    if format.is_ordinary:
         if data.startswith(TIFF_SIGNATURES):
             read_header(BytesIO(data), name)  # Pillow does not notice that later pages are lost.
         return True

@@ -1,18 +1,23 @@
 """How the values in a data set's files become the channels that the network sees."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
 import numpy as np
 
 MAX_CHANNELS = 16
+REVISION_1_FIELDS = (
+    *("channels", "bands", "range", "file_bands"),
+    *("rgb", "scales_8_bit", "range_is_chosen"),
+)
 
 
 @dataclass(frozen=True)
 class PixelFormat:
-    """`PixelFormat()` reads ordinary pictures as RGB, and scales 16 bits by their whole range.
+    """`PixelFormat()` reads ordinary pictures as 8-bit RGB.
 
-    The fields are plain values, so `PixelFormat(**json.loads(json.dumps(asdict(f)))) == f`.
+    Store it with `as_record`, which JSON can hold, and read it back with `from_record`.
     """
 
     channels: int = 3
@@ -30,19 +35,45 @@ class PixelFormat:
     """Whether a user chose `range`, which may then be a narrow window of the values on purpose."""
     keeps_depth: bool = False
     """Whether pixels are float32, from 0 for black to 1 for white. Otherwise they are uint8."""
+    bits: int | None = None
+    """The depth that `range` is stated in. A file that declares another is scaled to it."""
+    seen: tuple[tuple[float, float, float], ...] | None = None
+    """For each channel: the measured images' darkest value, dimmest peak and brightest peak."""
+    has_8_bit: bool = False
+    """Whether 8-bit images were measured beside the deep ones that `range` is for."""
+    revision: int = 2
+    """1 where an earlier release stored it. Its encoder then keeps that release's reading."""
 
     def __post_init__(self) -> None:
         # JSON turns tuples into lists, which can be neither hashed nor compared with tuples.
         if self.bands is not None:
             object.__setattr__(self, "bands", tuple(map(int, self.bands)))
-        if self.range is not None:
-            pairs = tuple((float(black), float(white)) for black, white in self.range)
-            object.__setattr__(self, "range", pairs)
+        for name in ("range", "seen"):
+            if (rows := getattr(self, name)) is not None:
+                object.__setattr__(self, name, tuple(tuple(map(float, row)) for row in rows))
+        if any(len(pair) != 2 for pair in self.range or ()):
+            raise ValueError("range must hold pairs of black and white")
         if not 1 <= self.channels <= MAX_CHANNELS:
             raise ValueError(f"channels must be from 1 to {MAX_CHANNELS}, not {self.channels}")
-        for name, values in (("bands", self.bands), ("range", self.range)):
+        for name, values in (("bands", self.bands), ("range", self.range), ("seen", self.seen)):
             if values is not None and len(values) != self.channels:
                 raise ValueError(f"{name} must have one entry for each of {self.channels} channels")
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        return cls(**{"revision": 1, **record})
+
+    def as_record(self) -> dict[str, Any]:
+        """Revision 1 keeps the record that it had, since stored digests cover that."""
+        record = asdict(self)
+        if self.revision == 1:
+            return {name: record[name] for name in REVISION_1_FIELDS}
+        return record
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether it reads 8-bit gray and RGB pictures as they are, and knows of no others."""
+        return self.keeps_pictures and self.range is None and self.file_bands is None
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -70,10 +101,15 @@ class PixelFormat:
         else:
             what = "gray or RGB" if self.is_rgb else f"{self.channels} bands"
         if self.range is None:
-            return f"{what}, in 8 bits"
-        pairs = self.range[:1] if len(set(self.range)) == 1 else self.range
-        spans = ", ".join(f"{black:.7g} to {white:.7g}" for black, white in pairs)
-        return f"{what}; black to white is {spans}"
+            return f"{what}, " + ("from 0 to 1" if self.keeps_depth else "in 8 bits")
+        depth = f", in {self.bits} bits" if self.bits else ""
+        return f"{what}; black to white is {in_words(self.range)}{depth}"
+
+
+def in_words(pairs: Iterable[Iterable[float]]) -> str:
+    """A range for each channel, given only once if they all agree."""
+    spans = [f"{black:.7g} to {white:.7g}" for black, white in pairs]
+    return spans[0] if len(set(spans)) == 1 else ", ".join(spans)
 
 
 ORDINARY = PixelFormat()

@@ -26,7 +26,7 @@ from dcfast_kernels.augment import resized_crop
 from dcfast_loaders.dataset.split import Dataset, Split
 from dcfast_loaders.dataset.stores import Names, Rows, Store
 from dcfast_loaders.images.decode import decode, is_clutter
-from dcfast_loaders.images.pixel_format import ORDINARY, PixelFormat
+from dcfast_loaders.images.pixel_format import PixelFormat
 from dcfast_loaders.images.raster import Pixels, Raster, to_pixels
 from dcfast_loaders.images.reduction import Reduction
 from dcfast_loaders.sources import beton
@@ -196,7 +196,7 @@ def pack(
     if max_side is not None and not 1 <= max_side <= MAX_JPEG_SIDE:
         raise DataError(f"The longest side must be from 1 to {MAX_JPEG_SIDE:,}, not {max_side}.")
     for split in filter(None, (dataset.train, dataset.val)):
-        if split.format != ORDINARY:
+        if not split.format.is_ordinary:
             raise DataError(
                 f"A pack holds only 8-bit RGB, and {split.path} is read as {split.format}. "
                 "Train on the files themselves. `dcfast data` counts the images of each depth."
