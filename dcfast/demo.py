@@ -20,8 +20,7 @@ from dcfast.reports.matrices import draw_matrices, entry_correlation, run_correl
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World
-from dcfast_loaders import Dataset, Split, open_dataset, plain_batches
-from dcfast_loaders.loading.sheet import shown_channels
+from dcfast_loaders import Dataset, Split, open_dataset, plain_batches, shown_channels
 
 SIZE = 32
 DIGIT_SIZE = 26

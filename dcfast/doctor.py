@@ -15,8 +15,7 @@ from torch import Tensor
 from dcfast.errors import UserError
 from dcfast.runtime.launch import require_kernels
 from dcfast_kernels import Backend, coloring_loss, whitening_loss
-from dcfast_loaders import DataError
-from dcfast_loaders.system import extras
+from dcfast_loaders import DataError, extras
 
 PACKAGES = ("dcfast", "torch", "torchvision", "triton", "deepspeed")
 PARITY_TOLERANCE = 1e-4

@@ -4,11 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Self
 
-import torch
-
 from dcfast.config import Config
 from dcfast.errors import UserError
-from dcfast.runtime.process import memory_limit
 from dcfast.runtime.world import World
 from dcfast_loaders import (
     Batch,
@@ -16,6 +13,7 @@ from dcfast_loaders import (
     Split,
     ViewSpec,
     make_loader,
+    memory_limit,
 )
 
 # How much of the memory a loader may fill with large images. Two loaders can be open at once.
@@ -62,7 +60,7 @@ def training_loader(
         world_size=world.size,
         workers=config.data.workers,
         kernels="torch" if config.engine.kernels == "reference" else config.engine.kernels,
-        cache_bytes=int(CACHE_SHARE * memory_limit(torch.device("cpu"))),
+        cache_bytes=int(CACHE_SHARE * memory_limit()),
         reduce_large=spec.reduces_large_images,
     )
 

@@ -29,8 +29,8 @@ from dcfast.settings import (
     Section,
     setting,
 )
+from dcfast_kernels.augment import MAX_CHANNELS
 from dcfast_loaders import PixelFormat
-from dcfast_loaders.images.pixel_format import MAX_CHANNELS
 
 # VAEs that have had fewer steps are close to random networks. One epoch of 16,000 images, the
 # shortest stage of the published studies, is just longer.

@@ -1,7 +1,6 @@
 """Features for any images, in memory or in a file that NumPy opens."""
 
 import logging
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,6 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dcfast.artifacts.files import partial_path
 from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.evaluation.encoders import EvalEncoder, open_eval_encoder
@@ -23,7 +21,7 @@ from dcfast.models.spec import EncoderSpec
 from dcfast.pixels import encoder_format
 from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
-from dcfast_loaders import Split, open_images, wrap_dataset
+from dcfast_loaders import Split, atomic_write, open_images, wrap_dataset
 from dcfast_loaders.loading.plain import centre_crop
 from dcfast_loaders.sources.map_style import as_pixels
 
@@ -89,14 +87,7 @@ def embed_images(
     shape = share.total(world), share.values.shape[1]
     blocks = share.gathered_blocks(world, GATHERED_ROWS)
     if world.is_main:
-        partial = partial_path(out)
-        try:
-            _write_npz(partial, blocks, shape, split)
-            partial.replace(out)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(out)) from None
-        finally:
-            partial.unlink(missing_ok=True)
+        _write_npz(out, blocks, shape, split)
     else:
         for _ in blocks:  # Reading a block is what sends this rank's rows of it.
             pass
@@ -108,15 +99,12 @@ def _write_npz(
 ) -> None:
     """`np.savez` needs each array whole, and the other ranks hold most of this one."""
     positions: list[int] = []
-    with path.open("wb") as file:
-        with ZipFile(file, "w") as archive:
-            with archive.open("features.npy", "w", force_zip64=True) as member:
-                header = {"descr": "<f4", "fortran_order": False, "shape": shape}
-                npy.write_array_header_1_0(member, header)
-                for block in blocks:
-                    member.write(block.values.cpu().numpy().tobytes())
-                    positions += block.indices.tolist()
-            with archive.open("paths.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, np.array([split.names[index] for index in positions]))
-        file.flush()
-        os.fsync(file.fileno())
+    with atomic_write(path) as file, ZipFile(file, "w") as archive:
+        with archive.open("features.npy", "w", force_zip64=True) as member:
+            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+            npy.write_array_header_1_0(member, header)
+            for block in blocks:
+                member.write(block.values.cpu().numpy().tobytes())
+                positions += block.indices.tolist()
+        with archive.open("paths.npy", "w", force_zip64=True) as member:
+            npy.write_array(member, np.array([split.names[index] for index in positions]))

@@ -17,8 +17,7 @@ from dcfast.models.channels import adapt_channels
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import open_encoder
 from dcfast.runs.folder import RunFolder
-from dcfast_loaders import PixelFormat
-from dcfast_loaders.images.pixel_format import ORDINARY
+from dcfast_loaders import ORDINARY, PixelFormat
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from dcfast.evaluation.context import Evaluation
 from dcfast.evaluation.features import BLOCK_ROWS, Features, frozen_features
 from dcfast.evaluation.labelled import Labelled
 from dcfast.runtime.world import World
-from dcfast_loaders.loading.feeder import to_device
+from dcfast_loaders import to_device
 
 NEIGHBOURS = 20
 TEMPERATURE = 0.07

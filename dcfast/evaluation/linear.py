@@ -23,9 +23,7 @@ from dcfast.evaluation.features import (
 from dcfast.evaluation.labelled import Labelled, share_of_each_class
 from dcfast.export.classifier_file import linear_layer
 from dcfast.runtime.world import World
-from dcfast_loaders import Split
-from dcfast_loaders.loading.feeder import to_device
-from dcfast_loaders.loading.order import epoch_order
+from dcfast_loaders import Split, epoch_order, free_memory, to_device
 
 log = logging.getLogger(__name__)
 
@@ -240,7 +238,7 @@ def fits_on_device(values: Tensor, device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     torch.cuda.empty_cache()
-    return values.nbytes <= DEVICE_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
+    return values.nbytes <= DEVICE_MEMORY_SHARE * free_memory(device)
 
 
 def _held_out(split: Split, seed: int) -> Tensor:

@@ -6,14 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from dcfast.artifacts.files import check_stamp, digest, load_tensors, stamp, write_bytes, write_json
 from dcfast.config.loading import read_json
 from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.accuracy import interval
 from dcfast.evaluation.labelled import A_FIFTH, scored_on
 from dcfast.export.classifier_file import Classifier, save_classifier, weights_digest
+from dcfast_loaders import locked
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +62,7 @@ def save_result(
     task = result["task"]
     path = folder / f"{task}.json"
     # Two evaluations of one encoder may finish together.
-    with filelock.FileLock(folder / ".lock"):
+    with locked(folder / ".lock"):
         if classifier:
             _store_classifier(path.with_suffix(".safetensors"), classifier, result["id"])
         if path.exists() and (earlier := _id_of(path)) != result["id"]:

@@ -11,7 +11,7 @@ from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.settings import EVALUATIONS
-from dcfast_loaders.images.pixel_format import ORDINARY
+from dcfast_loaders import ORDINARY
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from dcfast.export.stock_models import Source, as_timm, as_torchvision
 from dcfast.models.custom import UnknownModule
 from dcfast.runs.encoder_file import encoder_record, open_encoder
 from dcfast.runs.folder import prepare_output
-from dcfast_loaders.images.pixel_format import ORDINARY
+from dcfast_loaders import ORDINARY
 
 log = logging.getLogger(__name__)
 

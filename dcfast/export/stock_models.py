@@ -18,7 +18,7 @@ from dcfast.export.onnx_file import check_images, is_close
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder
-from dcfast_loaders.images.pixel_format import ORDINARY
+from dcfast_loaders import ORDINARY
 
 Source = StoredEncoder | Classifier
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from dcfast.errors import UserError
 from dcfast.models.spec import EncoderSpec
-from dcfast_loaders.images.pixel_format import ORDINARY
+from dcfast_loaders import ORDINARY
 
 Network = TypeVar("Network", bound=nn.Module)
 

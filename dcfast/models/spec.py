@@ -11,8 +11,7 @@ from dcfast.models.backbone import Backbone
 from dcfast.models.custom import PREFIX, build_custom
 from dcfast.models.resnet import LAYOUTS, ResNet
 from dcfast.models.small import SmallNet
-from dcfast_loaders import PixelFormat
-from dcfast_loaders.images.pixel_format import ORDINARY
+from dcfast_loaders import ORDINARY, PixelFormat
 
 # The standard stem shrinks its input four times, which leaves too little of an image this small.
 LARGEST_SMALL_IMAGE = 64

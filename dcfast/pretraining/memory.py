@@ -24,10 +24,10 @@ from dcfast.loading import view_specs
 from dcfast.models.recompute import recompute_blocks
 from dcfast.models.resnet import LAYOUTS
 from dcfast.pretraining.task import PretrainTask
-from dcfast.runtime.process import memory_limit
 from dcfast.runtime.world import World
 from dcfast.targets.task import VaeTask
 from dcfast_kernels import ColoringTarget
+from dcfast_loaders import memory_limit
 
 log = logging.getLogger(__name__)
 

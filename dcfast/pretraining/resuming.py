@@ -23,8 +23,7 @@ from dcfast.pretraining.initial_weights import (
 from dcfast.runs.folder import RunFolder
 from dcfast.targets.stage import load_target
 from dcfast_kernels import ColoringTarget
-from dcfast_loaders import Dataset, Split
-from dcfast_loaders.images.pixel_format import ORDINARY
+from dcfast_loaders import ORDINARY, Dataset, Split
 
 log = logging.getLogger(__name__)
 

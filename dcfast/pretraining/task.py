@@ -15,8 +15,7 @@ from dcfast.methods.method import RunContext
 from dcfast.models.backbone import Tap
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
-from dcfast_loaders.loading.feeder import to_device
-from dcfast_loaders.loading.loader import Batch
+from dcfast_loaders import Batch, to_device
 
 
 class PretrainTask(Task):

@@ -6,7 +6,6 @@ where there is neither that cache nor the teacher.
 """
 
 import logging
-import os
 import time
 import uuid
 from collections.abc import Iterator
@@ -14,7 +13,6 @@ from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 import torch
 from torch import Tensor
 
@@ -31,8 +29,7 @@ from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunFolder
 from dcfast.runs.weights import open_weights
 from dcfast.runtime.world import World
-from dcfast_loaders import PixelFormat, Split
-from dcfast_loaders.images.pixel_format import ORDINARY
+from dcfast_loaders import ORDINARY, PixelFormat, Split, cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -122,8 +119,7 @@ def _features(
     """Every image's row, and whether it has one: an unreadable image has none."""
     precision = resolve_precision(config.train.precision, world.device)
     network = Autocast(teacher.network, world.device, precision)
-    home = os.environ.get("DCFAST_CACHE") or platformdirs.user_cache_dir("dcfast")
-    cache = Path(home, "teachers", f"{name}-{precision}")
+    cache = cache_folder() / "teachers" / f"{name}-{precision}"
     rows = torch.zeros(len(split), teacher.network.feature_width, dtype=torch.float16)
     found = torch.zeros(len(split), dtype=torch.bool)
     # Each rank reads and fills in its own share, since nodes may not see one another's cache.

@@ -20,8 +20,7 @@ from dcfast.evaluation.results import read_results, result_id
 from dcfast.models.custom import UnknownModule
 from dcfast.reports.run_report import RunReport, Score, score_of
 from dcfast.runtime.world import World
-from dcfast_loaders import DataError
-from dcfast_loaders.images.pixel_format import ORDINARY
+from dcfast_loaders import ORDINARY, DataError
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,8 @@ from dcfast.evaluation.features import extract_features
 from dcfast.loading import view_specs
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runtime.world import World
-from dcfast_loaders import Dataset, Split, draw_sheet
+from dcfast_loaders import Dataset, Split, draw_sheet, shown_channels
 from dcfast_loaders.loading.plain import centre_crop
-from dcfast_loaders.loading.sheet import shown_channels
 
 ROWS = 8
 NEIGHBOURS = 7

@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from dcfast.artifacts.checkpoints import Checkpoint, Checkpoints
 from dcfast.artifacts.files import check_stamp, digest, write_json
@@ -16,7 +14,7 @@ from dcfast.config import Config, build_config
 from dcfast.config.keys import FIELDS
 from dcfast.config.loading import read_json, read_recipe
 from dcfast.errors import DamagedFile, UserError
-from dcfast_loaders import PixelFormat
+from dcfast_loaders import PixelFormat, locked
 
 # The entries of `run.json` that say what a run is. Each is there from format 2 on.
 BINDING = ("settings", "data_fingerprint", "scoring_fingerprint", "weights_digest")
@@ -169,9 +167,11 @@ def prepare_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> N
 def lock_folder(folder: Path) -> Iterator[None]:
     """Hold `folder` against other writers. The system lets go when this process ends."""
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(f"Another run is writing to {folder}. Two cannot share a folder.") from None
-    with held:
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(folder / ".lock", wait=False))
+        except TimeoutError:
+            raise UserError(
+                f"Another run is writing to {folder}. Two cannot share a folder."
+            ) from None
         yield

@@ -17,8 +17,8 @@ from dcfast.models.backbone import Backbone
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder, open_encoder
-from dcfast_loaders import PixelFormat
-from dcfast_loaders.images.pixel_format import MAX_CHANNELS, ORDINARY
+from dcfast_kernels.augment import MAX_CHANNELS
+from dcfast_loaders import ORDINARY, PixelFormat
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ import torch
 
 from dcfast.errors import UserError
 from dcfast.runtime.signals import Interrupted, StopRequest
-from dcfast_loaders.system.workers import default_workers
+from dcfast_loaders import default_workers
 
 POLL_SECONDS = 0.1
 

@@ -10,10 +10,8 @@ from numpy.typing import NDArray
 
 from dcfast.artifacts.files import digest
 from dcfast.errors import UserError
-from dcfast_loaders import Split
+from dcfast_loaders import BadImageError, ImageFinder, Split
 from dcfast_loaders.dataset.stores import FileStore, Names
-from dcfast_loaders.sources.files import ImageFinder
-from dcfast_loaders.system.errors import BadImageError
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class Pictures:
     def __len__(self) -> int:
         return len(self.items)
 
-    def pixels(self, index: int) -> NDArray[np.uint8]:
+    def pixels(self, index: int) -> NDArray[Any]:
         """(channels, height, width)."""
         picture, pixels = self.items[index], self.split.read(index).numpy()
         if all(picture.extent) and picture.extent != pixels.shape[1:]:

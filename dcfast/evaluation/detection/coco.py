@@ -21,7 +21,7 @@ from dcfast.evaluation.detection.annotations import (
     learnable,
     scorable,
 )
-from dcfast_loaders.sources.files import ImageFinder
+from dcfast_loaders import ImageFinder
 
 MAX_SIDE = 65_535
 # pycocotools walks each edge of a polygon pixel by pixel, in memory.

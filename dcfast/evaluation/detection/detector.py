@@ -8,7 +8,6 @@ from dataclasses import replace
 from math import log2
 from typing import NamedTuple
 
-import psutil
 import torch
 from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN, MaskRCNN
@@ -23,8 +22,8 @@ from dcfast.evaluation.detection.annotations import Benchmark
 from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.models.backbone import Backbone
 from dcfast.models.recompute import recompute_blocks
-from dcfast.runtime.process import memory_limit
 from dcfast.runtime.world import World
+from dcfast_loaders import free_memory
 
 # With a ResNet, these give the usual levels of stride 4 to 64, anchors of 32 to 512 pixels,
 # 256 channels and images of 800 pixels. Encoders for small images get them in proportion.
@@ -100,7 +99,7 @@ def check_detector_memory(
     if world.device.type != "cpu":
         return
     train = config.train
-    available = min(psutil.virtual_memory().available, memory_limit(world.device))
+    available = free_memory()
     images = train.micro_batch_size or train.batch_size
     each = training_bytes_per_image(task, encoder, data, config)
     on_node = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)

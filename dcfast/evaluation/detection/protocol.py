@@ -30,9 +30,13 @@ from dcfast.evaluation.detection.detector import build_detector
 from dcfast.evaluation.detection.voc import open_voc
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World, derive_seed
-from dcfast_loaders.loading.order import epoch_order, read_or_replace
-from dcfast_loaders.system.errors import BadImageError
-from dcfast_loaders.system.workers import default_workers, parallel_map
+from dcfast_loaders import (
+    BadImageError,
+    default_workers,
+    epoch_order,
+    parallel_map,
+    read_or_replace,
+)
 
 Sample = dict[str, NDArray[Any]]
 """`image`, and the targets by torchvision's names."""
@@ -194,5 +198,7 @@ def _from_all_ranks(
     return sorted((pair for share in shares for pair in share), key=lambda pair: pair[0])
 
 
-def _as_input(image: NDArray[np.uint8], device: torch.device) -> Tensor:
-    return torch.from_numpy(image).to(device) / 255
+def _as_input(image: NDArray[Any], device: torch.device) -> Tensor:
+    """From 0 to 1, which deep pixels already are."""
+    pixels = torch.from_numpy(image).to(device)
+    return pixels if pixels.is_floating_point() else pixels / 255

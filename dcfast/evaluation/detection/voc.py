@@ -22,8 +22,7 @@ from dcfast.evaluation.detection.annotations import (
     learnable,
     scorable,
 )
-from dcfast_loaders.images.decode import SUFFIXES
-from dcfast_loaders.sources.files import ImageFinder, read_lines
+from dcfast_loaders import SUFFIXES, ImageFinder, read_lines
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from dcfast.runtime import process
+from dcfast_loaders.system import memory
 from support.evaluating import refusal, run_eval, write_encoder
 from support.feature_memory import peak_over_features
 from support.objects import write_voc
@@ -25,7 +25,7 @@ def test_a_detector_too_large_for_memory_is_refused_before_any_work(
     node = SimpleNamespace(available=free, total=1e12)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: node)
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=0))
-    monkeypatch.setattr(process, "_cgroup_limits", lambda: cgroup)
+    monkeypatch.setattr(memory, "_cgroups", lambda: [memory.Allowance(n, 0) for n in cgroup])
     encoder = write_encoder(tmp_path / "r18.safetensors", "resnet18")
     voc = write_voc(tmp_path / "voc", sets={"train": 20, "val": 2})
     message = refusal(run_eval("detect", encoder, tmp_path / "eval", {"data.root": voc}))

@@ -2,6 +2,7 @@
 
 import gc
 
+import psutil
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -9,9 +10,9 @@ from torch.profiler import ProfilerActivity, profile
 from dcfast.engine.trainer import Trainer
 from dcfast.methods import METHODS
 from dcfast.pretraining import memory
-from dcfast.runtime import process
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
+from dcfast_loaders.system.memory import Allowance
 from support.runs import assert_refused, endless_plan, task_and_batch, tiny_config, train_tiny
 
 
@@ -28,8 +29,8 @@ from support.runs import assert_refused, endless_plan, task_and_batch, tiny_conf
 def test_a_run_too_large_is_refused_before_anything_is_written(
     images, tmp_path, monkeypatch, settings, phrases
 ):
-    monkeypatch.setattr(process, "_cgroup_limits", lambda: [16 * 10**9])
-    monkeypatch.setattr(process.psutil, "swap_memory", lambda: type("Swap", (), {"total": 0}))
+    monkeypatch.setattr("dcfast_loaders.system.memory._cgroups", lambda: [Allowance(16 * 10**9, 0)])
+    monkeypatch.setattr(psutil, "swap_memory", lambda: type("Swap", (), {"total": 0}))
     assert_refused(
         train_tiny(images, tmp_path / "run", settings, fails=True), "GB of memory", *phrases
     )
@@ -69,15 +70,3 @@ def test_the_estimate_is_under_a_real_step_s_peak_and_near_it(
     needed = memory.pretraining_memory(config, World())
     estimate, peak = needed.weights + max(needed.gradients, needed.activations), real_peak(config)
     assert least_share * peak < estimate <= peak
-
-
-def test_the_limits_of_a_cgroup_and_its_parents_are_read(tmp_path):
-    for name, text in {
-        "proc/self/cgroup": "4:memory:/job\n3:cpu:/other\n0::/slurm/step\n",
-        "sys/fs/cgroup/memory/job/memory.limit_in_bytes": "7000\n",
-        "sys/fs/cgroup/slurm/step/memory.max": "max\n",
-        "sys/fs/cgroup/slurm/memory.max": "5000\n",
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert process._cgroup_limits(tmp_path) == [7000, 5000]
