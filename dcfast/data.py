@@ -24,9 +24,11 @@ HELD_OUT_SHARE = 0.2
 SHOWN_CLASSES = 8
 
 
-def open_data(config: Config, given: Dataset | None = None) -> Dataset:
+def open_data(
+    config: Config, given: Dataset | None = None, *, began_in_format: int | None = None
+) -> Dataset:
     """The run's images, with their content read or checked against the cache of hashes."""
-    data = list_data(config, given)
+    data = list_data(config, given, began_in_format=began_in_format)
     check_overlap(data)
     return data
 
@@ -37,9 +39,15 @@ def list_data(
     *,
     quiet: bool = False,
     skipped_suffixes: tuple[str, ...] = (),
+    began_in_format: int | None = None,
 ) -> Dataset:
-    """The run's images, unread. `given` are those of a program, in place of `data.root`."""
+    """The run's images, unread. `given` are those of a program, in place of `data.root`.
+
+    A run that began in an earlier format gets the samples and the fifth that it had then.
+    """
     settings = config.data
+    if began_in_format == 1:
+        skipped_suffixes = (".heic", ".heif", ".hif", ".dcm", ".dicom")
     if given and (settings.classes or settings.unlabelled):
         raise UserError("data.classes and data.unlabelled go with a path, and not with a Dataset.")
     if given:

@@ -15,7 +15,7 @@ from dcfast_loaders.loading.order import epoch_order, read_or_replace
 from dcfast_loaders.loading.plain import plain_batches
 from dcfast_loaders.loading.sheet import draw_sheet, shown_channels
 from dcfast_loaders.loading.views import ViewSpec
-from dcfast_loaders.sources import open_dataset, open_images
+from dcfast_loaders.sources import open_dataset, open_files, open_images
 from dcfast_loaders.sources.files import ImageFinder, read_lines
 from dcfast_loaders.sources.map_style import wrap_dataset
 from dcfast_loaders.sources.packing import pack
@@ -63,6 +63,7 @@ __all__ = [
     "measure_format",
     "memory_limit",
     "open_dataset",
+    "open_files",
     "open_images",
     "pack",
     "parallel_map",

@@ -1,7 +1,7 @@
 """Open data as people keep it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import filterfalse, islice
 from pathlib import Path
@@ -67,6 +67,11 @@ def open_images(path: Path) -> Split:
             return shard_images(shards)
         names = (folder + name for folder, own in listing.require_images().items() for name in own)
         return Split(path, FileStore(Names(names, f"{path}/")))
+
+
+def open_files(path: Path, files: Iterable[str], prefix: str = "") -> Split:
+    """Exactly these image files, each after `prefix`. Messages call the split `path`."""
+    return Split(path, FileStore(Names(files, prefix)))
 
 
 def _read(root: Path, *, labels: bool) -> Dataset:
