@@ -18,10 +18,10 @@ from dcfast.errors import DamagedFile, UserError
 from dcfast_kernels import __version__
 
 FORMAT_VERSIONS = {
-    "run": 2,
+    "run": 3,
     "checkpoint": 1,
-    "encoder": 2,
-    "classifier": 2,
+    "encoder": 3,
+    "classifier": 3,
     "target": 1,
     "features": 1,
     "evaluation": 1,

@@ -14,7 +14,7 @@ from dcfast_loaders.loading.loader import Batch, Loader
 from dcfast_loaders.loading.order import epoch_order, read_or_replace
 from dcfast_loaders.loading.plain import plain_batches
 from dcfast_loaders.loading.sheet import draw_sheet, shown_channels
-from dcfast_loaders.loading.views import ViewSpec
+from dcfast_loaders.loading.views import Fit, ViewSpec
 from dcfast_loaders.sources import open_dataset, open_files, open_images
 from dcfast_loaders.sources.files import ImageFinder, read_lines
 from dcfast_loaders.sources.map_style import wrap_dataset
@@ -43,6 +43,7 @@ __all__ = [
     "Batch",
     "DataError",
     "Dataset",
+    "Fit",
     "ImageFinder",
     "Loader",
     "MissingExtraError",

@@ -1,7 +1,17 @@
-"""Fused augmentation: uint8 images and each sample's parameters in, normalised views out."""
+"""Fused augmentation: images and each sample's parameters in, normalised views out."""
 
 from dcfast_kernels.augment.api import augment
+from dcfast_kernels.augment.geometry import Size, sides
 from dcfast_kernels.augment.params import MAX_CHANNELS, MAX_SIGMA, Interpolation, ViewParams
-from dcfast_kernels.augment.torch_views import resized_crop
+from dcfast_kernels.augment.torch_crops import resized_crop
 
-__all__ = ["MAX_CHANNELS", "MAX_SIGMA", "Interpolation", "ViewParams", "augment", "resized_crop"]
+__all__ = [
+    "MAX_CHANNELS",
+    "MAX_SIGMA",
+    "Interpolation",
+    "Size",
+    "ViewParams",
+    "augment",
+    "resized_crop",
+    "sides",
+]

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Interpolation = Literal["bicubic", "bilinear"]
-Boxes = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 # How far each filter reaches, in pixels.
 FILTER_SUPPORT = {"bicubic": 2, "bilinear": 1}
@@ -47,7 +46,10 @@ class ViewParams:
     vertical_flip: Tensor | None = None
     """(n,) bool: mirror top to bottom."""
     quarter_turns: Tensor | None = None
-    """(n,) int: how many times to turn by 90 degrees, anticlockwise as `torch.rot90` does."""
+    """(n,) int: how many times to turn by 90 degrees, anticlockwise as `torch.rot90` does.
+
+    A view that is not square takes only even counts, since an odd one would change its shape.
+    """
 
     @classmethod
     def neutral(cls, count: int) -> Self:
@@ -126,6 +128,11 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda":
         return values
     return torch.empty_like(values, pin_memory=True).copy_(values).to(device, non_blocking=True)
+
+
+def beside(values: NDArray[Any], pixels: Tensor) -> Tensor:
+    """An array as a tensor on the device of `pixels`."""
+    return upload(torch.from_numpy(values), pixels.device)
 
 
 def constant(values: Sequence[Any], like: Tensor) -> Tensor:

@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import embedding_bag, interpolate
+from torch.nn.functional import embedding_bag
 
+from dcfast_kernels.augment import torch_crops
+from dcfast_kernels.augment.geometry import Crops
 from dcfast_kernels.augment.params import (
     LUMA,
     NEUTRAL_JITTER,
     SATURATION,
-    Boxes,
     Effects,
-    Flags,
     Interpolation,
+    beside,
     blur_radius,
     constant,
     upload,
@@ -26,43 +27,37 @@ from dcfast_kernels.augment.params import (
 
 # A CPU makes some thirty passes over each pixel, so each thread takes as many as stay in its cache.
 CPU_CHUNK_VALUES = 3 * 2**17
-# Past this side, sorting a few images by their next operator costs more than the calls it saves.
-MAX_CHUNKED_SIDE = 128
-
-# Up to this side, two batched matrix products beat one call of `interpolate` for each image.
-MATRIX_SIDE = 64
-# Whole pixels times weights of 14 bits sum exactly in float32. The result is then the same
-# whatever order the matrix library adds in, and so whatever the batch holds.
-WEIGHT_STEPS = 2**14
+# Past this area, sorting a few images by their next operator costs more than the calls it saves.
+MAX_CHUNKED_PIXELS = 128 * 128
 
 
 @torch.inference_mode()  # Small operators spend much of their time on autograd's records.
 def render(
     images: Tensor | Sequence[Tensor],
-    boxes: Boxes | None,
+    crops: Crops | None,
     effects: Effects,
     interpolation: Interpolation,
     scale: Sequence[float],
     shift: Sequence[float],
     views: Tensor,
 ) -> None:
-    """Fill `views`. `boxes` is None where `images` is a tensor of finished crops."""
-    count, channels, size, _ = views.shape
+    """Fill `views`. `crops` is None where `images` is a tensor of finished crops."""
+    count, channels, height, width = views.shape
     step = count
     if views.is_cpu:
         chunk_pixels = CPU_CHUNK_VALUES * torch.get_num_threads() // channels
-        step = chunk_pixels // size**2 if size <= MAX_CHUNKED_SIDE else 1
+        step = chunk_pixels // (height * width) if height * width <= MAX_CHUNKED_PIXELS else 1
     gain, bias = constant([scale, shift], views).view(2, channels, 1, 1)
     due, amounts = plan_jitter(effects)
-    by_matrices = isinstance(images, Tensor) and max(size, *images.shape[2:]) <= MATRIX_SIDE
+    size = height, width
     for start in range(0, count, step):
         rows = slice(start, start + step)
         chunk, mirror_x, mirror_y = images[rows], effects.mirror_x[rows], effects.mirror_y[rows]
-        if boxes is not None and by_matrices:
-            assert isinstance(chunk, Tensor)
-            pixels = _by_matrices(chunk, boxes[rows], mirror_x, mirror_y, size, interpolation)
+        if crops and isinstance(chunk, Tensor) and torch_crops.suits_matrices(chunk, crops, size):
+            boxes = crops.boxes[rows]
+            pixels = torch_crops.by_matrices(chunk, boxes, mirror_x, mirror_y, size, interpolation)
         else:
-            pixels = _crops(chunk, None if boxes is None else boxes[rows], size, interpolation)
+            pixels = torch_crops.one_by_one(chunk, crops and crops.of(rows), size, interpolation)
             pixels = _where(mirror_x, pixels, lambda chosen: chosen.flip(-1))
             pixels = _where(mirror_y, pixels, lambda chosen: chosen.flip(-2))
         pixels = _where(effects.transpose[rows], pixels, lambda chosen: chosen.mT.contiguous())
@@ -83,25 +78,23 @@ def _where(chosen: NDArray[Any], pixels: Tensor, change: Callable[[Tensor], Tens
     if len(places) == len(chosen):
         return change(pixels)
     if len(places):
-        rows = _beside(places, pixels)
+        rows = beside(places, pixels)
         pixels.index_copy_(0, rows, change(pixels.index_select(0, rows)))
     return pixels
 
 
-def _beside(values: NDArray[Any], pixels: Tensor) -> Tensor:
-    return upload(torch.from_numpy(values), pixels.device)
-
-
 def _blur(pixels: Tensor, sigmas: list[float]) -> Tensor:
     """A row is a weighted sum of its neighbours, which `embedding_bag` takes in a single pass."""
-    (count, channels, size, _), radius = pixels.shape, blur_radius(max(sigmas))
-    neighbours = _neighbours(channels * count, size, radius, pixels.device)
-    weights = constant([_gaussian(sigma, radius) for sigma in sigmas], pixels)
-    weights = weights[:, None].expand(-1, channels * size, -1).reshape(neighbours.shape)
+    count, channels = pixels.shape[:2]
+    radius = blur_radius(max(sigmas))
+    bells = constant([_gaussian(sigma, radius) for sigma in sigmas], pixels)[:, None]
     for _ in range(2):
-        lines = pixels.reshape(-1, size)
+        height, width = pixels.shape[2:]
+        neighbours = _neighbours(channels * count, height, radius, pixels.device)
+        weights = bells.expand(-1, channels * height, -1).reshape(neighbours.shape)
+        lines = pixels.reshape(-1, width)
         lines = embedding_bag(neighbours, lines, mode="sum", per_sample_weights=weights)
-        pixels = lines.view(count, channels, size, size).mT
+        pixels = lines.view(count, channels, height, width).mT
     return pixels
 
 
@@ -145,7 +138,7 @@ def jitter(
     operators: tuple[Callable[[Tensor, Tensor], None], ...]
     operators = (_brightness, partial(_contrast, rgb=rgb), _saturation, _hue)
     if len(pixels) == 1:
-        alone = _beside(amounts.reshape(4, 1, 1, 1, 1), pixels)
+        alone = beside(amounts.reshape(4, 1, 1, 1, 1), pixels)
         for op, amount in zip(due.tolist()[0], alone.unbind(), strict=True):
             if op != _IDLE:
                 operators[op](pixels, amount)
@@ -153,7 +146,7 @@ def jitter(
     origin, spare = np.arange(len(due)), torch.empty_like(pixels)
     for turn_due, turn_amounts in zip(due.T, amounts.T, strict=True):
         pixels, spare, origin = _sort(pixels, spare, origin, turn_due[origin])
-        amount = _beside(turn_amounts[origin].reshape(-1, 1, 1, 1), pixels)
+        amount = beside(turn_amounts[origin].reshape(-1, 1, 1, 1), pixels)
         start = 0
         for operator, count in zip(operators, np.bincount(turn_due).tolist(), strict=False):
             if count:
@@ -177,7 +170,7 @@ def _sort(
     if (keys[:-1] <= keys[1:]).all():
         return pixels, spare, origin
     rows = keys.argsort(kind="stable")
-    torch.index_select(pixels, 0, _beside(rows, pixels), out=spare)
+    torch.index_select(pixels, 0, beside(rows, pixels), out=spare)
     return spare, pixels, origin[rows]
 
 
@@ -218,89 +211,3 @@ def _hue(pixels: Tensor, shift: Tensor) -> None:
     offset = (6 * shift + _by_channel((3.0, 1.0, 5.0), shift.device)).remainder_(6).sub_(3)
     torch.mul(chroma, offset, out=pixels).add_(hue).abs_().sub_(chroma, alpha=3).abs_()
     pixels.add_(foot).clamp_(low, high)
-
-
-def resized_crop(
-    image: Tensor, box: Sequence[int], size: int | tuple[int, int], interpolation: Interpolation
-) -> Tensor:
-    """Resize the box (top, left, height, width) of one uint8 image (c, h, w)."""
-    top, left, height, width = box
-    crop = image[:, top : top + height, left : left + width]
-    # Added here, the batch axis lets torch see interleaved pixels, which it resizes twice as fast.
-    crop = crop.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
-    if image.is_cpu:
-        return interpolate(crop, size, mode=interpolation, antialias=True)[0]
-    resized = interpolate(crop.float(), size, mode=interpolation, antialias=True)
-    return _to_levels(resized[0], interpolation).byte()
-
-
-def _crops(
-    images: Tensor | Sequence[Tensor], boxes: Boxes | None, size: int, interpolation: Interpolation
-) -> Tensor:
-    """Return a float32 tensor (n, c, size, size) of whole levels from 0 to 255."""
-    if boxes is None:
-        assert isinstance(images, Tensor)
-        return images.to(torch.float32, memory_format=torch.contiguous_format)
-    crops = images[0].new_empty((len(boxes), len(images[0]), size, size), dtype=torch.float32)
-    for crop, image, box in zip(crops, images, boxes.tolist(), strict=True):
-        crop.copy_(resized_crop(image, box, size, interpolation))
-    return crops
-
-
-def _by_matrices(
-    images: Tensor,
-    boxes: Boxes,
-    mirror_x: Flags,
-    mirror_y: Flags,
-    size: int,
-    interpolation: Interpolation,
-) -> Tensor:
-    """As `_crops`, and mirrored at no cost."""
-    count, channels, height, width = images.shape
-    top, left, box_height, box_width = boxes.T
-    # Two buffers take turns. With more, malloc gives pages back and has to fault them in again.
-    room = count * channels * max(height, size) * max(width, size)
-    first, second = (images.new_empty(room, dtype=torch.float32) for _ in range(2))
-
-    def shaped(buffer: Tensor, *shape: int) -> Tensor:
-        return buffer[: math.prod(shape)].view(shape)
-
-    def matrices(side: int, start: Boxes, length: Boxes, mirror: Flags) -> Tensor:
-        """For each span of a line, the (side, size) matrix that resizes it."""
-        rows = (2 * side * (2 * length + mirror) + side - start)[:, None] + np.arange(side)
-        weights = _weights(side, size, interpolation, images.device)
-        return weights.index_select(0, _beside(rows.ravel(), images)).view(count, side, size)
-
-    rows = shaped(first, *images.shape).copy_(images).flatten(1, 2)
-    narrow = shaped(second, count, channels * height, size)
-    # Like Pillow and torchvision, resize the rows first and round after each direction.
-    torch.bmm(rows, matrices(width, left, box_width, mirror_x), out=narrow)
-    planes = _to_levels(narrow, interpolation).split(height, 1)
-    resized = shaped(first, channels, count, size, size)
-    down = matrices(height, top, box_height, mirror_y).mT
-    for plane, result in zip(planes, resized, strict=True):
-        torch.bmm(down, plane, out=result)
-    return _to_levels(
-        resized.transpose(0, 1), interpolation, shaped(second, count, channels, size, size)
-    )
-
-
-@lru_cache(maxsize=16)
-def _weights(side: int, size: int, interpolation: Interpolation, device: torch.device) -> Tensor:
-    """For each length, its matrix and its mirrored one.
-
-    They have zeros around them, so that any offset is a run of rows.
-    """
-    padded = torch.zeros(side + 1, 2 * side, size, dtype=torch.float32)
-    for length in range(1, side + 1):
-        impulses = torch.eye(length, dtype=torch.float64)[None, None]
-        weights = interpolate(impulses, (length, size), mode=interpolation, antialias=True)[0, 0]
-        padded[length, side : side + length] = (weights * WEIGHT_STEPS).round() / WEIGHT_STEPS
-    return torch.stack([padded, padded.flip(2)], 1).view(-1, size).to(device)
-
-
-def _to_levels(pixels: Tensor, interpolation: Interpolation, out: Tensor | None = None) -> Tensor:
-    """Round, in place unless `out` is given."""
-    pixels = torch.add(pixels, 0.5, out=pixels if out is None else out).floor_()
-    # Only bicubic has negative weights, which can overshoot.
-    return pixels.clamp_(0, 255) if interpolation == "bicubic" else pixels

@@ -10,7 +10,8 @@ import triton.language as tl
 from dcfast_kernels.augment import params
 
 # The table is float32. Its first row holds each channel's scale and then its shift. Each other row
-# holds one sample: sixteen settings, and then as int64 the place of its box in memory.
+# holds one sample: sixteen settings, and then as int64 the place of its box in memory. Where
+# views are padded, the box's place in the view follows, and one last row holds the fill.
 ROW = tl.constexpr(32)
 SETTINGS = tl.constexpr(16)
 AMOUNTS = tl.constexpr(0)  # Four columns, as in `ViewParams.jitter`.
@@ -24,6 +25,7 @@ MIRROR_X = tl.constexpr(10)
 MIRROR_Y = tl.constexpr(11)
 TRANSPOSE = tl.constexpr(12)
 SAMPLE = tl.constexpr(13)
+PLACE = tl.constexpr(28)  # Four columns: top, left, height and width.
 
 _BRIGHTNESS = tl.constexpr(params.BRIGHTNESS)
 _CONTRAST = tl.constexpr(params.CONTRAST)

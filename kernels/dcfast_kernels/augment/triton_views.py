@@ -1,7 +1,7 @@
 """Launch the two passes. Nothing here waits for the GPU."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dcfast_kernels.augment import triton_colour as columns
-from dcfast_kernels.augment.params import (
-    CONTRAST,
-    FILTER_SUPPORT,
-    Boxes,
-    Effects,
-    Interpolation,
-    upload,
-)
+from dcfast_kernels.augment.geometry import Boxes, Crops
+from dcfast_kernels.augment.params import CONTRAST, FILTER_SUPPORT, Effects, Interpolation, upload
 from dcfast_kernels.augment.triton_kernels import crop_kernel, effects_kernel
 
 # One for each multiprocessor of an H100.
@@ -33,7 +27,10 @@ class Tiling(NamedTuple):
     channels: int
     lanes: int
     rgb: bool
-    size: int
+    deep: bool
+    """Whether the images and the crops are float32."""
+    height: int
+    width: int
     stored: int
     """The values in a pixel of the crops: its channels, or all its lanes."""
     channel_stride: int
@@ -41,6 +38,8 @@ class Tiling(NamedTuple):
     column_stride: int
     planar: bool
     """Whether the images that a kernel reads keep their channels apart."""
+    padded: bool
+    """Whether each box has a place of its own in the view."""
     tall: int
     wide: int
     rows: int
@@ -53,22 +52,50 @@ class Tiling(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _tiling(
-    channels: int, rgb: bool, size: int, stored: int, strides: tuple[int, ...], planar: bool
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    *,
+    stored: int,
+    rgb: bool,
+    deep: bool,
+    planar: bool,
+    padded: bool,
 ) -> Tiling:
+    """`shape` is that of one view, and `strides` are those of one crop."""
+    channels, height, width = shape
+    channel_stride, row_stride, column_stride = strides
     lanes = _lanes(channels)
     if lanes > 4:
         wide, pixels_at_once, tap_columns, warps = 16, 2048 // lanes, 16, 8
-    elif strides[2] > 1:
+    elif column_stride > 1:
         wide, pixels_at_once, tap_columns, warps = 32, 1024 // lanes, 16, 4
     else:
         # It takes 32 pixels of one channel to fill a sector. The blur's piece must not hold 1,024
         # pixels too: Triton 3.8 gives loads of one shape one layout, and this one is of vectors.
-        wide, pixels_at_once, tap_columns = 32 if size <= 32 else 64, 1024, 32
+        wide, pixels_at_once, tap_columns = 32 if width <= 32 else 64, 1024, 32
         warps = 8 if lanes == 4 else 4
     # A blur loads less halo for a larger tile, but past 8,192 values the registers spill.
-    tall = min(8192 // (wide * lanes), 32 if size <= 32 else 64)
-    layout = (channels, lanes, rgb, size, stored, strides[0], strides[1], strides[2], planar)
-    return Tiling(*layout, tall, wide, pixels_at_once // wide, 16, tap_columns, warps)
+    tall = min(8192 // (wide * lanes), 32 if height <= 32 else 64)
+    return Tiling(
+        channels=channels,
+        lanes=lanes,
+        rgb=rgb,
+        deep=deep,
+        height=height,
+        width=width,
+        stored=stored,
+        channel_stride=channel_stride,
+        row_stride=row_stride,
+        column_stride=column_stride,
+        planar=planar,
+        padded=padded,
+        tall=tall,
+        wide=wide,
+        rows=pixels_at_once // wide,
+        tap_rows=16,
+        tap_columns=tap_columns,
+        warps=warps,
+    )
 
 
 def _lanes(channels: int) -> int:
@@ -77,34 +104,38 @@ def _lanes(channels: int) -> int:
 
 def render(
     images: Tensor | Sequence[Tensor],
-    boxes: Boxes | None,
+    crops: Crops | None,
     effects: Effects,
     interpolation: Interpolation,
     scale: Sequence[float],
     shift: Sequence[float],
     views: Tensor,
 ) -> None:
-    """Fill `views`. `boxes` is None where `images` is a tensor of finished crops."""
+    """Fill `views`. `crops` is None where `images` is a tensor of finished crops."""
     if views.is_cuda == bool(triton.knobs.runtime.interpret):
         raise RuntimeError(
             "The triton back end takes images on a GPU, or on the CPU with TRITON_INTERPRET=1. "
             'Use backend="torch" here.'
         )
-    count, channels, size, _ = views.shape
+    count, channels, height, width = views.shape
+    dtype = images.dtype if isinstance(images, Tensor) else images[0].dtype
     strides = images.stride() if isinstance(images, Tensor) else (0, *images[0].stride())
     planar = channels > 1 and strides[1] > strides[3]
-    if boxes is None:
-        crops, stored, sources, support = images, channels, None, 0
+    if crops is None:
+        resized, stored, support = images, channels, 0
     else:
         # Padded to its lanes, a pixel of the crops is one aligned word.
-        stored = _lanes(channels)
-        crops = views.new_empty((count, size, size, stored), dtype=torch.uint8)
-        strides = (size * size * stored, 1, size * stored, stored)
-        sources, support = _sources(images, boxes), FILTER_SUPPORT[interpolation]
-    first = _tiling(channels, effects.rgb, size, stored, strides[1:], planar)
-    second = _tiling(channels, effects.rgb, size, stored, strides[1:], planar and boxes is None)
-    table = upload(torch.from_numpy(_table(effects, sources, scale, shift)), views.device)
-    tiles = -(-size // first.tall) * -(-size // first.wide)
+        stored, support = _lanes(channels), FILTER_SUPPORT[interpolation]
+        resized = views.new_empty((count, height, width, stored), dtype=dtype)
+        strides = (height * width * stored, 1, width * stored, stored)
+    deep, padded = dtype.is_floating_point, crops is not None and crops.places is not None
+    tiling = partial(
+        _tiling, views.shape[1:], strides[1:], stored=stored, rgb=effects.rgb, deep=deep
+    )
+    first = tiling(planar=planar, padded=padded)
+    second = tiling(planar=planar and crops is None, padded=False)
+    table = upload(torch.from_numpy(_table(images, crops, effects, scale, shift)), views.device)
+    tiles = -(-height // first.tall) * -(-width // first.wide)
     sums = views.new_empty((count, tiles, first.lanes))
 
     blurred = int(np.count_nonzero(effects.sigma))
@@ -115,7 +146,7 @@ def render(
     with torch.cuda.device_of(views):
         crop_kernel[count, tiles](
             table,
-            crops,
+            resized,
             sums,
             strides[0],
             SUPPORT=support,
@@ -125,7 +156,7 @@ def render(
         )
         for start, stop in groups:
             effects_kernel[stop - start, tiles](
-                *(table, crops, sums, views, start, strides[0]),
+                *(table, resized, sums, views, start, strides[0]),
                 BLUR=start < blurred,
                 T=second,
                 num_warps=second.warps,
@@ -134,16 +165,17 @@ def render(
 
 
 def _table(
+    images: Tensor | Sequence[Tensor],
+    crops: Crops | None,
     effects: Effects,
-    sources: NDArray[np.int64] | None,
     scale: Sequence[float],
     shift: Sequence[float],
 ) -> NDArray[np.float32]:
     """The rows that `triton_colour` describes, with the blurred samples first."""
     count, half = len(effects.sigma), columns.SETTINGS.value
-    table = np.zeros((1 + count, columns.ROW.value), np.float32)
+    table = np.zeros((count + 2, columns.ROW.value), np.float32)
     table[0, : len(scale)], table[0, half : half + len(shift)] = scale, shift
-    rows = table[1:]
+    rows = table[1:-1]
     rows[:, : columns.ORDER.value] = effects.jitter
     for column, values in (
         (columns.ORDER, effects.order @ (1, 4, 16, 64)),
@@ -158,8 +190,11 @@ def _table(
         (columns.SAMPLE, np.arange(count)),
     ):
         rows[:, column.value] = values
-    if sources is not None:
-        rows[:, half : half + 12].view(np.int64)[:] = sources
+    if crops is not None:
+        rows[:, half : columns.PLACE.value].view(np.int64)[:] = _sources(images, crops.boxes)
+        if crops.places is not None:
+            rows[:, columns.PLACE.value :] = crops.places
+            table[-1, : len(crops.fill)] = crops.fill
     if effects.sigma.any():
         rows[:] = rows[np.argsort(effects.sigma == 0, kind="stable")]
     return table
@@ -168,11 +203,12 @@ def _table(
 def _sources(images: Tensor | Sequence[Tensor], boxes: Boxes) -> NDArray[np.int64]:
     """Addresses let one launch read images of any sizes and strides where they lie."""
     sources = np.empty((len(boxes), 6), np.int64)
+    value_bytes = (images if isinstance(images, Tensor) else images[0]).element_size()
     if isinstance(images, Tensor):
-        sources[:, 0] = images.data_ptr() + np.arange(len(boxes)) * images.stride(0)
+        sources[:, 0] = images.data_ptr() + np.arange(len(boxes)) * images.stride(0) * value_bytes
         sources[:, 1:4] = images.stride()[1:]
     else:
         sources[:, :4] = [(image.data_ptr(), *image.stride()) for image in images]
-    sources[:, 0] += boxes[:, 0] * sources[:, 2] + boxes[:, 1] * sources[:, 3]
+    sources[:, 0] += (boxes[:, 0] * sources[:, 2] + boxes[:, 1] * sources[:, 3]) * value_bytes
     sources[:, 4:] = boxes[:, 2:]
     return sources

@@ -66,17 +66,31 @@ def make_loader(
     if device.type == "cuda" and device.index is None:  # Each thread has its own current device.
         device = torch.device("cuda", torch.cuda.current_device())
     job = LoaderSpec(
-        *(split, tuple(views), batch_size, seed, mean, std, device),
-        *(rank, world_size, workers, kernels, cache_bytes, reduce_large),
+        split=split,
+        views=tuple(views),
+        batch_size=batch_size,
+        seed=seed,
+        mean=mean,
+        std=std,
+        device=device,
+        rank=rank,
+        world_size=world_size,
+        workers=workers,
+        kernels=kernels,
+        cache_bytes=cache_bytes,
+        reduce_large=reduce_large,
     )
     if name == "auto":
         name, reason = _choose(job)
         logger.info("Using the %s loader: %s.", name, reason)
-    if isinstance(split.store, PackStore) and 0 < (split.store.max_side or 0) < max(job.sizes):
+    longest = max(map(max, job.sizes))
+    if isinstance(split.store, PackStore) and 0 < (split.store.max_side or 0) < longest:
         logger.warning(
             "%s was packed with --max-side %d, so views of %d pixels are enlarged from it.",
-            *(split.path, split.store.max_side, max(job.sizes)),
+            *(split.path, split.store.max_side, longest),
         )
+    if any(view.quarter_turns and not view.is_square for view in views):
+        logger.info("The views are not square, so they turn by 180 degrees and never by 90.")
     return _backend(name, job)(job)
 
 
@@ -84,6 +98,8 @@ def _choose(job: LoaderSpec) -> tuple[str, str]:
     split = job.split
     if memory.is_small(split):
         return "resident", "the images are small, and all fit in memory"
+    if split.format.keeps_depth:
+        return "folder", "the images are deep, and DALI and FFCV decode only 8 bits"
     if not split.format.keeps_pictures:
         return "folder", "the images are not 8-bit RGB, which is all that DALI and FFCV take"
     if survey.mostly_large(split, job.reduction):
@@ -117,10 +133,16 @@ def _backend(name: str, job: LoaderSpec) -> type[Loader]:
         return ResidentLoader
     if name == "folder":
         return FolderLoader
-    if name in ("dali", "ffcv") and not split.format.keeps_pictures:
+    format = split.format
+    # DALI is given only the 8-bit JPEGs of a deep set. Its loader's workers crop the other images.
+    suits = {
+        "dali": format.takes_pictures and not format.scales_8_bit,
+        "ffcv": format.keeps_pictures,
+    }
+    if not suits.get(name, True):
         raise DataError(
             f"The {name} loader takes only 8-bit RGB. Set data.loader to auto for {split.path}, "
-            f"which is read as {split.format}."
+            f"which is read as {format}."
         )
     if name == "dali":
         extras.require(name)

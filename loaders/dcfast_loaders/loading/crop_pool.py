@@ -1,5 +1,6 @@
 """Workers that decode and crop into memory that the trainer shares."""
 
+import math
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
@@ -7,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
+from dcfast_kernels.augment import Size, sides
 from dcfast_loaders.dataset.split import Split
 from dcfast_loaders.system.workers import Workers
 
@@ -31,17 +33,17 @@ class CropPool:
         self,
         split: Split,
         fill: Fill,
-        sizes: Sequence[int],
+        sizes: Sequence[Size],
         rows: int,
         workers: int,
         spare: int = 0,
     ) -> None:
         self._split = split
         self._slots = slots = [
-            [_shared_crops(rows, size, split.channels) for size in sizes] for _ in range(SLOTS)
+            [_shared_crops(rows, size, split) for size in sizes] for _ in range(SLOTS)
         ]
         for slot in slots if spare else ():
-            slot.append(shared_bytes(rows * spare).view(rows, spare))
+            slot.append(shared_zeros((rows, spare), np.uint8))
 
         def work(slot: int, start: int, indices: Indices, *context: Any) -> Any:
             crops = [view[start : start + len(indices)] for view in slots[slot]]
@@ -53,7 +55,7 @@ class CropPool:
     def run(
         self, batches: Iterable[Indices], *context: Any
     ) -> Iterator[tuple[Indices, list[Tensor]]]:
-        """Yield the rows' integers and uint8 crops. The crops last until the next are asked for."""
+        """Yield the rows' integers and crops. The crops last until the next are asked for."""
         while self._workers.pending:  # Left by an iterator that was abandoned.
             self._workers.collect()
         upcoming = enumerate(batches)
@@ -78,11 +80,13 @@ class CropPool:
         )
 
 
-def shared_bytes(count: int) -> Tensor:
+def shared_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
     """Zeros that forked workers share. A container's small /dev/shm does not limit them."""
-    return torch.frombuffer(mmap.mmap(-1, max(1, count)), dtype=torch.uint8)[:count]
+    count = math.prod(shape)
+    memory = mmap.mmap(-1, max(1, count * np.dtype(dtype).itemsize))
+    return torch.from_numpy(np.frombuffer(memory, dtype, count).reshape(shape))
 
 
-def _shared_crops(rows: int, size: int, channels: int) -> Tensor:
-    crops = shared_bytes(rows * size * size * channels).view(rows, size, size, channels)
+def _shared_crops(rows: int, size: Size, split: Split) -> Tensor:
+    crops = shared_zeros((rows, *sides(size), split.channels), split.format.dtype)
     return crops.permute(0, 3, 1, 2)

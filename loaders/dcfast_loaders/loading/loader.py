@@ -1,5 +1,6 @@
 """What the four loaders share: the batch, the sample order, the views and the augmentation."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
@@ -28,7 +29,7 @@ class Batch:
     """One rank's share of a step."""
 
     views: list[Tensor]
-    """Normalised float32 tensors (n, c, size, size) on the device, in channels-last memory."""
+    """Normalised float32 tensors (n, c, h, w) on the device, in channels-last memory."""
     indices: Tensor
     """Each row's position in the split, on the CPU."""
     labels: Tensor | None
@@ -72,8 +73,8 @@ class LoaderSpec:
         return len(range(self.rank, self.batch_size, self.world_size))
 
     @property
-    def sizes(self) -> list[int]:
-        return [view.size for view in self.views]
+    def sizes(self) -> list[tuple[int, int]]:
+        return [view.sides for view in self.views]
 
     @cached_property
     def samplers(self) -> list[ViewSampler]:
@@ -82,8 +83,20 @@ class LoaderSpec:
     @cached_property
     def reduction(self) -> Reduction:
         """It leaves each view's smallest crop with as many pixels as the view."""
-        areas = [view.size**2 / max(min(view.crop_scale), 1e-9) for view in self.views]
-        return Reduction(max(areas), max(self.sizes)) if self.reduce_large else WHOLE
+        if not self.reduce_large:
+            return WHOLE
+        area, short_side = 0.0, 1
+        for view in self.views:
+            share = max(min(view.crop_scale), 1e-9)
+            area = max(area, math.prod(view.sides) / share)
+            # A squashed view's box takes the same share of each side, however short that is.
+            share_of_side = math.sqrt(share) if view.fit == "squash" else 1
+            short_side = max(short_side, int(max(view.sides) / share_of_side))
+        return Reduction(area, short_side)
+
+    def padding(self, view: ViewSpec) -> Sequence[float] | None:
+        """The colour around a padded image. It is the mean, which normalising turns into zero."""
+        return self.mean if view.fit == "pad" else None
 
     def read(self, index: int) -> Tensor:
         """The image that a sample's boxes are drawn on."""
@@ -95,7 +108,7 @@ class LoaderSpec:
 
 
 class RawBatch(NamedTuple):
-    """One step's uint8 images on the device."""
+    """One step's images on the device, in the split's own dtype."""
 
     indices: NDArray[np.int64]
     """The samples that were read: those asked for, with stand-ins for the bad ones."""
@@ -115,6 +128,7 @@ class Loader(ABC):
         self.steps_per_epoch = len(job.split) // job.batch_size
         self._running: Generator[Batch, None, None] | None = None
         self._pool: CropPool | None = None
+        self._paddings = [job.padding(view) for view in job.views]
         # On a CPU another thread would only take cores from the step.
         self._feeder = Feeder(job.device) if job.device.type == "cuda" and job.workers else None
 
@@ -175,6 +189,7 @@ class Loader(ABC):
                 sampler.params(epoch, asked),
                 size=sampler.spec.size,
                 boxes=None if loaded.boxes is None else torch.from_numpy(loaded.boxes[view]),
+                fill=self._paddings[view],
                 interpolation=sampler.spec.interpolation,
                 mean=self.job.mean,
                 std=self.job.std,

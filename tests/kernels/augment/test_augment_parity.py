@@ -8,77 +8,23 @@ import torch
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
-from dcfast_kernels.augment import MAX_SIGMA, ViewParams, augment, resized_crop
+from dcfast_kernels.augment import MAX_SIGMA, ViewParams, resized_crop
+from support.augmenting import errors, mixed_params, noise, torchvision_effects
 
-ADJUSTMENTS = [tv.adjust_brightness, tv.adjust_contrast, tv.adjust_saturation, tv.adjust_hue]
 # Sides that are no multiple of a tile, and span two.
 SIDE = 37
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
-@pytest.fixture(params=["torch", "triton"])
-def run(request, device):
-    """`augment` on this back end, in levels from 0 to 255 on the CPU."""
-
-    def run(images, params=None, **options):
-        params = params or ViewParams.neutral(len(images))
-        moved = images.to(device) if torch.is_tensor(images) else [i.to(device) for i in images]
-        return 255 * augment(moved, params, backend=request.param, **options).cpu()
-
-    return run
-
-
-def noise(*shape):
-    """The hardest input for a filter, with every hue and every kind of clipping."""
-    generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randint(0, 256, shape, dtype=torch.uint8, generator=generator)
-
-
-def mixed_params(count):
-    generator = torch.Generator().manual_seed(count)
-    draw = torch.rand(count, 13, generator=generator)
-    return ViewParams(
-        flip=draw[:, 0] < 0.5,
-        jitter=torch.tensor([1.0, 1, 1, 0]) + (draw[:, 1:5] - 0.5) * (draw[:, 12:] < 0.8),
-        order=draw[:, 5:9].argsort(1),
-        gray=draw[:, 9] < 0.3,
-        sigma=(3 * draw[:, 10] - 1).clamp(min=0),
-        solarize=draw[:, 11] < 0.3,
-        vertical_flip=torch.rand(count, generator=generator) < 0.5,
-        quarter_turns=torch.randint(0, 4, (count,), generator=generator),
-    )
-
-
 def rows_of(params, rows):
     return ViewParams(*(getattr(params, field.name)[rows] for field in fields(params)))
-
-
-def torchvision_effects(images, params):
-    views = []
-    for row, image in enumerate(images):
-        image = tv.hflip(image) if params.flip[row] else image
-        image = tv.vflip(image) if params.vertical_flip[row] else image
-        image = image.rot90(params.quarter_turns[row].item(), (1, 2))
-        for op in params.order[row].tolist():
-            image = ADJUSTMENTS[op](image, params.jitter[row, op].item())
-        image = tv.rgb_to_grayscale(image, len(image)) if params.gray[row] else image
-        if sigma := params.sigma[row].item():
-            image = tv.gaussian_blur(image, 23 if sigma <= 3 else 65, sigma)
-        threshold = 0.5 if image.is_floating_point() else 128
-        views.append(tv.solarize(image, threshold) if params.solarize[row] else image)
-    return torch.stack(views)
 
 
 def torchvision_crops(images, boxes, size, interpolation="bicubic"):
     mode = InterpolationMode(interpolation)
     pairs = zip(images, boxes.tolist(), strict=True)
     return torch.stack([tv.resized_crop(image, *box, [size, size], mode) for image, box in pairs])
-
-
-def errors(ours, theirs):
-    """Each sample's mean error in levels."""
-    return (ours - theirs.float()).abs().mean((1, 2, 3))
 
 
 def one_jitter(op, *amounts):

@@ -11,7 +11,7 @@ the plain JPEGs that are not large, and crop the other images themselves.
 import logging
 from collections import deque
 from collections.abc import Generator, Iterator
-from functools import cache, partial
+from functools import partial
 from io import BytesIO
 from typing import Any, NamedTuple
 
@@ -23,11 +23,13 @@ from nvidia.dali.plugin.pytorch import feed_ndarray
 from PIL import Image
 from torch import Tensor
 
+from dcfast_kernels.augment.geometry import fill_values, overlap
 from dcfast_loaders.dataset import survey
 from dcfast_loaders.loading.backends.folder import fill
 from dcfast_loaders.loading.crop_pool import CropPool, Indices
 from dcfast_loaders.loading.feeder import to_device
 from dcfast_loaders.loading.loader import Loader, LoaderSpec, RawBatch
+from dcfast_loaders.loading.views import ViewSpec
 from dcfast_loaders.system.errors import BadImageError, DataError
 
 logger = logging.getLogger(__name__)
@@ -50,7 +52,7 @@ class Fed(NamedTuple):
     indices: Indices
     plain: NDArray[np.bool_]
     crops: list[Tensor]
-    """For each view, the rows that are not plain, as (rows, size, size, 3)."""
+    """For each view, the rows that are not plain, as (rows, height, width, 3)."""
 
 
 class PipelineError(Exception):
@@ -71,6 +73,7 @@ class DaliLoader(Loader):
         self._queue: deque[Fed | None] = deque()
         """What the pipeline holds. None is a blank, or a batch of an epoch that was abandoned."""
         self._failures = 0
+        self._blank = _blank_jpeg()
 
     def _load(self, epoch: int, steps: Indices) -> Generator[RawBatch, None, None]:
         done = 0
@@ -118,8 +121,9 @@ class DaliLoader(Loader):
         if plain.any():
             starts = (np.arange(len(read)) - read[:, ROWS_BEFORE]) * FILE_BYTES + read[:, START]
             spans = np.column_stack([starts, starts + read[:, BYTES]])[plain].tolist()
-            boxes = self.job.boxes(epoch, asked[plain], read[plain, HEIGHT : WIDTH + 1])
-            self._feed_files([files[start:end] for start, end in spans], boxes)
+            extents = read[plain, HEIGHT : WIDTH + 1]
+            boxes = self.job.boxes(epoch, asked[plain], extents)
+            self._feed_files([files[start:end] for start, end in spans], boxes, extents)
         else:
             self._feed_blank()
         others = np.flatnonzero(~plain)
@@ -127,24 +131,28 @@ class DaliLoader(Loader):
 
     def _feed_blank(self) -> None:
         boxes = np.tile([0, 0, BLANK_SIDE, BLANK_SIDE], (len(self.job.views), 1, 1))
-        self._feed_files([_blank_jpeg()], boxes)
+        self._feed_files([self._blank], boxes, np.array([[BLANK_SIDE, BLANK_SIDE]]))
 
-    def _feed_files(self, files: list[NDArray[np.uint8]], boxes: NDArray[np.int64]) -> None:
+    def _feed_files(self, files: list[NDArray[np.uint8]], boxes: Indices, extents: Indices) -> None:
         """DALI copies them, so the workers may write over them."""
         self._pipeline.feed_input("files", files)
-        self._pipeline.feed_input("boxes", boxes.swapaxes(0, 1).astype(np.int32, "C"))
+        crops = [
+            np.hstack(overlap(own, extents, size))
+            for own, size in zip(boxes, self.job.sizes, strict=True)
+        ]
+        self._pipeline.feed_input("crops", np.stack(crops, 1).astype(np.int32, "C"))
 
     def _join(self, fed: Fed, outputs: list[Any]) -> RawBatch:
         device = self.job.device
         if fed.plain.all():
-            views = [_copy_out(output, device) for output in outputs]
+            views = [_copy_out(output, self.job) for output in outputs]
         elif not fed.plain.any():
             views = [to_device(crops, device) for crops in fed.crops]
         else:
             places = (~fed.plain).argsort(kind="stable").argsort()
             order = to_device(torch.from_numpy(places), device)
             views = [
-                torch.cat([_copy_out(output, device), to_device(crops, device)])[order]
+                torch.cat([_copy_out(output, self.job), to_device(crops, device)])[order]
                 for output, crops in zip(outputs, fed.crops, strict=True)
             ]
         return RawBatch(fed.indices, [view.permute(0, 3, 1, 2) for view in views])
@@ -192,17 +200,18 @@ def _read(
     return answers, faults
 
 
-def _copy_out(output: Any, device: torch.device) -> Tensor:
+def _copy_out(output: Any, job: LoaderSpec) -> Tensor:
     """Not through DLPack: DALI frees such a tensor by waiting for the whole GPU in a thread.
 
     That would break any CUDA graph that is being captured.
     """
-    source = output.as_tensor()
+    source, device = output.as_tensor(), job.device
     crops = torch.empty(source.shape(), dtype=torch.uint8, device=device)
-    return feed_ndarray(source, crops, torch.cuda.current_stream(device) if crops.is_cuda else None)
+    feed_ndarray(source, crops, torch.cuda.current_stream(device) if crops.is_cuda else None)
+    # DALI is given only 8-bit JPEGs. The deep images among them are cropped by the workers.
+    return crops / 255 if job.split.format.keeps_depth else crops
 
 
-@cache
 def _blank_jpeg() -> NDArray[np.uint8]:
     Image.new("RGB", (BLANK_SIDE, BLANK_SIDE)).save(file := BytesIO(), "JPEG")
     return np.frombuffer(file.getvalue(), np.uint8).copy()
@@ -223,7 +232,7 @@ def _build(job: LoaderSpec) -> Any:
     ]
     hint = max(sides, default=0)
     with pipeline:
-        boxes = fn.external_source(name="boxes", dtype=types.INT32, ndim=2)
+        crops = fn.external_source(name="crops", dtype=types.INT32, ndim=2)
         images = fn.decoders.image(
             fn.external_source(name="files", dtype=types.UINT8, ndim=1),
             device="mixed" if on_gpu else "cpu",
@@ -233,15 +242,28 @@ def _build(job: LoaderSpec) -> Any:
             preallocate_height_hint=hint,
             preallocate_width_hint=hint,
         )
-        crops: list[Any] = []
-        for view, spec in enumerate(job.views):
-            # Resizing a region instead would let the filter see past the box's edge.
-            crop = fn.slice(images, start=boxes[view, :2], shape=boxes[view, 2:], axes=[0, 1])
-            # One direction at a time, to round between them as the other loaders do.
-            resize: Any = partial(
-                fn.resize, mode="stretch", interp_type=FILTERS[spec.interpolation]
-            )
-            crops.append(resize(resize(crop, resize_x=spec.size), resize_y=spec.size))
-        pipeline.set_outputs(*crops)
+        views = [_cut(images, crops[view], spec, job) for view, spec in enumerate(job.views)]
+        pipeline.set_outputs(*views)
     pipeline.build()
     return pipeline
+
+
+def _cut(images: Any, crop: Any, spec: ViewSpec, job: LoaderSpec) -> Any:
+    """One view's operators. `crop` is a box within the image, and then its place in the view."""
+    # Resizing a region instead would let the filter see past the box's edge.
+    box = fn.slice(images, start=crop[:2], shape=crop[2:4], axes=[0, 1])
+    padding = job.padding(spec)
+    height, width = spec.sides if padding is None else (1.0 * crop[6], 1.0 * crop[7])
+    # One direction at a time, to round between them as the other loaders do.
+    resize: Any = partial(fn.resize, mode="stretch", interp_type=FILTERS[spec.interpolation])
+    resized = resize(resize(box, resize_x=width), resize_y=height)
+    if padding is None:
+        return resized
+    return fn.slice(
+        resized,
+        start=-crop[4:6],
+        shape=spec.sides,
+        axes=[0, 1],
+        out_of_bounds_policy="pad",
+        fill_values=fill_values(padding, deep=False),
+    )

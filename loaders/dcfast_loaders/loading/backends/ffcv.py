@@ -9,7 +9,6 @@ from typing import NamedTuple
 import ffcv
 import numba
 import numpy as np
-import psutil
 import torch
 from ffcv.memory_managers import OSCacheManager
 from ffcv.pipeline import PipelineSpec
@@ -24,6 +23,7 @@ from dcfast_loaders.loading.loader import Loader, LoaderSpec, RawBatch
 from dcfast_loaders.loading.order import read_or_replace
 from dcfast_loaders.sources.packing import PackStore
 from dcfast_loaders.system.errors import DataError
+from dcfast_loaders.system.memory import free_memory
 
 BATCHES_AHEAD = 1
 # Asking Numba for more is an error.
@@ -78,11 +78,12 @@ class FfcvLoader(Loader):
         with (memory := self._loader.memory_manager.schedule_epoch([])):
             self._storage = memory.state
         # Where the device is the CPU, other threads also spare the step the cropping.
-        self._crops_on_host = job.device.type == "cpu"
+        self._croppers = None
+        if job.device.type == "cpu":
+            self._croppers = ThreadPoolExecutor(self._loader.num_workers, "dcfast-crop")
         self._thread = ThreadPoolExecutor(
             1, "dcfast-ffcv", _start_thread, (self._loader.num_workers, job.device)
         )
-        self._croppers = ThreadPoolExecutor(self._loader.num_workers, "dcfast-crop")
 
     def _load(self, epoch: int, steps: Indices) -> Generator[RawBatch, None, None]:
         upcoming = iter(steps)
@@ -100,17 +101,16 @@ class FfcvLoader(Loader):
     def close(self) -> None:
         super().close()
         self._thread.shutdown(cancel_futures=True)
-        self._croppers.shutdown()
+        if self._croppers:
+            self._croppers.shutdown()
 
     def _prepare(self, epoch: int, asked: Indices) -> Decoded | RawBatch:
         decoded = self._decode(asked)
-        if not self._crops_on_host:
+        if not self._croppers:
             return decoded
         indices, images, boxes = self._unpack(epoch, asked, decoded)
         assert boxes is not None
-        crops = [
-            torch.empty(len(asked), size, size, 3, dtype=torch.uint8) for size in self.job.sizes
-        ]
+        crops = [torch.empty(len(asked), *size, 3, dtype=torch.uint8) for size in self.job.sizes]
         views = [view.permute(0, 3, 1, 2) for view in crops]
 
         def cut(start: int) -> None:
@@ -157,7 +157,7 @@ def _start_thread(workers: int, device: torch.device) -> None:
 
 
 def _check_room(job: LoaderSpec, batch_bytes: float) -> None:
-    needed, room = (BATCHES_AHEAD + 2) * batch_bytes, psutil.virtual_memory().available / 2
+    needed, room = (BATCHES_AHEAD + 2) * batch_bytes, free_memory() / 2
     if needed > room:
         raise DataError(
             f"The ffcv loader holds whole images, and a few batches of those in {job.split.path} "

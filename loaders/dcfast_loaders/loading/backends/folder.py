@@ -6,16 +6,16 @@ from collections.abc import Callable, Generator, Iterable
 from functools import partial
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 from torch import Tensor
 
 from dcfast_kernels.augment import resized_crop
 from dcfast_loaders.dataset import survey
-from dcfast_loaders.loading.crop_pool import CropPool, shared_bytes
+from dcfast_loaders.loading.crop_pool import CropPool, shared_zeros
 from dcfast_loaders.loading.feeder import to_device
 from dcfast_loaders.loading.loader import Loader, LoaderSpec, RawBatch
 from dcfast_loaders.loading.order import read_or_replace
+from dcfast_loaders.system.memory import free_memory
 from dcfast_loaders.system.workers import ranks_on_node
 
 logger = logging.getLogger(__name__)
@@ -49,14 +49,16 @@ class KeptImages:
         self._job, split = job, job.split
         areas = [math.prod(job.reduction.extent(*extent)) for extent in survey.extents(split)]
         place = split.channels * max(areas)
-        room = min(job.cache_bytes, psutil.virtual_memory().available // 2) // ranks_on_node()
-        count = min(len(split), room // place)
-        self._places = shared_bytes(count * place).view(count, place)
-        self._extents = shared_bytes(count * 8).numpy().view(np.int32).reshape(count, 2)
+        room = min(job.cache_bytes, free_memory() // 2) // ranks_on_node()
+        count = min(len(split), room // (place * split.format.dtype.itemsize))
+        self._places = shared_zeros((count, place), split.format.dtype)
+        self._extents = shared_zeros((count, 2), np.int32).numpy()
+        # A pack holds only 8 bits.
+        packing_helps = count < len(split) and not split.format.keeps_depth
         logger.info(
             "The images are large, so they are reduced as they are decoded. Memory keeps %s.%s",
             "them all" if count == len(split) else f"{count:,} of the {len(split):,}",
-            "" if count == len(split) else " Data from `dcfast pack --max-side` loads faster.",
+            " Data from `dcfast pack --max-side` loads faster." if packing_helps else "",
         )
 
     def read(self, index: int) -> Tensor:
@@ -103,4 +105,4 @@ def cut_crops(
     """Write each view's first rows. An image's views are cut together, while it is in the cache."""
     for row, (image, own) in enumerate(zip(images, boxes.swapaxes(0, 1).tolist(), strict=True)):
         for spec, view, box in zip(job.views, crops, own, strict=True):
-            view[row] = resized_crop(image, box, spec.size, spec.interpolation)
+            view[row] = resized_crop(image, box, spec.size, spec.interpolation, job.padding(spec))

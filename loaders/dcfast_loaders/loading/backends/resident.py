@@ -1,9 +1,8 @@
-"""The whole split lives on the device as uint8."""
+"""The whole split lives on the device, as uint8 or, where it keeps its depth, as float32."""
 
 from collections.abc import Generator
 
 import numpy as np
-import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -13,6 +12,7 @@ from dcfast_loaders.loading.feeder import to_device
 from dcfast_loaders.loading.loader import Loader, LoaderSpec, RawBatch
 from dcfast_loaders.loading.order import read_or_replace
 from dcfast_loaders.system.errors import BadImageError, DataError
+from dcfast_loaders.system.memory import free_memory
 
 
 class ResidentLoader(Loader):
@@ -26,6 +26,9 @@ class ResidentLoader(Loader):
         self._places = np.full(len(job.split), -1)
         self._places[list(found)] = np.arange(len(found))
         self._extents = np.array([image.shape[:2] for image in images])
+        for number, view in enumerate(job.views):
+            if np.array_equal(view.frames(self._extents), self._extents):
+                self._paddings[number] = None  # No image needs it, and it takes a slower path.
         self._images: Tensor | list[Tensor]
         if (self._extents == self._extents[0]).all():
             self._images = memory.as_tensor(np.stack(images)).contiguous().to(job.device)
@@ -55,11 +58,12 @@ class ResidentLoader(Loader):
 
 
 def _check_room(job: LoaderSpec) -> None:
-    needed = job.split.channels * memory.mean_pixels(job.split) * len(job.split)
+    pixel_bytes = job.split.channels * job.split.format.dtype.itemsize
+    needed = pixel_bytes * memory.mean_pixels(job.split) * len(job.split)
     # The host holds the decoded images, their stack and its transpose at once.
-    room = psutil.virtual_memory().available / 3
+    room = free_memory() / 3
     if job.device.type == "cuda":
-        room = min(room, torch.cuda.mem_get_info(job.device)[0])
+        room = min(room, free_memory(job.device))
     if needed > room:
         raise DataError(
             f"The images in {job.split.path} take about {needed / 1e9:.1f} GB decoded, and the "
