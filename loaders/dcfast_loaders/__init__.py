@@ -8,6 +8,7 @@ from dcfast_loaders.dataset.measure import measure_format
 from dcfast_loaders.dataset.split import Dataset, Split
 from dcfast_loaders.images.decode import SUFFIXES
 from dcfast_loaders.images.pixel_format import ORDINARY, PixelFormat
+from dcfast_loaders.images.scaling import RangeError
 from dcfast_loaders.loading.choose import make_loader
 from dcfast_loaders.loading.feeder import to_device
 from dcfast_loaders.loading.loader import Batch, Loader
@@ -48,6 +49,7 @@ __all__ = [
     "Loader",
     "MissingExtraError",
     "PixelFormat",
+    "RangeError",
     "Split",
     "StuckWorkerError",
     "ViewSpec",

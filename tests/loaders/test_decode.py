@@ -94,9 +94,8 @@ def test_what_is_no_picture_is_named_with_the_cause(tmp_path):
     os.mkfifo(tmp_path / "pipe.jpg")
     (tmp_path / "link.jpg").symlink_to("gone.jpg")
     (tmp_path / "script.jpg").write_text("%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n")
-    Image.new("F", (4, 4), 900).save(tmp_path / "depth.tif")
     split = open_images(tmp_path).with_format(PixelFormat())
-    for index, cause in enumerate(["leave the range", "not exist", "not a file", "known format"]):
+    for index, cause in enumerate(["not exist", "not a file", "known format"]):
         with pytest.raises(DataError, match=f"{split.names[index]}: .*{cause}"):
             split.read(index)
 

@@ -75,11 +75,14 @@ def test_bands_can_be_chosen_from_a_pack(source, packed):
     assert all(torch.equal(green.read(i), source.train.read(i)[1:2]) for i in range(3))
 
 
-def test_a_deep_image_that_the_format_missed_is_named(tmp_path, caplog):
+@pytest.mark.parametrize("top", [4000, 60_000])
+def test_a_deep_image_that_the_format_missed_is_never_rounded(tmp_path, top):
     write_picture(tmp_path / "source/plain.png")
-    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(tmp_path / "source/deep.png")
-    pack(open_dataset(tmp_path / "source").with_format(PixelFormat()), tmp_path / "out", workers=0)
-    assert "deep.png, are packed at 8 bits" in caplog.text
+    ramp = np.linspace(0, top, 64).astype(np.uint16).reshape(8, 8)
+    Image.fromarray(ramp).save(tmp_path / "source/deep.png")
+    with pytest.raises(DataError, match=r"deep\.png (run from 0 to 4000|has more bits)"):
+        pack(open_dataset(tmp_path / "source").with_format(PixelFormat()), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_ffcvs_stock_decoders_read_a_pack(tmp_path, monkeypatch):

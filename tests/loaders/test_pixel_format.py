@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import asdict
 
 import imagecodecs
 import numpy as np
@@ -25,7 +24,7 @@ from dcfast_loaders.dataset import memory
 from dcfast_loaders.images import decode
 from dcfast_loaders.loading import sheet
 from dcfast_loaders.sources.splits import join_unlabelled
-from support.pixels import picture, read
+from support.pixels import levels, picture, read
 
 LEVELS = [picture(seed, 1)[..., 0] for seed in range(16)]
 
@@ -43,7 +42,7 @@ def range_of(images):
 
 
 def read_all(split):
-    return np.stack([split.read(index).permute(1, 2, 0) for index in range(len(split))])
+    return np.stack([levels(split, index) for index in range(len(split))])
 
 
 def noise(seed, side=128):
@@ -63,15 +62,15 @@ def test_a_deep_copy_gives_the_8_bit_images(tmp_path, deepen):
 
 
 def test_thirteen_bands_each_have_their_own_range(tmp_path):
-    levels = np.stack([picture(seed, 13) for seed in range(32)])
-    levels[0, :2, :2], levels[1, :2, :2] = 0, 255
-    write(tmp_path, levels * np.arange(1, 14, dtype=np.uint16) + 500)
+    values = np.stack([picture(seed, 13) for seed in range(32)])
+    values[0, :2, :2], values[1, :2, :2] = 0, 255
+    write(tmp_path, values * np.arange(1, 14, dtype=np.uint16) + 500)
     split = open_dataset(tmp_path).train
     assert (split.channels, split.format.is_rgb) == (13, False)
-    assert np.array_equal(read_all(split), levels)
-    assert np.array_equal(read(tmp_path, bands=[12, 3, 0]), levels[0][..., [12, 3, 0]])
+    assert np.array_equal(read_all(split), values)
+    assert np.array_equal(read(tmp_path, bands=[12, 3, 0]), values[0][..., [12, 3, 0]])
     assert not measure_format(split, bands=[12, 3, 0]).is_rgb
-    assert PixelFormat(**json.loads(json.dumps(asdict(split.format)))) == split.format
+    assert PixelFormat.from_record(json.loads(json.dumps(split.format.as_record()))) == split.format
 
 
 @pytest.mark.parametrize("writer", ["Pillow", "unspecified", "16 bits"])
@@ -101,7 +100,7 @@ def test_a_cut_out_is_laid_over_white(tmp_path, suffix, scale):
     write_file = tifffile.imwrite if suffix == "tif" else imagecodecs.imwrite
     write_file(tmp_path / f"a.{suffix}", values * scale)
     found = read(tmp_path, range=(0, 65535) if scale > 1 else None)
-    assert np.abs(found.astype(int) - image.convert("RGB")).max() <= (scale > 1)
+    assert np.abs(found.astype(float) - image.convert("RGB")).max() <= (scale > 1)
     assert np.array_equal(read(tmp_path, bands=range(4), range=(0, 255 * scale)), values)
 
 
@@ -126,8 +125,8 @@ def test_one_deep_file_among_ordinary_ones(tmp_path):
         (tmp_path / f"{number}.jpg").hardlink_to(tmp_path / "photo.jpg")
     write(tmp_path, [LEVELS[0].astype(np.uint16) * 16], "scan")
     split = open_images(tmp_path)
-    assert split.read(1501).max() == 255
-    assert np.array_equal(split.read(0).permute(1, 2, 0), Image.open(tmp_path / "photo.jpg"))
+    assert levels(split, 1501).max() == 255
+    assert np.array_equal(levels(split), Image.open(tmp_path / "photo.jpg"))
 
 
 def test_a_given_range_applies_to_8_bit_files_only_if_there_are_no_others(tmp_path):
@@ -151,17 +150,18 @@ def test_every_part_of_a_data_set_has_the_training_range(tmp_path):
         write(tmp_path / "data/val" / name, [LEVELS[0].astype(np.uint16) * 4])
     write(tmp_path / "more", [LEVELS[1].astype(np.uint16) * 8])
     data = open_dataset(tmp_path / "data", unlabelled=[tmp_path / "more"])
-    assert np.abs(data.val.subset([1]).read(0)[0].numpy() - LEVELS[0] / 4).max() <= 0.5
-    assert np.abs(data.train.subset([32]).read(0)[0].numpy() - LEVELS[1] / 2).max() <= 0.5
+    assert np.array_equal(levels(data.val.subset([1]))[..., 0], LEVELS[0] / 4)
+    assert np.array_equal(levels(data.train.subset([32]))[..., 0], LEVELS[1] / 2)
     shutil.move(tmp_path / "data", tmp_path / "moved")
-    assert open_dataset(tmp_path / "moved").val.format == data.labelled.format
+    assert open_dataset(tmp_path / "moved").val.format.range == data.labelled.format.range
 
 
 def test_memory_keeps_each_format_apart(tmp_path):
     data = open_dataset(write(tmp_path, (x.astype(np.uint16) * 16 for x in LEVELS)))
-    for dataset, divisor in [(data, 1), (data.with_format(PixelFormat()), 257 / 16), (data, 1)]:
+    wider = data.with_format(measure_format(data.train, range=(0, 8160)))
+    for dataset, white in [(data, 255), (wider, 510), (data, 255)]:
         (image,) = memory.load(dataset.train.subset([3]), np.array([0]), 0).values()
-        assert np.array_equal(image[..., 0], (LEVELS[3] / divisor).round())
+        np.testing.assert_allclose(image[..., 0], LEVELS[3] / white, rtol=1e-6)
 
 
 @pytest.mark.parametrize("fill", [np.nan, np.inf, -9999, -3.4028235e38, 9.96921e36, -32768, 0])
@@ -247,7 +247,7 @@ def test_many_files_with_other_bands_are_one_error(tmp_path):
 
 
 def test_files_in_other_units_are_one_error(tmp_path):
-    write(tmp_path, [LEVELS[0].astype(np.uint16) * 257, LEVELS[1] / np.float32(255)])
+    write(tmp_path, [LEVELS[0].astype(np.uint16) * 16, LEVELS[1] / np.float32(255)])
     with pytest.raises(DataError, match=r"001\.tif, which holds floats from 0 to 1"):
         read(tmp_path)
 
@@ -270,10 +270,10 @@ def test_settings_that_do_not_fit_the_images(tmp_path, settings, message):
 
 
 def test_a_program_may_hold_deep_tensors_of_many_bands():
-    levels = np.stack([picture(seed, 6) for seed in range(16)])
-    tensors = torch.from_numpy(levels).movedim(3, 1) * 12.5 - 400
+    values = np.stack([picture(seed, 6) for seed in range(16)])
+    tensors = torch.from_numpy(values).movedim(3, 1) * 12.5 - 400
     split = wrap_dataset(list(tensors)).train
-    assert np.array_equal(read_all(split), levels)
+    assert np.array_equal(read_all(split), values)
     before = split.fingerprint
     tensors[3, 5, 0, 0] += 0.25
     assert wrap_dataset(list(tensors)).train.fingerprint != before
@@ -281,7 +281,7 @@ def test_a_program_may_hold_deep_tensors_of_many_bands():
 
 def test_a_programs_fractions_are_pictures_unless_they_would_be_black():
     fractions = [x / 400 for x in LEVELS]
-    assert wrap_dataset(fractions).train.format == PixelFormat()
+    assert wrap_dataset(fractions).train.format == PixelFormat(keeps_depth=True)
     dim = wrap_dataset([x / 16 for x in fractions]).train
     assert np.array_equal(read_all(dim)[..., 0], LEVELS)
 

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 from pydicom.pixels import apply_color_lut, apply_modality_lut
 
 from dcfast_loaders import DataError, PixelFormat, measure_format, open_images
-from support.pixels import eight_bits, picture, read, stored
+from support.pixels import eight_bits, levels, picture, read, stored
 
 BANDS = picture(0, 5).astype(np.uint16) * 16
 PLANES = np.moveaxis(BANDS, 2, 0)
@@ -106,10 +106,10 @@ def test_a_scanned_document_keeps_its_first_page(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["i1", "i2", "u4", "i4", "i8", "f2", "f4", "f8"])
 def test_every_number_type(tmp_path, dtype):
-    levels, black = picture(0, 1), 0 if dtype == "u4" else -128
+    values, black = picture(0, 1), 0 if dtype == "u4" else -128
     black += 2**30 * (dtype in ("u4", "i4", "i8", "f8"))  # Too large for float32 to resolve.
-    tifffile.imwrite(path := tmp_path / "a.tif", (levels[..., 0].astype(int) + black).astype(dtype))
-    assert np.array_equal(read(path, range=(black, black + 255)), levels.repeat(3, 2))
+    tifffile.imwrite(path := tmp_path / "a.tif", (values[..., 0].astype(int) + black).astype(dtype))
+    assert np.array_equal(read(path, range=(black, black + 255)), values.repeat(3, 2))
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "ppm"])
@@ -215,8 +215,8 @@ def test_real_files_have_tifffiles_values_and_keep_their_contrast(real_data, fol
     for index, name in enumerate(split.names):
         values = np.atleast_3d(tifffile.imread(name))
         assert np.array_equal(stored(name), values)
-        images.append(split.read(index).permute(1, 2, 0).numpy())
-        assert np.abs(images[-1] - eight_bits(values, split.format.range)).max() <= 0.501
+        images.append(levels(split, index))
+        assert np.abs(images[-1] - eight_bits(values, split.format.range)).max() <= 0.006
     assert np.min(np.std(images, axis=(0, 1, 2))) > 15
     assert np.max(np.mean(np.equal(images, 255), axis=(0, 1, 2))) < 1e-3
 
@@ -228,7 +228,7 @@ def test_real_ordinary_files_are_read_alike_beside_deep_ones(real_data):
     rows = [row for row in range(len(split)) if not split.store.header(row).is_deep]
     assert len(rows) > 10
     for row in rows:
-        assert split.read(row).equal(plain.read(row))
+        assert np.array_equal(levels(split, row), levels(plain, row))
         assert split.store.raster(row).values.shape[2] == split.store.header(row).bands
 
 
@@ -251,7 +251,8 @@ def test_dicom_samples_have_pydicoms_values(sample):
     assert np.array_equal(stored(path), expected, equal_nan=True)
     format = open_images(path).format
     assert format.is_rgb
-    assert np.abs(read(path) - eight_bits(expected, format.range or [(0, 255)])).max() <= 0.501
+    pairs = format.range or [(0, 65535 if "16bit" in sample else 255)]
+    assert np.abs(read(path) - eight_bits(expected, pairs)).max() <= 0.006
 
 
 def write_dicom(path, values, kind="MONOCHROME2", **tags):

@@ -13,10 +13,17 @@ def picture(seed, bands=3):
 
 
 def read(path, index=0, **settings):
-    """One image's pixels as (height, width, channels), in the format measured on `path`."""
+    """One image's `levels`, in the format measured on `path`."""
     split = open_images(path)
     split = split.with_format(measure_format(split, **settings))
-    return split.read(index).permute(1, 2, 0).numpy()
+    return levels(split, index)
+
+
+def levels(split, index=0):
+    """An image as (height, width, channels) in levels of 255, a deep one to a hundredth of one."""
+    pixels = split.read(index).permute(1, 2, 0).numpy()
+    assert pixels.dtype == split.format.dtype
+    return (255 * pixels.astype(float)).round(2) if split.format.keeps_depth else pixels
 
 
 def stored(path):
@@ -25,6 +32,6 @@ def stored(path):
 
 
 def eight_bits(values, pairs):
-    """The levels of 255 that a range gives, before rounding."""
+    """The levels of 255 that a range gives, unrounded."""
     black, white = np.array(pairs).T
     return np.nan_to_num(255 * (values - black) / (white - black)).clip(0, 255)

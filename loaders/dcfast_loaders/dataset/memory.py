@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -30,14 +29,10 @@ IMAGES_PER_TASK = 256
 # Decoding this many takes long enough to be worth a line in the log.
 MANY_IMAGES = 10_000
 
-_decoded: WeakKeyDictionary[Store, dict[PixelFormat, dict[int, Pixels | str]]] = WeakKeyDictionary()
-_areas: WeakKeyDictionary[Store, NDArray[np.int64]] = WeakKeyDictionary()
-
 
 def mean_pixels(split: Split) -> float:
     """The images' mean area, from every header: a few large ones can outweigh all the rest."""
-    store = split.store
-    areas = _areas.setdefault(store, np.full(len(store.names), -1))
+    store, areas = split.store, split.store.areas
     missing = split.rows[areas[split.rows] < 0].tolist()
     areas[missing] = list(_in_workers(partial(_area, store), missing, default_workers()))
     return float(areas[split.rows].sum() / max(1, len(split)))
@@ -49,14 +44,14 @@ def is_small(split: Split) -> bool:
         return area <= SMALL_IMAGE_PIXELS and size <= SMALL_SPLIT_BYTES
 
     # A few headers are enough to rule out a large set, which spares reading a million.
-    areas = [height * width for height, width in split.probe(split.store.extent)]
+    areas = [height * width for height, width in split.probed_extents]
     return fits(sum(areas) / max(1, len(areas))) and fits(mean_pixels(split))
 
 
 def load(split: Split, indices: NDArray[np.int64], workers: int) -> dict[int, Pixels]:
     """Return the readable images among `indices`, and name the others."""
     store = split.store
-    known = _decoded.setdefault(store, {}).setdefault(split.format, {})
+    known = store.decoded.setdefault(split.format, {})
     rows = split.rows[indices].tolist()
     missing = [row for row in rows if row not in known]
     if len(missing) >= MANY_IMAGES:

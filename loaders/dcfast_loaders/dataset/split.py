@@ -2,47 +2,41 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from dcfast_loaders.dataset.depth import require_fit
 from dcfast_loaders.dataset.measure import measure_format
-from dcfast_loaders.dataset.stores import Names, Store, spread
+from dcfast_loaders.dataset.selection import Selection
+from dcfast_loaders.dataset.stores import Names, Store
 from dcfast_loaders.images.pixel_format import PixelFormat
 from dcfast_loaders.images.reduction import Reduction
-from dcfast_loaders.system.errors import BadImageError, DataError
+from dcfast_loaders.system.errors import DataError
 from dcfast_loaders.system.hashing import Hashes
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-PROBED_IMAGES = 64
 
 
 @dataclass
 class _SharedFormat:
     """The format of a split, its subsets and its validation split, measured at its first use."""
 
-    path: Path
-    store: Store
-    rows: NDArray[np.int64]
+    images: Selection
     given: PixelFormat | None
 
     @cached_property
     def value(self) -> PixelFormat:
-        return self.given or measure_format(Split(self.path, self.store, rows=self.rows))
+        return self.given or measure_format(self.images)
 
 
-class Split:
+class Split(Selection):
     """Images in a fixed order. A label of -1 means none, and `labels` is None if all have none."""
 
     def __init__(
@@ -53,16 +47,10 @@ class Split:
         rows: NDArray[np.int64] | None = None,
         format: PixelFormat | None = None,
     ) -> None:
-        self.path = path
-        self.store = store
+        super().__init__(path, store, np.arange(len(store.names)) if rows is None else rows)
         self.labels = None if labels is None else np.asarray(labels, np.int64)
-        self.rows = np.arange(len(store.names)) if rows is None else rows
-        """Each sample's number in the store."""
         self._named: set[int] = set()
-        self._format = _SharedFormat(path, store, self.rows, format)
-
-    def __len__(self) -> int:
-        return len(self.rows)
+        self._format = _SharedFormat(Selection(path, store, self.rows), format)
 
     @property
     def format(self) -> PixelFormat:
@@ -124,11 +112,12 @@ class Split:
         pixels = store.reduced(row, format, reduction) if reduction else store.pixels(row, format)
         return torch.from_numpy(pixels).permute(2, 0, 1)
 
-    def probe(self, ask: Callable[[int], T]) -> Iterator[T]:
-        """Put a question about a row of the store to a few readable samples, evenly spaced."""
-        for index in spread(len(self), PROBED_IMAGES):
-            with suppress(BadImageError):
-                yield ask(int(self.rows[index]))
+    def check_fit(self) -> None:
+        """Raise a DataError that names both ranges, unless a sample of the images fits the format.
+
+        Reading refuses any one image that is far out. This is stricter, and is for new images.
+        """
+        require_fit(self, self.format)
 
     def report(self, faults: Mapping[int, str]) -> None:
         """Name each bad sample once, and stop when there are too many to be accidents."""

@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from dcfast_loaders.images import decode
 from dcfast_loaders.images.pixel_format import ORDINARY, PixelFormat
-from dcfast_loaders.images.raster import Header, Pixels, Raster, to_pixels
+from dcfast_loaders.images.raster import Header, Pixels, Raster
 from dcfast_loaders.images.reduction import Reduction
+from dcfast_loaders.images.scaling import to_pixels
 from dcfast_loaders.system.errors import BadImageError
 from dcfast_loaders.system.hashing import (
     HASH,
@@ -108,6 +109,16 @@ class Store(ABC):
 
     @abstractmethod
     def _hash(self, rows: Rows) -> Hashes: ...
+
+    @cached_property
+    def areas(self) -> NDArray[np.int64]:
+        """Each image's area, or -1 until its header has been read."""
+        return np.full(len(self.names), -1)
+
+    @cached_property
+    def decoded(self) -> dict[PixelFormat, dict[int, Pixels | str]]:
+        """The images that are kept in memory, by row, or why each is bad."""
+        return {}
 
     @cached_property
     def _known_hashes(self) -> tuple[Hashes, NDArray[np.bool_]]:

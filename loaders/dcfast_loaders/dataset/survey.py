@@ -1,18 +1,11 @@
-"""What a few evenly spaced images say about a split. Each question is put to it only once."""
-
-from weakref import WeakKeyDictionary
+"""What a few evenly spaced images say about a split."""
 
 from dcfast_loaders.dataset.split import Split
 from dcfast_loaders.images.reduction import Reduction
 
-_extents: WeakKeyDictionary[Split, list[tuple[int, int]]] = WeakKeyDictionary()
-_plain: WeakKeyDictionary[Split, bool] = WeakKeyDictionary()
-
 
 def extents(split: Split) -> list[tuple[int, int]]:
-    if split not in _extents:
-        _extents[split] = list(split.probe(split.store.extent))
-    return _extents[split]
+    return split.probed_extents
 
 
 def mostly_large(split: Split, reduction: Reduction) -> bool:
@@ -20,9 +13,7 @@ def mostly_large(split: Split, reduction: Reduction) -> bool:
 
 
 def mostly_plain_jpegs(split: Split) -> bool:
-    if split not in _plain:
-        _plain[split] = _mostly([bool(jpeg) for jpeg in split.probe(split.store.plain_jpeg)])
-    return _plain[split]
+    return _mostly(split.probed_jpegs)
 
 
 def _mostly(answers: list[bool]) -> bool:

@@ -10,23 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast_loaders.images.raster import as_floats
+from dcfast_loaders.images.raster import FILLS, as_floats
 
 Floats = NDArray[np.floating[Any]]
 
-# Programs write these for "no data" without saying so.
-FILLS = (-999, -9999, -32767, -32768, -99999, -999999, -(2**31), 32767, 65535, 2**31 - 1, 2**32 - 1)
 # An image's bulk leaves out this share of its pixels at each end.
 TAIL = 0.01
 # Signal lies this many median absolute deviations, or four sigmas of noise, from the median.
 STANDS_OUT = 6
-# The range widens this much at most to hold the brightest signal, so the bulk keeps 6 of 8 bits.
+# The range widens this much at most to hold the brightest signal, so the bulk keeps its contrast.
 MOST_WIDENING = 4
 # Medians and percentiles come from about this many of an image's pixels.
 SAMPLED_PIXELS = 2**15
 MOST_PIXELS, STRIP_ROWS = 2**23, 64
 # With fewer images, none can be called the odd one out.
 ENOUGH_IMAGES = 8
+# Images are flat if most fill less than this share of the range, which is then added at each end.
+FLAT = 1 / 8
 
 
 class Levels(NamedTuple):
@@ -43,6 +43,9 @@ class Levels(NamedTuple):
     most: float
     is_blank: bool
     """Whether it is mostly a flat fill far below the rest, such as a scene's empty border."""
+
+    def times(self, gain: float) -> "Levels":
+        return self._make([*(gain * value for value in self[:-1]), self.is_blank])
 
 
 def levels_of(band: NDArray[Any]) -> Levels | None:
@@ -108,6 +111,20 @@ def black_and_white(images: list[Levels]) -> tuple[float, float]:
     if black == white:
         black, white = sorted((0, 2 * black or 1))
     return float(black), float(white)
+
+
+def with_headroom(images: list[Levels], black: float, white: float) -> tuple[float, float]:
+    """Leave room at both ends for flat images, such as tiles of a map of heights.
+
+    One that lay just beyond the measured ones would lose all of its detail, not just its peaks.
+    """
+    spans = [image.bright - image.dark for image in images if not image.is_blank]
+    room = FLAT * (white - black)
+    is_flat = bool(spans) and np.median(spans) < room
+    medians = [image.median for image in images if not image.is_blank]
+    if is_flat and np.ptp(medians) > (white - black) / 2:
+        return black - room, white + room
+    return black, white
 
 
 def _joint(table: NDArray[np.float64]) -> tuple[float, float]:

@@ -1,10 +1,10 @@
 """The one definition of how a file becomes an upright picture, and which library reads it."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from io import BytesIO
 from pathlib import Path
 from types import ModuleType
@@ -13,17 +13,12 @@ from typing import IO, Any
 from PIL import Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE
 
-from dcfast_loaders.images import dicom, pillow
+from dcfast_loaders.images import dicom, npy, pillow
 from dcfast_loaders.images.pixel_format import ORDINARY, PixelFormat
-from dcfast_loaders.images.raster import (
-    TOO_MANY_PIXELS,
-    Header,
-    Pixels,
-    Raster,
-    from_bytes,
-    to_pixels,
-)
-from dcfast_loaders.system.errors import BadImageError, MissingExtraError
+from dcfast_loaders.images.raster import TOO_MANY_PIXELS, Header, Pixels, Raster
+from dcfast_loaders.images.scaling import from_bytes, to_pixels
+from dcfast_loaders.system.errors import BadImageError, DataError, MissingExtraError
+from dcfast_loaders.system.memory import free_memory
 
 MAX_FILE_BYTES = 2**30
 SUFFIXES = (
@@ -31,6 +26,8 @@ SUFFIXES = (
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".heic", ".heif", ".hif", ".dcm", ".dicom"),
 )
+ARRAY_SUFFIXES = (".npy",)
+"""These may hold an image, but beside other images they usually hold labels or features."""
 UNREADABLE_SUFFIXES = (
     *(".jxl", ".jp2", ".j2k", ".exr", ".tga", ".psd", ".svg", ".fits"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
@@ -42,14 +39,10 @@ CLUTTER = {
 }
 SIGNATURE_BYTES = 132
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-
-# The libraries log each oddity of each file, in every epoch. A fault is raised as well.
-_reading = ContextVar("reading", default=False)
-for _name in (
+LOGGERS = (
     *("tifffile", "imagecodecs", "PIL.TiffImagePlugin"),
     *("pydicom", "pydicom.pixels.decoders.base"),
-):
-    logging.getLogger(_name).addFilter(lambda record: not _reading.get())
+)
 
 
 def is_clutter(name: str) -> bool:
@@ -90,26 +83,28 @@ def decode(data: bytes, name: str, format: PixelFormat = ORDINARY) -> Pixels:
     """Decode the first frame, upright, as (height, width, the format's channels)."""
     if _is_for_pillow(data, name, format):
         try:
-            with blame(name):
+            with blame(name), _quiet(data):
                 return from_bytes(pillow.read_rgb(BytesIO(data)), format)
         except BadImageError:
             if not data.startswith(TIFF_SIGNATURES):  # tifffile knows more compressions.
                 raise
-    return to_pixels(read_raster(data, name), format, name)
+    raster = read_raster(data, name, format.revision)
+    with within_memory(name):
+        return to_pixels(raster, format, name)
 
 
 def _is_for_pillow(data: bytes, name: str, format: PixelFormat) -> bool:
     """Ordinary pictures are read in one way, whatever else their data set holds."""
-    if dicom.is_dicom(data[:SIGNATURE_BYTES]):
+    if dicom.is_dicom(data[:SIGNATURE_BYTES]) or data.startswith(npy.SIGNATURE):
         return False
-    if format.is_ordinary:
-        if data.startswith(TIFF_SIGNATURES):
-            read_header(BytesIO(data), name)  # Pillow does not notice that later pages are lost.
-        return True
     if not format.takes_pictures or format.scales_8_bit:
         return False
-    header = read_header(BytesIO(data), name)
-    return header.is_picture and not header.is_deep
+    if not data.startswith(TIFF_SIGNATURES) and not pillow.may_be_deep(data):
+        return True
+    header = read_header(BytesIO(data), name)  # Pillow would not notice a TIFF's lost pages.
+    if format.rounds_every_picture:
+        return True
+    return header.is_picture and not header.is_deep and (header.is_plain or format.revision == 1)
 
 
 def read_header(file: IO[bytes], name: str) -> Header:
@@ -117,24 +112,52 @@ def read_header(file: IO[bytes], name: str) -> Header:
     with blame(name):
         start = file.read(SIGNATURE_BYTES)
         file.seek(0)
-        if dicom.is_dicom(start):
-            return dicom.read_header(file)
-        if start.startswith(TIFF_SIGNATURES):
-            with _tiff_or_else_pillow(file) as tiff:
-                return tiff.read_header(file)
-        return pillow.read_header(file)
+        with _quiet(start):
+            if dicom.is_dicom(start):
+                return dicom.read_header(file)
+            if start.startswith(npy.SIGNATURE):
+                return npy.read_header(file)
+            if start.startswith(TIFF_SIGNATURES):
+                with _tiff_or_else_pillow(file) as tiff:
+                    return tiff.read_header(file)
+            return pillow.read_header(file)
 
 
-def read_raster(data: bytes, name: str) -> Raster:
-    """Decode the first frame, upright, with all its bands and bits."""
+def read_raster(data: bytes, name: str, revision: int = ORDINARY.revision) -> Raster:
+    """Decode the first frame, upright, with all its bands and bits, for a format of `revision`."""
     file = BytesIO(data)
-    with blame(name):
+    with blame(name), _quiet(data):
         if dicom.is_dicom(data[:SIGNATURE_BYTES]):
             return dicom.read_raster(file)
+        if data.startswith(npy.SIGNATURE):
+            return npy.read_raster(file)
         if data.startswith(TIFF_SIGNATURES):
             with _tiff_or_else_pillow(file) as tiff:
-                return tiff.read_raster(file)
+                return tiff.read_raster(file, no_data_by_band=revision == 1)
         return pillow.read_raster(file)
+
+
+def _quiet(start: bytes) -> AbstractContextManager[None]:
+    """TIFF's and DICOM's libraries log each oddity of each file, and raise a fault as well."""
+    is_noisy = start.startswith(TIFF_SIGNATURES) or dicom.is_dicom(start[:SIGNATURE_BYTES])
+    return _without_logs() if is_noisy else nullcontext()
+
+
+@contextmanager
+def _without_logs() -> Iterator[None]:
+    reader = threading.get_ident()
+
+    def is_of_another_thread(_: logging.LogRecord) -> bool:
+        return threading.get_ident() != reader
+
+    loggers = [logging.getLogger(name) for name in LOGGERS]
+    for logger in loggers:
+        logger.addFilter(is_of_another_thread)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_of_another_thread)
 
 
 @contextmanager
@@ -176,12 +199,11 @@ def plain_jpeg_extent(data: bytes, name: str) -> tuple[int, int] | None:
 @contextmanager
 def blame(name: str) -> Iterator[None]:
     """Turn whatever a damaged file makes a library raise into one error that names the file."""
-    token = _reading.set(True)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     except MemoryError:
-        raise
+        raise _no_memory(name) from None
     except MissingExtraError as error:
         raise MissingExtraError(f"Cannot read {name}: {error}") from error
     except Exception as error:
@@ -191,5 +213,19 @@ def blame(name: str) -> Iterator[None]:
         }.get(type(error), getattr(error, "strerror", None) or error)
         words = " ".join(str(reason).split()).rstrip(".")
         raise BadImageError(f"Cannot read {name}: {words}.") from error
-    finally:
-        _reading.reset(token)
+
+
+@contextmanager
+def within_memory(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise _no_memory(name) from None
+
+
+def _no_memory(name: str) -> DataError:
+    """It is no bad image: which images are left out must not depend on the machine."""
+    return DataError(
+        f"There is not enough memory to read {name}: {free_memory() / 2**30:.1f} GiB is free. "
+        "Cut it into tiles, allow more memory, or use fewer data.workers."
+    )

@@ -12,6 +12,8 @@ from dcfast_loaders.system.errors import MissingExtraError
 
 CODECS = 'pip install "pylibjpeg[all]"'
 PALETTE = "PALETTE COLOR"
+# Their values mean the same in any depth, even where no rescaling is stated.
+WITH_UNITS = ("CT", "PT", "NM", "RTDOSE")
 # A header is read without the pixels, and without anything else of their size.
 DEFERRED_BYTES = 2**16
 SUFFIXES = (".dcm", ".dicom", ".dic", ".ima")
@@ -65,8 +67,11 @@ def read_raster(file: IO[bytes]) -> Raster:
             raise _no_codec(data) from error
         raise ValueError("its compressed pixels are damaged") from error
     if data.PhotometricInterpretation == PALETTE:
-        colours = apply_color_lut(stored, data)[..., :3]
-        return Raster(header, (colours >> 8 * (colours.itemsize - 1)).astype(np.uint8))
+        indices = np.arange(2 ** (8 * stored.itemsize)).astype(stored.dtype)
+        palette = apply_color_lut(indices, data)[..., :3]
+        # Entries of 8 bits may be stored in 16, whatever their descriptor says.
+        palette = palette >> 8 if palette.max() > 255 else palette
+        return Raster(header, palette.astype(np.uint8)[stored])
     if header.rgb:
         return Raster(header, stored)
     rescale = _rescale(data)
@@ -103,15 +108,20 @@ def _no_codec(data: Any) -> MissingExtraError:
 
 def _header(data: Any) -> Header:
     frames = int(data.get("NumberOfFrames") or 1)
-    note = f"DICOM, the first of {frames} frames" if frames > 1 else "DICOM"
+    unread = f"{frames} frames" if frames > 1 else ""
     if data.PhotometricInterpretation == PALETTE:
-        return Header(data.Rows, data.Columns, note=note)
+        return Header(data.Rows, data.Columns, note="DICOM", unread=unread)
     bands, size = data.get("SamplesPerPixel", 1), -(-data.BitsAllocated // 8)
     kind = "f" if "PixelData" not in data else "i" if data.PixelRepresentation else "u"
     dtype = np.dtype(f"{kind}{size}")
-    if dtype == BYTE and bands == 1 and _rescale(data) is not None:
+    is_rescaled = bands == 1 and _rescale(data) is not None
+    has_units = is_rescaled or data.get("Modality") in WITH_UNITS
+    bits = data.get("BitsStored") if kind == "u" and size > 1 and not has_units else None
+    if dtype == BYTE and is_rescaled:
         dtype = np.dtype(np.float32)  # Its values are no longer levels of 255.
-    return Header(data.Rows, data.Columns, bands, dtype, bands == 3, note=note)
+    return Header(
+        data.Rows, data.Columns, bands, dtype, bands == 3, note="DICOM", bits=bits, unread=unread
+    )
 
 
 def _rescale(data: Any) -> Any:

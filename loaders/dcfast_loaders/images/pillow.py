@@ -13,12 +13,13 @@ from dcfast_loaders.images.raster import (
     BYTE,
     MAX_PIXELS,
     TOO_MANY_PIXELS,
+    WORD,
     Header,
     Pixels,
     Raster,
-    outside,
     upright,
 )
+from dcfast_loaders.images.scaling import outside
 from dcfast_loaders.system import extras
 
 # A file's contents decide its format, but only among these: others start outside programs.
@@ -28,7 +29,6 @@ PNG = b"\x89PNG\r\n\x1a\n"
 PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
 PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}
 """By the header's colour type."""
-WORD = np.dtype(np.uint16)
 NOTES = {"1": "from 1 bit", "P": "from a palette", "CMYK": "from CMYK", "LAB": "from Lab"}
 
 
@@ -54,7 +54,7 @@ def open_image(file: IO[bytes]) -> Image.Image:
 
 def read_header(file: IO[bytes]) -> Header:
     start, image = _start(file), open_image(file)
-    if start.startswith(PNG) and start[24] == 16:
+    if _is_deep_png(start):
         bands = PNG_BANDS[start[25]]
         header = Header(image.height, image.width, bands, WORD, rgb=bands > 2)
         return replace(header, extra="alpha") if bands in (2, 4) else header
@@ -100,11 +100,20 @@ def read_rgb(file: IO[bytes]) -> Pixels:
     return upright_rgb(_load(open_image(file), file))
 
 
+def may_be_deep(data: bytes) -> bool:
+    """Of the files that Pillow reads, only these and TIFF can hold more than 8 bits."""
+    return _is_deep_png(data) or data.startswith(b"P")  # PNM
+
+
+def _is_deep_png(start: bytes) -> bool:
+    return start.startswith(PNG) and start[24:25] == b"\x10"
+
+
 def upright_rgb(image: Image.Image) -> Pixels:
-    """The same for an open image, which it may change."""
+    """An open image as 8-bit RGB. It may be changed."""
     image = _turned(image)
     if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips these at 255, which turns 16-bit images white.
+        # Only revision 1 reads deep images here. Pillow's own conversion would clip them at 255.
         levels = np.asarray(image)
         white = 1 if image.mode == "F" else 65535
         if not 0 <= levels.min() <= levels.max() <= white:

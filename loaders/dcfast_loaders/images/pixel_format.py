@@ -38,7 +38,7 @@ class PixelFormat:
     bits: int | None = None
     """The depth that `range` is stated in. A file that declares another is scaled to it."""
     seen: tuple[tuple[float, float, float], ...] | None = None
-    """For each channel: the measured images' darkest value, dimmest peak and brightest peak."""
+    """For each channel: the black that was measured, the dimmest image's peak, and the white."""
     has_8_bit: bool = False
     """Whether 8-bit images were measured beside the deep ones that `range` is for."""
     revision: int = 2
@@ -74,6 +74,11 @@ class PixelFormat:
     def is_ordinary(self) -> bool:
         """Whether it reads 8-bit gray and RGB pictures as they are, and knows of no others."""
         return self.keeps_pictures and self.range is None and self.file_bands is None
+
+    @property
+    def rounds_every_picture(self) -> bool:
+        """Whether Pillow reads all that it can, however deep, as for earlier ordinary encoders."""
+        return self.revision == 1 and self.is_ordinary
 
     @property
     def dtype(self) -> np.dtype[Any]:

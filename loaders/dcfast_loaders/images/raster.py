@@ -1,13 +1,12 @@
-"""An image's values as its file holds them, and how a format turns them into 8-bit channels."""
+"""An image's values as its file holds them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast_loaders.images.pixel_format import PixelFormat
-from dcfast_loaders.system.errors import BadImageError
+from dcfast_loaders.system.memory import free_memory
 
 Pixels = NDArray[Any]
 """An image as (height, width, channels), of its format's `dtype`."""
@@ -17,9 +16,11 @@ TOO_MANY_PIXELS = f"it has more than the limit of {MAX_PIXELS:,} pixels"
 MAX_DECODED_BYTES = 2**32
 # No instrument gives such a value. NetCDF fills with 1e20 or 1e37, and GIS tools with -3.4e38.
 HUGE = 1e19
-# Scaling this many values at a time keeps the floats in the cache, and a large scene in memory.
-BLOCK_VALUES = 2**17
-BYTE = np.dtype(np.uint8)
+# Programs write these for "no data" without saying so.
+FILLS = (-999, -9999, -32767, -32768, -99999, -999999, -(2**31), 32767, 65535, 2**31 - 1, 2**32 - 1)
+# Asking the system for its free memory takes too long to do for smaller arrays.
+MANY_BYTES = 2**28
+BYTE, WORD = np.dtype(np.uint8), np.dtype(np.uint16)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class Header:
     """Whatever else a person should know about how the file is read."""
     fractions: bool = False
     """Whether it is an array of floats from 0 to 1, which is how programs hold pictures."""
+    bits: int | None = None
+    """The depth that a deep file declares, where its values are shares of that and no units."""
+    unread: str = ""
+    """What else the file holds, such as "6 scenes", of which only the first is read."""
+    is_plain: bool = True
+    """False for an 8-bit TIFF whose image is not simply its first page, as Pillow would take it."""
 
     def __post_init__(self) -> None:
         if self.height * self.width > MAX_PIXELS:
@@ -64,13 +71,17 @@ class Header:
         size = planes * self.height * self.width * self.bands * self.dtype.itemsize
         if size > MAX_DECODED_BYTES:
             raise ValueError(f"decoded, it takes over the limit of {MAX_DECODED_BYTES:,} bytes")
+        require_memory(2 * size)  # A decoder holds its own output while it fills the array.
 
     def __str__(self) -> str:
         kind = {"u": "", "i": " signed", "f": " float"}[self.dtype.kind]
         what = ("RGB" if self.rgb else "gray") if self.is_picture else f"with {self.bands} bands"
         if self.extra and self.extra != "pages":
             what += " with alpha" if self.extra == "alpha" else " with one more band"
-        return f"{8 * self.dtype.itemsize}-bit{kind} {what}" + f" ({self.note})" * bool(self.note)
+        notes = [self.note, self.unread and f"the first of {self.unread}"]
+        if any(notes):
+            what += f" ({', '.join(filter(None, notes))})"
+        return f"{self.bits or 8 * self.dtype.itemsize}-bit{kind} {what}"
 
 
 class Raster(NamedTuple):
@@ -82,12 +93,26 @@ class Raster(NamedTuple):
     def of(cls, values: NDArray[Any]) -> "Raster":
         """From an array (height, width, bands), in which three bands are RGB."""
         height, width, bands = values.shape
-        return cls(Header(height, width, bands, values.dtype, bands == 3), values)
+        header = Header(height, width, bands, values.dtype, bands == 3)
+        if (
+            values.dtype.kind == "f"
+            and header.is_picture
+            and values.min() >= 0
+            and values.max() <= 1
+        ):
+            header = replace(header, fractions=True)
+        return cls(header, values)
 
     @property
     def opaque(self) -> float:
         """The alpha of a pixel that hides what is behind it."""
         return 1.0 if self.header.dtype.kind == "f" else float(np.iinfo(self.header.dtype).max)
+
+
+def require_memory(size: int) -> None:
+    """Under a container's limit an allocation succeeds, and the process is killed later."""
+    if size > MANY_BYTES and size > free_memory():
+        raise MemoryError
 
 
 def as_floats(values: NDArray[Any]) -> NDArray[np.floating[Any]]:
@@ -111,79 +136,3 @@ def upright(values: NDArray[Any], orientation: int) -> NDArray[Any]:
     values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
     down = -1 if orientation in (3, 4, 7, 8) else 1
     return values[::down, :: -1 if orientation in (2, 3, 6, 7) else 1]
-
-
-def source_bands(header: Header, format: PixelFormat, name: str) -> list[int]:
-    """The band of this file that each channel shows."""
-    wanted = format.file_bands
-    if wanted is None and format.takes_pictures:
-        if header.is_picture and not header.rgb:
-            return [0, 0, 0]
-        if header.is_picture or header.bands == 3:
-            return [0, 1, 2]
-        problem = "gray or RGB is expected"
-    elif wanted is None and format.bands:
-        if header.bands == 1 and max(format.bands) < 3:  # Gray is its own red, green and blue.
-            return [0] * format.channels
-        if max(format.bands) < header.bands:
-            return list(format.bands)
-        problem = f"band {max(format.bands)} is asked for, counting from 0"
-    elif header.bands == (wanted := wanted or format.channels):
-        return list(format.bands or range(wanted))
-    else:
-        problem = f"the other images have {wanted}"
-    raise BadImageError(f"Cannot read {name}: it has {count_bands(header.bands)}, but {problem}.")
-
-
-def count_bands(count: int) -> str:
-    return f"{count} band{'s' * (count != 1)}"
-
-
-def to_pixels(raster: Raster, format: PixelFormat, name: str) -> Pixels:
-    """Choose the format's bands, and scale them to 8 bits. Where there is no data, it is black."""
-    header, values = raster
-    bands = source_bands(header, format, name)
-    spans = _spans(raster, format, name)
-    # Gray that is repeated to three channels is scaled only once.
-    used = 1 if len(set(zip(bands, spans, strict=True))) == 1 else len(bands)
-    black, white = np.array(spans[:used]).T
-    is_clear = format.takes_pictures and header.extra in ("alpha", "alpha or band")
-    pixels = np.empty((*values.shape[:2], format.channels), format.dtype)
-    full = 1 if format.keeps_depth else 255
-    step = max(1, BLOCK_VALUES // (used * values.shape[1]))
-    for top in range(0, len(values), step):
-        block = values[top : top + step]
-        levels = as_floats(block if bands == [*range(block.shape[2])] else block[..., bands[:used]])
-        levels -= black.astype(levels.dtype)
-        if format.keeps_depth:  # A quotient is rounded once, so 257 / 65535 is exactly 1 / 255.
-            levels /= (white - black).astype(levels.dtype)
-        else:
-            levels *= (255 / (white - black)).astype(levels.dtype)
-        np.fmin(np.fmax(levels, 0, out=levels), full, out=levels)  # Unlike clip, it drops NaN.
-        if is_clear:
-            alpha = np.nan_to_num(block[..., -1:] / raster.opaque).clip(0, 1)
-            levels = full - (full - levels) * alpha
-        pixels[top : top + step] = levels if format.keeps_depth else np.rint(levels, out=levels)
-    return pixels
-
-
-def from_bytes(picture: NDArray[np.uint8], format: PixelFormat) -> Pixels:
-    """An ordinary picture's pixels in the format's type."""
-    return picture / np.float32(255) if format.keeps_depth else picture
-
-
-def _spans(raster: Raster, format: PixelFormat, name: str) -> tuple[tuple[float, float], ...]:
-    """Black and white for each channel of this image."""
-    header = raster.header
-    if format.range and (header.is_deep or format.scales_8_bit):
-        return format.range
-    if not header.is_deep:
-        return ((0.0, 255.0),) * format.channels
-    white = 1.0 if header.dtype.kind == "f" else 65535.0
-    if (raster.values < 0).any() or (raster.values > white).any():
-        raise BadImageError(f"Cannot read {name}: {outside(white)}.")
-    return ((0.0, white),) * format.channels
-
-
-def outside(white: float) -> str:
-    return f"its values leave the range from 0 to {white:g}; give their own as data.range"

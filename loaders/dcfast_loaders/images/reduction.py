@@ -50,7 +50,8 @@ class Reduction:
     def decode(self, data: bytes, name: str, format: PixelFormat) -> Pixels:
         """As `apply` of `decode.decode`, without ever holding a large JPEG's full pixels."""
         if not format.keeps_pictures or not data.startswith(JPEG_SIGNATURE):
-            return self.apply(decode.decode(data, name, format))
+            with decode.within_memory(name):
+                return self.apply(decode.decode(data, name, format))
         with decode.blame(name):
             image = pillow.open_image(BytesIO(data))
             factor = self.factor(image.height, image.width)

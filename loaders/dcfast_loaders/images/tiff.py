@@ -1,6 +1,7 @@
 """TIFF files, through tifffile: which axis holds the bands, and which plane is the image."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,7 +13,8 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage, TiffPageSerie
 
 from dcfast_loaders.images.raster import BYTE, Header, Raster, upright, without
 
-GDAL_NODATA, ORIENTATION = 42113, 274
+GDAL_NODATA, ORIENTATION, MAX_SAMPLE_VALUE = 42113, 274, 281
+SIGNIFICANT_BITS = re.compile(r'\bSignificantBits="(\d{1,2})"')
 # tifffile's letters for channels, wavelengths and a pixel's samples.
 BAND_AXES = "CES"
 # Its letters for an axis that an array's writer did not name, and for mere pages.
@@ -22,6 +24,8 @@ ALONE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": 
 BARE = ALONE | {"is_ome": False, "is_shaped": False}
 FEW_BANDS = 32
 MOST_PADDING = 16
+# An image with no more than this share of the largest one's area is a thumbnail, marked or not.
+THUMBNAIL = 1 / 4
 OTHER_COLOURS: dict[int, str] = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.CIELAB: "Lab"}
 
 
@@ -30,19 +34,23 @@ def read_header(file: IO[bytes]) -> Header:
         return _header(series, _roles(series))
 
 
-def read_raster(file: IO[bytes]) -> Raster:
+def read_raster(file: IO[bytes], *, no_data_by_band: bool = False) -> Raster:
     with _main_series(file) as series:
         page, roles = series.keyframe, _roles(series)
         header = _header(series, roles)
         values = _first_plane(series, roles, header)
         orientation = page.tags.valueof(ORIENTATION, 1)
         missing = _no_data(values, page.tags.valueof(GDAL_NODATA))
+        if missing is not None and not no_data_by_band:
+            # Pure red holds 0 in two bands, and is no gap in a scene whose fill is 0.
+            missing = missing.all(axis=2, keepdims=True)
         values = _as_brightness(values, page)
     raster = Raster(header, values)
     if header.extra == "alpha":  # Only premultiplied alpha is surely alpha.
         colours = values[..., :-1] * (raster.opaque / np.maximum(values[..., -1:], 1e-9))
         values = np.concatenate([colours, values[..., -1:]], axis=2)
-    values = values if missing is None else without(values, missing)
+    if missing is not None:
+        values = without(values, np.broadcast_to(missing, values.shape))
     return Raster(header, upright(values, orientation))
 
 
@@ -54,10 +62,8 @@ def _main_series(file: IO[bytes]) -> Iterator[TiffPageSeries]:
         with TiffFile(file, name="image.tif", **flags) as tiff:
             if not (found := tiff.series):
                 raise ValueError("it holds no image")
-            series = max(
-                found, key=lambda each: each.keyframe.imagelength * each.keyframe.imagewidth
-            )
-            if series.dtype == found[0].dtype == BYTE and not found[0].keyframe.is_reduced:
+            series = max(found, key=_area)
+            if series.dtype == found[0].dtype == BYTE and _is_scene(found[0], series):
                 series = found[0]  # A scanned document's first page need not be its largest.
             # Planes may lie in other files, or have been written one by one as separate arrays.
             partial = series.kind == "ome" and any(page is None for page in series)
@@ -66,6 +72,14 @@ def _main_series(file: IO[bytes]) -> Iterator[TiffPageSeries]:
                 _require_whole(series)
                 yield series
                 return
+
+
+def _area(series: TiffPageSeries) -> int:
+    return series.keyframe.imagelength * series.keyframe.imagewidth
+
+
+def _is_scene(series: TiffPageSeries, largest: TiffPageSeries) -> bool:
+    return not series.keyframe.is_reduced and _area(series) > THUMBNAIL * _area(largest)
 
 
 def _require_whole(series: TiffPageSeries) -> None:
@@ -112,6 +126,32 @@ def _roles(series: TiffPageSeries) -> str:
 
 
 def _header(series: TiffPageSeries, roles: str) -> Header:
+    header, page = _layout(series, roles), series.keyframe
+    tiff: Any = page.parent
+    scenes = sum(_is_scene(other, series) for other in tiff.series)
+    if scenes > 1:
+        unread = " of ".join(filter(None, [f"{scenes} scenes", header.unread]))
+        header = replace(header, unread=unread)
+    is_plain = page.offset == tiff.pages.first.offset and GDAL_NODATA not in page.tags
+    is_plain &= not _has_palette(page) or _palette_shift(page) > 0
+    return replace(header, bits=_declared_bits(page, header), is_plain=is_plain)
+
+
+def _declared_bits(page: TiffPage, header: Header) -> int | None:
+    """Most writers state their type's whole width, whatever they hold, so that says nothing."""
+    if not header.is_deep or header.dtype.kind != "u":
+        return None
+    stated = [int(np.max(page.bitspersample))]
+    # Some writers give the image's own maximum here, which is no depth.
+    top = int(np.max(page.tags.valueof(MAX_SAMPLE_VALUE, 0)))
+    if top in (2**10 - 1, 2**12 - 1, 2**14 - 1):
+        stated.append(top.bit_length())
+    if page.is_ome and (found := SIGNIFICANT_BITS.search(page.description)):
+        stated.append(int(found[1]))
+    return min(stated) if 8 <= min(stated) < 8 * header.dtype.itemsize else None
+
+
+def _layout(series: TiffPageSeries, roles: str) -> Header:
     page = series.keyframe
     sizes = {
         role: math.prod(size for size, own in zip(series.shape, roles, strict=True) if own == role)
@@ -119,15 +159,15 @@ def _header(series: TiffPageSeries, roles: str) -> Header:
     }
     height, width, bands, frames = sizes.values()
     dtype = BYTE if series.dtype == bool else series.dtype
-    note = f"the first of {frames} planes" if frames > 1 else ""
+    unread = f"{frames} planes" if frames > 1 else ""
     if page.photometric in OTHER_COLOURS:
         return Header(height, width, note=f"from {OTHER_COLOURS[page.photometric]}")
     if _has_palette(page):
-        return Header(height, width, note="from a palette")
+        return Header(height, width, note="from a palette", unread=unread)
     rgb = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) and page.samplesperpixel >= 3
-    header = Header(height, width, bands, dtype, rgb, note=note)
+    header = Header(height, width, bands, dtype, rgb, unread=unread)
     if series.axes == f"{PAGES}YX" and bands > 1 and not header.is_deep:
-        return replace(header, extra="pages", note=f"the first of {bands} pages")
+        return replace(header, extra="pages", unread=f"{bands} pages")
     if bands != page.samplesperpixel or bands != header.colours + 1:
         return header
     if page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,):
@@ -141,6 +181,11 @@ def _header(series: TiffPageSeries, roles: str) -> Header:
 def _has_palette(page: TiffPage) -> bool:
     """A palette on deep values is only how ImageJ last displayed them."""
     return page.photometric == PHOTOMETRIC.PALETTE and page.bitspersample <= 8
+
+
+def _palette_shift(page: TiffPage) -> int:
+    """A palette's entries have 16 bits, but some writers put 8 in them."""
+    return 8 if page.colormap is None or page.colormap.max() > 255 else 0
 
 
 def _first_plane(series: TiffPageSeries, roles: str, header: Header) -> NDArray[Any]:
@@ -174,7 +219,8 @@ def _as_brightness(values: NDArray[Any], page: TiffPage) -> NDArray[Any]:
     kind, top = page.photometric, 2**page.bitspersample - 1 if page.samplesperpixel == 1 else 0
     is_jpeg = page.compression in (6, 7, 33007, 34892)  # Their decoder gives RGB.
     if _has_palette(page) and page.colormap is not None:
-        return (page.colormap.T >> 8).astype(np.uint8)[values[..., 0].astype(np.uint8)]
+        palette = (page.colormap.T >> _palette_shift(page)).astype(np.uint8)
+        return palette[values[..., 0].astype(np.uint8)]
     if kind in OTHER_COLOURS or (kind == PHOTOMETRIC.YCBCR and not is_jpeg):
         raise ValueError(f"its colours are {PHOTOMETRIC(kind).name}, in a layout that is not read")
     if 0 < top < 255:

@@ -3,25 +3,20 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 
 from dcfast_loaders.dataset.split import Dataset, Split
 from dcfast_loaders.dataset.stores import Names, Rows, Store
-from dcfast_loaders.images import decode, pillow
-from dcfast_loaders.images.pixel_format import ORDINARY, PixelFormat
-from dcfast_loaders.images.raster import Header, Pixels, Raster, to_pixels
+from dcfast_loaders.images import decode
+from dcfast_loaders.images.arrays import UNTRANSFORMED, as_pixels, as_raster
+from dcfast_loaders.images.pixel_format import PixelFormat
+from dcfast_loaders.images.raster import Header, Pixels, Raster
 from dcfast_loaders.system.errors import BadImageError, DataError
 from dcfast_loaders.system.hashing import UNREADABLE, Hashes, as_hashes, content_hash
-
-UNTRANSFORMED = "Give it no transform: dcfast draws the views, and normalises them itself."
-# Normalising 8-bit pictures by any usual mean and deviation leaves them within this of zero.
-NORMALISED = 6
 
 
 def wrap_dataset(data: Any) -> Dataset:
@@ -76,13 +71,13 @@ class MapStore(Store):
 
     def header(self, row: int) -> Header:
         if not _is_path(image := self._image(row)):
-            return _as_raster(image, self.names[row]).header
+            return as_raster(image, self.names[row]).header
         with decode.open_file(os.fspath(image)) as file:
             return decode.read_header(file, self.names[row])
 
     def raster(self, row: int) -> Raster:
         image, name = self._image(row), self.names[row]
-        return _as_raster(image, name, refuse_normalised=True)
+        return as_raster(image, name, refuse_normalised=True)
 
     def format_1_digest(self) -> bytes:
         return b""  # That format's runs were all made from files.
@@ -95,12 +90,12 @@ class MapStore(Store):
     def _hash_of(self, row: int) -> bytes:
         try:
             image, name = self._image(row), self.names[row]
-            header, values = _as_raster(image, name)
+            header, values = as_raster(image, name)
         except BadImageError:
             return UNREADABLE.tobytes()
         if header.is_picture:
             with suppress(DataError):  # Stored runs know such images by these pixels.
-                values = as_pixels(image, name)
+                values = as_pixels(image, name, PixelFormat(revision=1))
         return content_hash(repr(values.shape).encode() + values.tobytes())
 
     def _image(self, row: int) -> Any:
@@ -108,53 +103,6 @@ class MapStore(Store):
             return _parts(self._items[row])[0]
         except OSError as error:
             raise BadImageError(f"Cannot read {self.names[row]}: {error}.") from error
-
-
-def as_pixels(image: Any, name: str, format: PixelFormat = ORDINARY) -> Pixels:
-    """From a path, a PIL image, a tensor (channels, h, w) or an array (h, w, channels)."""
-    if _is_path(image):
-        return decode.decode(decode.read_file(os.fspath(image)), name, format)
-    if isinstance(image, Image.Image) and format.takes_pictures and not format.scales_8_bit:
-        with decode.blame(name):
-            if format == ORDINARY or not pillow.header_of(image).is_deep:
-                return pillow.upright_rgb(image.copy())
-    return to_pixels(_as_raster(image, name, refuse_normalised=not format.range), format, name)
-
-
-def _as_raster(image: Any, name: str, *, refuse_normalised: bool = False) -> Raster:
-    if _is_path(image):
-        return decode.read_raster(decode.read_file(os.fspath(image)), name)
-    if isinstance(image, Image.Image):
-        with decode.blame(name):
-            return pillow.raster_of(image.copy())
-    if isinstance(image, Tensor):
-        image = (image.movedim(0, -1) if image.ndim == 3 else image).numpy(force=True)
-    if not isinstance(image, np.ndarray):
-        raise DataError(
-            f"{name} is a {type(image).__name__}, where an image or (image, label) is needed."
-        )
-    values = np.atleast_3d(image)
-    if image.ndim not in (2, 3) or values.shape[1] == values.shape[2] > max(4, len(values)):
-        raise DataError(
-            f"{name} must be a tensor (channels, height, width), "
-            "or an array (height, width, channels)."
-        )
-    with decode.blame(name):
-        raster = Raster.of(values)
-    if values.dtype.kind != "f" or not raster.header.is_picture:
-        return raster
-    least, most = values.min(), values.max()
-    if refuse_normalised and -NORMALISED < least < 0 and most < NORMALISED:
-        raise DataError(
-            f"{name} looks normalised. {UNTRANSFORMED} If these are its own values, give "
-            "their black and white as data.range."
-        )
-    if not 0 <= least <= most <= 1:
-        return raster
-    levels = 255 * values
-    if np.abs(levels - levels.round()).max() < 1e-3:  # ToTensor made these from 8 bits.
-        return Raster.of(levels.round().astype(np.uint8))
-    return Raster(replace(raster.header, fractions=True), values)
 
 
 def _parts(item: Any) -> tuple[Any, Any]:

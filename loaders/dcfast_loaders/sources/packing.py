@@ -3,14 +3,12 @@
 Every loader reads a pack, and only FFCV's needs FFCV.
 """
 
-import fcntl
 import hashlib
 import json
 import logging
-import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -27,10 +25,12 @@ from dcfast_loaders.dataset.split import Dataset, Split
 from dcfast_loaders.dataset.stores import Names, Rows, Store
 from dcfast_loaders.images.decode import decode, is_clutter
 from dcfast_loaders.images.pixel_format import PixelFormat
-from dcfast_loaders.images.raster import Pixels, Raster, to_pixels
+from dcfast_loaders.images.raster import Pixels, Raster
 from dcfast_loaders.images.reduction import Reduction
+from dcfast_loaders.images.scaling import is_8_bit_copy, to_pixels
 from dcfast_loaders.sources import beton
 from dcfast_loaders.system.errors import BadImageError, DataError
+from dcfast_loaders.system.files import atomic_write, locked
 from dcfast_loaders.system.hashing import (
     HASH,
     UNCACHED,
@@ -47,7 +47,7 @@ logger = logging.getLogger(__name__)
 MANIFEST = "dcfast-pack.json"
 FORMAT_VERSION = 1
 
-STAGING = ".dcfast-partial"
+STAGING, LOCK = ".dcfast-partial", ".dcfast-lock"
 IMAGES_PER_TASK = 8
 # With the colour at full resolution. Higher qualities mostly add to the time that decoding takes.
 JPEG_QUALITY = 90
@@ -197,10 +197,7 @@ def pack(
         raise DataError(f"The longest side must be from 1 to {MAX_JPEG_SIDE:,}, not {max_side}.")
     for split in filter(None, (dataset.train, dataset.val)):
         if not split.format.is_ordinary:
-            raise DataError(
-                f"A pack holds only 8-bit RGB, and {split.path} is read as {split.format}. "
-                "Train on the files themselves. `dcfast data` counts the images of each depth."
-            )
+            raise _not_ordinary(f"{split.path} is read as {split.format}")
     workers = default_workers() if workers is None else workers
     try:
         with _staged(out) as staging:
@@ -216,12 +213,17 @@ def pack(
                 train=splits["train"],
                 val=splits.get("val"),
             )
-            with (staging / MANIFEST).open("w") as file:
-                json.dump(described.model_dump(), file)
-                file.flush()
-                os.fsync(file.fileno())
+            with atomic_write(staging / MANIFEST) as file:
+                file.write(json.dumps(described.model_dump()).encode())
     except OSError as error:
         raise DataError(f"Cannot write {out}: {error.strerror}. Nothing was kept.") from error
+
+
+def _not_ordinary(found: str) -> DataError:
+    return DataError(
+        f"A pack holds only 8-bit RGB, and {found}. Train on the files themselves. "
+        "`dcfast data` counts the images of each depth."
+    )
 
 
 @contextmanager
@@ -229,53 +231,42 @@ def _staged(out: Path) -> Iterator[Path]:
     """Yield a hidden folder whose files move into `out` once they are all whole."""
     created, staging = not out.exists(), out / STAGING
     out.mkdir(parents=True, exist_ok=True)
-    lock = os.open(out, os.O_RDONLY)
-    try:
-        _lock(lock, out)
-        if not all(is_clutter(entry.name) for entry in out.iterdir()):
-            raise DataError(f"{out} is not empty. Choose a new folder, or empty this one.")
-        shutil.rmtree(staging, ignore_errors=True)  # Left by a process that was killed.
+    with ExitStack() as stack:
         try:
+            stack.enter_context(locked(out / LOCK, wait=False))
+        except TimeoutError:
+            raise DataError(f"Another `dcfast pack` is writing to {out}.") from None
+        try:
+            if not all(is_clutter(entry.name) for entry in out.iterdir()):
+                raise DataError(f"{out} is not empty. Choose a new folder, or empty this one.")
+            shutil.rmtree(staging, ignore_errors=True)  # Left by a process that was killed.
             staging.mkdir()
             yield staging
             for file in sorted(staging.iterdir(), key=lambda file: file.name == MANIFEST):
                 file.rename(out / file.name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+            (out / LOCK).unlink(missing_ok=True)
             if created and not any(out.iterdir()):
                 out.rmdir()
-    finally:
-        os.close(lock)
-
-
-def _lock(descriptor: int, out: Path) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise DataError(f"Another `dcfast pack` is writing to {out}.") from None
-    except OSError:
-        pass  # Some cluster file systems have no locks, and packing does not otherwise need one.
 
 
 class Encoded(NamedTuple):
     image: beton.PackedImage
     is_shrunk: bool = False
-    was_deep: bool = False
 
 
 def _write_split(
     split: Split, path: Path, max_side: int | None, workers: int, advance: Callable[[], None]
 ) -> PackedSplit:
-    faults, converted, shrunk, deep, sources = {}, {}, [], [], split.hashes
+    faults, converted, shrunk, sources = {}, {}, [], split.hashes
 
     def images(results: Iterator[Encoded | str]) -> Iterator[beton.PackedImage]:
         for index, result in enumerate(results):
             if isinstance(result, str):
                 faults[index] = result
                 split.report({index: result})
-            stored, is_shrunk, was_deep = Encoded(beton.BAD) if isinstance(result, str) else result
-            if was_deep:
-                deep.append(index)
+            stored, is_shrunk = Encoded(beton.BAD) if isinstance(result, str) else result
             if is_shrunk:
                 shrunk.append(index)
             elif stored.mode != beton.JPEG:
@@ -289,12 +280,6 @@ def _write_split(
         parallel_map(encode, list(range(len(split))), workers, IMAGES_PER_TASK)
     ) as results:
         beton.write(path, images(results), labels)
-    if deep:  # Too few for the sample that the format is measured on to have held one.
-        logger.warning(
-            "%s images with more than 8 bits, such as %s, are packed at 8 bits of their whole "
-            "range. data.range cannot change that.",
-            *(f"{len(deep):,}", split.names[deep[0]]),
-        )
     fingerprint = split.format_1_fingerprint
     if shrunk:  # These are other images, on which no run of the originals may resume.
         fingerprint = hashlib.sha256(f"{fingerprint} {max_side}".encode()).hexdigest()
@@ -320,18 +305,21 @@ def _encode(split: Split, max_side: int | None, index: int) -> Encoded | str:
         # What is reduced still has twice `max_side` along its longer side.
         image = split.read(index, Reduction(area=4 * max_side**2) if max_side else None)
         plain = split.store.plain_jpeg(row)
-        was_deep = not plain and split.store.header(row).is_deep
+        # Deep images may be too few for the sample that the format is measured on to hold one.
+        is_deep = not plain and split.store.header(row).is_deep
+        if is_deep and not is_8_bit_copy(split.store.raster(row)):
+            raise _not_ordinary(f"{split.names[index]} has more bits")
     except BadImageError as error:
         return str(error)
     _, height, width = image.shape
     if max_side and max(height, width) > max_side:
-        return Encoded(_shrink(image, max_side), is_shrunk=True, was_deep=was_deep)
+        return Encoded(_shrink(image, max_side), is_shrunk=True)
     if max(height, width) > beton.MAX_SIDE:
         return f"Cannot pack {split.names[index]}: a side is over {beton.MAX_SIDE:,} pixels."
     if plain:
         return Encoded(beton.PackedImage(beton.JPEG, height, width, plain[0]))
     pixels = image.permute(1, 2, 0).numpy().tobytes()
-    return Encoded(beton.PackedImage(beton.RAW, height, width, pixels), was_deep=was_deep)
+    return Encoded(beton.PackedImage(beton.RAW, height, width, pixels))
 
 
 def _shrink(image: Tensor, max_side: int) -> beton.PackedImage:
