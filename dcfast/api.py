@@ -119,7 +119,7 @@ def embed(
 ) -> tuple[NDArray[np.float32], list[str]]:
     """Return a row of features for each readable image, and those images' paths.
 
-    `settings` may hold `data.bands` and `data.range`, in place of the encoder's own.
+    `settings` may hold `data.fit`, `data.bands` and `data.range`, in place of the encoder's own.
     """
     reading = reading_settings(typed_settings(settings or {}))
     with _session(), join_world() as world:
@@ -137,11 +137,11 @@ def load_encoder(
 
     With `images`, it gets the bands and the range that `embed` would use for those.
     """
-    if settings and images is None:
-        raise UserError("`settings` say how images are read, so give some as `images=` too.")
     reading = reading_settings(typed_settings(settings or {}))
+    if (reading.bands or reading.range) and images is None:
+        raise UserError("`settings` say how images are read, so give some as `images=` too.")
     with _session():
-        opened = open_eval_encoder(encoder)
+        opened = open_eval_encoder(encoder).fitted(reading)
         if images is not None:
             opened = encoder_for(opened, _given_images(images), reading)
     vars(opened.network)["preprocess"] = Preprocess(opened.spec)

@@ -70,7 +70,9 @@ def thumbnails(data: Dataset) -> Iterator[Picture]:
 def _sample(whole: Split, most: int) -> Iterator[tuple[str, int, Image.Image]]:
     split = whole.subset(np.unique(np.linspace(0, len(whole) - 1, most, dtype=int)))
     mean, std = (0,) * split.channels, (1 / 255,) * split.channels
-    batches = plain_batches(split, size=SIZE, batch_size=BATCH, mean=mean, std=std, device="cpu")
+    batches = plain_batches(
+        split, size=SIZE, fit="squash", batch_size=BATCH, mean=mean, std=std, device="cpu"
+    )
     shown, _ = shown_channels(split.format)
     for batch in track(batches, "thumbnails", -(-len(split) // BATCH)):
         pixels = batch.views[0][:, shown].round().byte().permute(0, 2, 3, 1).numpy()

@@ -1,5 +1,6 @@
 """A run's views and loaders, set up from its settings."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Self
@@ -7,20 +8,16 @@ from typing import Self
 from dcfast.config import Config
 from dcfast.errors import UserError
 from dcfast.runtime.world import World
-from dcfast_loaders import (
-    Batch,
-    Loader,
-    Split,
-    ViewSpec,
-    make_loader,
-    memory_limit,
-)
+from dcfast_kernels.augment import Size
+from dcfast_loaders import Batch, Loader, Split, ViewSpec, make_loader, memory_limit
+
+log = logging.getLogger(__name__)
 
 # How much of the memory a loader may fill with large images. Two loaders can be open at once.
 CACHE_SHARE = 0.2
 
 
-def view_specs(config: Config, count: int, size: int | None = None) -> list[ViewSpec]:
+def view_specs(config: Config, count: int, size: Size | None = None) -> list[ViewSpec]:
     """The first `count` views: the full ones at `size`, and then the local ones."""
     views, size = config.views, size or config.data.image_size
     shared = views.model_dump(exclude={"blur", "solarize", "crop_scale", "local_crop_scale"})
@@ -30,6 +27,7 @@ def view_specs(config: Config, count: int, size: int | None = None) -> list[View
         specs.append(
             ViewSpec(
                 size=config.local_size(size) if local else size,
+                fit=config.data.fit,
                 crop_scale=views.local_crop_scale if local else views.crop_scale,
                 blur=views.blur[view % 2],
                 solarize=0.0 if local else views.solarize[view % 2],
@@ -40,7 +38,7 @@ def view_specs(config: Config, count: int, size: int | None = None) -> list[View
 
 
 def training_loader(
-    config: Config, split: Split, world: World, *, views: int, size: int | None = None
+    config: Config, split: Split, world: World, *, views: int, size: Size | None = None
 ) -> Loader:
     train, spec = config.train, config.encoder_spec
     if 0 < (rows := train.micro_batch_size) < world.size:
@@ -63,6 +61,18 @@ def training_loader(
         cache_bytes=int(CACHE_SHARE * memory_limit()),
         reduce_large=spec.reduces_large_images,
     )
+
+
+def log_precision_for_depth(config: Config) -> None:
+    if not config.encoder_spec.format.keeps_depth:
+        return
+    if config.train.precision == "bf16":
+        log.warning(
+            "These images have more than 8 bits, which train.precision bf16 rounds away as they "
+            "enter the network. --train.precision fp32 keeps them."
+        )
+    else:
+        log.info("These images have more than 8 bits, which bf16 would round, so fp32 is used.")
 
 
 class GrowingViews:

@@ -66,6 +66,9 @@ def embed(
     out: Annotated[Path, typer.Option(help="The .npz file for the arrays `features` and `paths`.")],
     bands: Bands = "",
     span: Range = "",
+    fit: Annotated[
+        str, typer.Option("--data.fit", help="squash, pad or crop. Unset, the encoder's.")
+    ] = "",
     force: Force = False,
 ) -> None:
     """Write an encoder's features for any images."""
@@ -73,7 +76,7 @@ def embed(
     from dcfast.runtime.launch import join_world
 
     with join_world() as world:
-        embed_images(run, images, out, _reading(bands, span), world, force=force)
+        embed_images(run, images, out, _reading(bands, span, fit), world, force=force)
 
 
 def predict(
@@ -94,11 +97,12 @@ def predict(
         predict_images(classifier, images, out, _reading(bands, span), world, force=force)
 
 
-def _reading(bands: str, span: str) -> "DataSettings":
+def _reading(bands: str, span: str, fit: str = "") -> "DataSettings":
     from dcfast.config.loading import typed_settings
     from dcfast.evaluation.settings import reading_settings
 
-    return reading_settings(typed_settings({"data.bands": bands, "data.range": span}))
+    texts = {"data.bands": bands, "data.range": span, "data.fit": fit}
+    return reading_settings(typed_settings({key: text for key, text in texts.items() if text}))
 
 
 class ExportFormat(StrEnum):
@@ -130,17 +134,21 @@ def report(
         typer.Option("--data.root", help="The images to compare on, or the runs' own if moved."),
     ] = None,
     size: Annotated[
-        int | None,
+        str | None,
         typer.Option(
-            "--data.image_size", min=16, help="Compare at this size. Unset, each at its own."
+            "--data.image_size",
+            help="Compare at this side, or height,width. Unset, each at its own size.",
         ),
     ] = None,
     force: Force = False,
 ) -> None:
     """Write one self-contained page of curves, matrices, neighbours and scores."""
+    from dcfast.config.loading import typed_settings
+    from dcfast.evaluation.settings import asked_size
     from dcfast.reports.page import write_report
     from dcfast.runtime.launch import join_world
 
+    asked = asked_size(typed_settings({"data.image_size": size}))
     with join_world() as world:
         if world.is_main:
-            write_report(runs, out, root=root, image_size=size, device=world.device, force=force)
+            write_report(runs, out, root=root, image_size=asked, device=world.device, force=force)

@@ -13,6 +13,7 @@ import tomli_w
 from pydantic import TypeAdapter, ValidationError
 
 from dcfast.config.format_1 import implied_settings
+from dcfast.config.format_2 import IMPLIED_FIT
 from dcfast.config.keys import (
     FIELDS,
     SECTIONS,
@@ -54,7 +55,10 @@ def read_recipe(path: Path) -> Tables:
     if real.name != "config.toml" or not record.is_file():
         run.setdefault("dir", f"runs/{path.stem}")
         return tables
-    if read_json(record).get("format_version") == 1:
+    version = read_json(record).get("format_version")
+    if version in (1, 2):
+        tables.setdefault("data", {}).setdefault("fit", IMPLIED_FIT)
+    if version == 1:
         # That format stored the folder's first location, and the flag that stopped the run.
         for name in ("dir", "stop_after_steps"):
             run.pop(name, None)
@@ -68,7 +72,7 @@ def read_recipe(path: Path) -> Tables:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise DamagedFile(f"{path} is damaged ({error}).") from None
 
 
@@ -81,6 +85,8 @@ def parse_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise UserError(f"{path} nests its values too deeply to be a file of settings.") from None
 
 
 def read_toml(path: Path) -> Tables:
@@ -158,7 +164,7 @@ def build_config(tables: Tables, overrides: Mapping[str, Any]) -> Config:
     if overrides.get("optimizer.name", optimizer) != optimizer:
         # One optimiser's learning rate would be a trap for another.
         given = {key: value for key, value in given.items() if not key.startswith("optimizer.")}
-    given |= overrides
+    given = _with_implied_fit(given) | _with_implied_fit(overrides)
     if isinstance(given.get("data.classes"), str):
         given["data.classes"] = find_class_list(given["data.classes"])
     merged: Tables = {section: {} for section in SECTIONS}
@@ -201,6 +207,12 @@ def to_recipe(config: Config) -> str:
         lines.setdefault(table, []).append(f"# {line}" if key in derived else line)
     lines[own].insert(0, METHOD_NOTE)
     return RECIPE_NOTE + "".join(f"\n[{table}]\n{''.join(rows)}" for table, rows in lines.items())
+
+
+def _with_implied_fit(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Whoever asks for a share of the centre is asking for a crop."""
+    asks_for_crop = settings.get("data.eval_crop", 1) != 1
+    return {"data.fit": "crop", **settings} if asks_for_crop else dict(settings)
 
 
 def _not_a_flag(word: str, after: str = "") -> UserError:
@@ -262,10 +274,13 @@ def _typed(key: str, text: str) -> Any:
         return []
     if not text or holds_paths(key) or key == "method.name":
         return text
+    items = re.sub(r"[][()]", "", text).split(",")
+    if key == "data.image_size":  # Whatever is no number is left for the schema to refuse.
+        numbers = [int(item) if re.fullmatch(r" *\d{1,9} *", item) else item for item in items]
+        return numbers if len(numbers) > 1 else numbers[0]
     annotation: Any = FIELDS[key].annotation
     adapter = TypeAdapter(annotation)
     try:
-        items = re.sub(r"[][()]", "", text).split(",")
         value = adapter.validate_python(items if is_list(key) else text)
     except ValidationError as error:
         raise UserError(f"{key} cannot be '{text}'. {error.errors()[0]['msg']}.") from None

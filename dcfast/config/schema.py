@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PrivateAttr,
+    WithJsonSchema,
+    model_validator,
+)
 
 from dcfast.engine.settings import (
     OPTIMIZER_DEFAULTS,
@@ -14,6 +23,7 @@ from dcfast.engine.settings import (
 )
 from dcfast.methods import DEFAULT_METHOD, AnyMethodSettings
 from dcfast.methods.coloring import ColoringSettings
+from dcfast.models.sizes import as_flag, as_size
 from dcfast.models.spec import LARGEST_SMALL_IMAGE, EncoderSpec
 from dcfast.settings import (
     CLASSIFIERS,
@@ -29,8 +39,8 @@ from dcfast.settings import (
     Section,
     setting,
 )
-from dcfast_kernels.augment import MAX_CHANNELS
-from dcfast_loaders import PixelFormat
+from dcfast_kernels.augment import MAX_CHANNELS, Size, sides
+from dcfast_loaders import Fit, PixelFormat
 
 # VAEs that have had fewer steps are close to random networks. One epoch of 16,000 images, the
 # shortest stage of the published studies, is just longer.
@@ -41,6 +51,7 @@ LOCAL_SIDE_SHARE = 3 / 7
 # Each size is compiled and tuned afresh, so there are few of them.
 SIZE_STAGES = 4
 SIZE_MULTIPLE = 8
+LARGEST_VIEW = 2048
 
 
 def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
@@ -62,6 +73,25 @@ def _ascending_pairs(values: tuple[float, ...]) -> tuple[float, ...]:
     return values
 
 
+def _image_size(value: Any) -> Size:
+    pair = value if isinstance(value, list | tuple) else (value, value)
+    if len(pair) != 2 or not all(
+        isinstance(side, int) and SMALLEST_VIEW <= side <= LARGEST_VIEW for side in pair
+    ):
+        raise ValueError(
+            "it takes one side, or a height and a width such as 64,400, in whole numbers from "
+            f"{SMALLEST_VIEW} to {LARGEST_VIEW}"
+        )
+    return as_size(pair)
+
+
+_SIDE = {"type": "integer", "minimum": SMALLEST_VIEW, "maximum": LARGEST_VIEW}
+ImageSize = Annotated[
+    Size,
+    PlainValidator(_image_size),
+    PlainSerializer(as_size),
+    WithJsonSchema({"anyOf": [_SIDE, {"type": "array", "prefixItems": [_SIDE, _SIDE]}]}),
+]
 Ranges = Annotated[tuple[float, ...], BeforeValidator(_unnested), AfterValidator(_ascending_pairs)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Sigma = Annotated[float, Field(gt=0, le=8)]
@@ -136,11 +166,22 @@ class DataSettings(Section):
         ge=0,
         resumable=True,
     )
-    image_size: int = setting(
-        224, "The side of a view, in pixels.", RUN | EVALUATIONS, ge=SMALLEST_VIEW, le=2048
+    image_size: ImageSize = setting(
+        224,
+        "The network's input in pixels: one side, or a height and a width such as `64,400`.",
+        RUN | EVALUATIONS,
+    )
+    fit: Fit = setting(
+        "squash",
+        "How an image of another shape becomes that input. `squash` resizes each side on its own, "
+        "`pad` adds borders of the colour `mean`, and `crop` keeps only the centre.",
+        RUN | CLASSIFIERS,
     )
     eval_crop: Fraction = setting(
-        0.875, "The share of the short side that evaluation keeps.", RUN | CLASSIFIERS
+        0.875,
+        "The share of the short side that `crop` keeps in evaluation. Giving less than 1 selects "
+        "`crop`, unless `fit` is given with it.",
+        RUN | CLASSIFIERS,
     )
     bands: tuple[Annotated[int, Field(ge=0)], ...] = setting(
         (),
@@ -164,6 +205,12 @@ class DataSettings(Section):
         (0.229, 0.224, 0.225), "Divides each channel next, and is given likewise.", min_length=1
     )
 
+    @property
+    def framing(self) -> dict[str, Any]:
+        """The fields of an encoder's spec that say what it sees of an image."""
+        share = self.eval_crop if self.fit == "crop" else 1.0
+        return {"image_size": self.image_size, "fit": self.fit, "eval_crop": share}
+
 
 class ViewSettings(Section):
     read_by = RUN | {"finetune"}
@@ -173,14 +220,16 @@ class ViewSettings(Section):
     )
     local_crop_scale: Annotated[tuple[Fraction, Fraction], AfterValidator(_ascending)] = setting(
         (0.05, 0.4),
-        "The same for `method.local_views`, whose side is 3/7 of a full view's.",
+        "The same for `method.local_views`, whose sides are 3/7 of a full view's.",
         PRETRAIN | {"finetune"},
     )
     interpolation: Literal["bicubic", "bilinear"] = setting("bicubic", "How crops are resized.")
     flip: Probability = setting(0.5, "The chance of a left-right flip.")
     vertical_flip: Probability = setting(0.0, "The chance of a top-bottom flip.")
     quarter_turns: Probability = setting(
-        0.0, "The chance of a turn by 0°, 90°, 180° or 270°. At 1, all four are as likely."
+        0.0,
+        "The chance of a turn by 0°, 90°, 180° or 270°. At 1, all four are as likely. "
+        "A view that is not square turns only by 0° or 180°.",
     )
     jitter: Probability = setting(0.8, "The chance of colour jitter.")
     brightness: Probability = setting(0.4, "The jitter's range in brightness.")
@@ -212,7 +261,7 @@ class ModelSettings(Section):
     stem: Literal["auto", "small", "standard"] = setting(
         "auto",
         "`small` is a ResNet's 3×3 stem with no pooling, or 8×8 patches for a vision transformer. "
-        "`auto` picks it up to 64 pixels.",
+        "`auto` picks it up to a short side of 64 pixels.",
     )
 
 
@@ -316,17 +365,23 @@ class Config(Section):
         return self._pixel_format
 
     def with_format(self, format: PixelFormat | None) -> Self:
-        config = self.model_copy()
+        train = self.train
+        # bf16 holds 8 bits, and so would round deep pixels as they enter the network.
+        if format and format.keeps_depth and train.precision == "auto":
+            train = train.model_copy(update={"precision": "fp32"})
+        config = self.model_copy(update={"train": train})
         config._pixel_format = format
         return config
 
     @property
     def encoder_spec(self) -> EncoderSpec:
-        stem, small_image = self.model.stem, self.data.image_size <= LARGEST_SMALL_IMAGE
+        stem, small_image = self.model.stem, min(sides(self.data.image_size)) <= LARGEST_SMALL_IMAGE
         return EncoderSpec(
             backbone=self.model.backbone,
             small_stem=stem == "small" or (stem == "auto" and small_image),
-            **self.data.model_dump(include={"image_size", "eval_crop", "mean", "std"}),
+            mean=self.data.mean,
+            std=self.data.std,
+            **self.data.framing,
         ).with_format(self.pixel_format)
 
     @property
@@ -339,16 +394,20 @@ class Config(Section):
         coloring = self.coloring.view_count if self.coloring.weight else 0
         return max(self.method.full_views + self.method.small_views, coloring)
 
-    def size_in_epoch(self, epoch: int) -> int:
-        """The side of a full view. Counted from the end, so the last epoch is always full size."""
-        full, epochs = self.data.image_size, self.train.epochs
+    def size_in_epoch(self, epoch: int) -> Size:
+        """The size of a full view. Counted from the end, so the last epoch is always full size."""
+        shape, epochs = sides(self.data.image_size), self.train.epochs
+        full = min(shape)
         start = self.train.start_size or full
         stages_left = (epochs - 1 - epoch) * SIZE_STAGES // epochs
-        size = full - (full - start) * stages_left / (SIZE_STAGES - 1)
-        return full if size >= full else max(start, int(size // SIZE_MULTIPLE * SIZE_MULTIPLE))
+        short = full - (full - start) * stages_left / (SIZE_STAGES - 1)
+        short = full if short >= full else max(start, short // SIZE_MULTIPLE * SIZE_MULTIPLE)
+        return as_size([round(side * short / full) for side in shape])
 
-    def local_size(self, full_size: int) -> int:
-        return max(SMALLEST_VIEW, round(LOCAL_SIDE_SHARE * full_size))
+    def local_size(self, full_size: Size) -> Size:
+        shape = sides(full_size)
+        share = max(LOCAL_SIDE_SHARE, SMALLEST_VIEW / min(shape))
+        return as_size([round(share * side) for side in shape])
 
     @model_validator(mode="after")
     def _derive_and_check(self) -> Self:
@@ -373,9 +432,9 @@ class Config(Section):
                 f"target.rank is {self.target.rank}, "
                 f"which is more than coloring.width, {self.coloring.width}"
             )
-        if start and start > self.data.image_size:
+        if start and start > min(sides(self.data.image_size)):
             raise ValueError(
                 f"train.start_size is {start}, "
-                f"which is more than data.image_size, {self.data.image_size}"
+                f"which is more than data.image_size, {as_flag(self.data.image_size)}"
             )
         return self

@@ -35,8 +35,7 @@ class Evaluation:
 
     @property
     def spec(self) -> EncoderSpec:
-        feeding = self.config.data.model_dump(include={"image_size", "eval_crop"})
-        return self.encoder.spec.model_copy(update=feeding)
+        return self.encoder.spec.model_copy(update=self.config.data.framing)
 
     def classifier(self, head: nn.Linear, classes: tuple[str, ...]) -> Classifier:
         encoder = self.encoder

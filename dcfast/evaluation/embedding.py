@@ -8,7 +8,6 @@ from typing import Any
 from zipfile import ZipFile
 
 import numpy as np
-import torch
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 from torch import Tensor
@@ -22,8 +21,6 @@ from dcfast.pixels import encoder_format
 from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
 from dcfast_loaders import Split, atomic_write, open_images, wrap_dataset
-from dcfast_loaders.loading.plain import centre_crop
-from dcfast_loaders.sources.map_style import as_pixels
 
 log = logging.getLogger(__name__)
 
@@ -39,24 +36,23 @@ class Preprocess:
 
     def __call__(self, image: Any) -> Tensor:
         spec, own = self.spec, self.spec.pixel_format
-        if own and not own.range and _needs_range(image):
+        split = wrap_dataset([image]).train
+        if own and not own.range and _needs_range(split):
             # Measuring one image would take its brightness away.
             raise UserError(
                 "The image has more than 8 bits, and the encoder has no range for those. Give "
                 "`load_encoder` a set of such images as `images=`, to measure one on."
             )
-        pixels = torch.from_numpy(as_pixels(image, "the image", spec.format)).permute(2, 0, 1)
-        crop = centre_crop(pixels, spec.image_size, round(spec.image_size / spec.eval_crop))
-        mean, std = torch.tensor([spec.mean, spec.std]).view(2, -1, 1, 1)
-        return (crop / 255 - mean) / std
+        return spec.preprocessing(split.with_format(spec.format), 0)
 
 
-def _needs_range(image: Any) -> bool:
-    header = wrap_dataset([image]).train.store.header(0)
+def _needs_range(split: Split) -> bool:
+    header = split.store.header(0)
     return header.is_deep and not header.fractions
 
 
 def encoder_for(encoder: EvalEncoder, split: Split, settings: DataSettings) -> EvalEncoder:
+    encoder = encoder.fitted(settings)
     return encoder.reading(encoder_format(encoder.spec, split, settings, learns=False))
 
 

@@ -10,13 +10,16 @@ import torch
 from torch import nn
 
 from dcfast.artifacts.files import digest
+from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.export.classifier_file import stock_timm_arguments
 from dcfast.export.onnx_file import OnnxEncoder, load_onnx
 from dcfast.models.channels import adapt_channels
+from dcfast.models.sizes import in_pixels, takes_one_size
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import open_encoder
 from dcfast.runs.folder import RunFolder
+from dcfast_kernels.augment import Size, sides
 from dcfast_loaders import ORDINARY, PixelFormat
 
 log = logging.getLogger(__name__)
@@ -43,9 +46,14 @@ class EvalEncoder:
             )
         return replace(self, network=network, spec=spec)
 
+    def fitted(self, settings: DataSettings) -> "EvalEncoder":
+        """The encoder with `data.fit` in place of its own fit, where that was given."""
+        given = settings.model_dump(include={"fit"}, exclude_unset=True)
+        return replace(self, spec=self.spec.model_copy(update=given))
+
 
 def open_eval_encoder(
-    given: str | os.PathLike[str] | nn.Module, *, image_size: int | None = None
+    given: str | os.PathLike[str] | nn.Module, *, image_size: Size | None = None
 ) -> EvalEncoder:
     """`image_size` is the size that it will be fed, where that is not its own."""
     if isinstance(given, nn.Module):
@@ -62,12 +70,12 @@ def open_eval_encoder(
     if path.is_file() and path.suffix == ".onnx":
         graph, spec = load_onnx(path)
         if image_size not in (None, spec.image_size) and not graph.takes_any_size:
-            raise UserError(f"{path} takes only images of {spec.image_size} pixels.")
+            raise UserError(f"{path} takes only images of {in_pixels(spec.image_size)}.")
         return EvalEncoder(source, graph, spec, digest(path.read_bytes()), beside)
     stored = open_encoder(path)
-    if image_size not in (None, stored.spec.image_size) and _takes_one_size(stored.network):
+    if image_size not in (None, stored.spec.image_size) and takes_one_size(stored.network):
         raise UserError(
-            f"{source} takes only images of {stored.spec.image_size} pixels, "
+            f"{source} takes only images of {in_pixels(stored.spec.image_size)}, "
             "so data.image_size cannot be changed."
         )
     results, run = (beside, None) if path.is_file() else (path / "eval", RunFolder(path))
@@ -87,7 +95,7 @@ def _from_module(module: nn.Module) -> EvalEncoder:
     return EvalEncoder(name, network, spec, weights, Path("runs", f"{name}-{weights}", "eval"))
 
 
-def _from_timm(source: str, image_size: int | None) -> EvalEncoder:
+def _from_timm(source: str, image_size: Size | None) -> EvalEncoder:
     import timm  # It takes a second, which a run's evaluation need not wait for.
 
     name = source.removeprefix("timm/")
@@ -112,16 +120,18 @@ def _from_timm(source: str, image_size: int | None) -> EvalEncoder:
     if image_size:
         try:
             with torch.no_grad():
-                network.eval()(torch.zeros(1, ORDINARY.channels, image_size, image_size))
+                network.eval()(torch.zeros(1, ORDINARY.channels, *sides(image_size)))
         except (AssertionError, RuntimeError, ValueError) as error:
             raise UserError(
-                f"{name} does not take images of {image_size} pixels: {error}"
+                f"{name} does not take images of {in_pixels(image_size)}: {error}"
             ) from None
     spec = EncoderSpec.model_validate(
         {
             "backbone": name,
             "small_stem": False,
             "image_size": size,
+            # Nothing is known of the images, so all of each is shown. `crop` is timm's own way.
+            "fit": "squash",
             "eval_crop": min(1.0, card.crop_pct),
             "mean": card.mean,
             "std": card.std,
@@ -130,11 +140,6 @@ def _from_timm(source: str, image_size: int | None) -> EvalEncoder:
     )
     results = Path("runs", f"timm-{name}", "eval")
     return EvalEncoder(source, network.eval(), spec, _digest(network), results)
-
-
-def _takes_one_size(network: nn.Module) -> bool:
-    fixed = getattr(network, "pretrained_cfg", {}).get("fixed_input_size", False)
-    return fixed and not getattr(network, "dynamic_img_size", False)
 
 
 def _digest(network: nn.Module) -> str:

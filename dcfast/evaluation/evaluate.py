@@ -27,8 +27,9 @@ from dcfast.evaluation.knn import evaluate_knn
 from dcfast.evaluation.labelled import Labelled, open_labelled
 from dcfast.evaluation.linear import evaluate_linear
 from dcfast.evaluation.results import result_id, save_result, scores_in_words
-from dcfast.evaluation.settings import check_flags, deciding_settings, evaluation_config
+from dcfast.evaluation.settings import asked_size, check_flags, deciding_settings, evaluation_config
 from dcfast.export.onnx_file import OnnxEncoder
+from dcfast.loading import log_precision_for_depth
 from dcfast.pixels import encoder_format
 from dcfast.runs.folder import lock_folder
 from dcfast.runtime.launch import require_kernels
@@ -60,7 +61,12 @@ def evaluate(
 ) -> dict[str, Any] | None:
     """The result, or None where `run.stop_after_steps` paused the work."""
     check_flags(task, flags)
-    encoder = open_eval_encoder(source, image_size=flags.get("data.image_size"))
+    size = asked_size(flags)
+    if task in DETECTORS and isinstance(size, tuple):
+        raise UserError(
+            "A detector keeps each image's shape, so data.image_size is one number: the short side."
+        )
+    encoder = open_eval_encoder(source, image_size=size)
     if task not in FROZEN and isinstance(encoder.network, OnnxEncoder):
         raise UserError(f"{encoder.name} is an ONNX graph, which cannot be trained. Name its run.")
     data: Benchmark | Labelled
@@ -83,6 +89,8 @@ def evaluate(
         config = _fit_batch(config, len(data.train), world)
         check_speed(config.train, config.engine, world)
         check_loggers(config.run.loggers)
+    if task not in FROZEN:
+        log_precision_for_depth(config)
     if task == "finetune" and config.engine.kernels == "triton":
         require_kernels("triton", world.device)
     if isinstance(data, Benchmark):
@@ -91,6 +99,8 @@ def evaluate(
     folder, settings = out or encoder.results, deciding_settings(task, config)
     identity = result_id(task, encoder.digest, data.digest, settings)
     work = folder / "work" / f"{task}-{identity}"
+    if task not in DETECTORS:
+        log.info("Each image is %s.", config.encoder_spec.fit_in_words)
     with ExitStack() as stack:
         if world.is_main:
             stack.enter_context(lock_folder(work))

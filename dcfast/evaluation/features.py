@@ -14,6 +14,7 @@ from dcfast.artifacts.files import load_tensors, save_tensors
 from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.context import Evaluation
 from dcfast.models.collapse import collapse_signs, collapse_warning
+from dcfast.models.sizes import area
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World
@@ -92,18 +93,14 @@ def feature_batches(
 ) -> Iterator[Features]:
     """The readable images at these positions, in order, with their features on the CPU."""
     network.to(device).eval()
-    batch_size = max(1, min(MAX_BATCH, PIXELS_PER_BATCH // spec.image_size**2))
+    batch_size = max(1, min(MAX_BATCH, PIXELS_PER_BATCH // area(spec.image_size)))
     batches = plain_batches(
         split.subset(positions).with_format(spec.format),
-        size=spec.image_size,
-        crop_fraction=spec.eval_crop,
+        **vars(spec.preprocessing),
         batch_size=batch_size,
-        mean=spec.mean,
-        std=spec.std,
         device=device,
         workers=workers,
         keep=keep_images,
-        reduce_large=spec.reduces_large_images,
     )
     if bar:
         batches = track(batches, "features", -(-len(positions) // batch_size))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dcfast.artifacts.files import check_stamp, digest, load_tensors, stamp, write_bytes, write_json
+from dcfast.config.format_2 import IMPLIED_FIT, without_implied
 from dcfast.config.loading import read_json
 from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.accuracy import interval
@@ -53,7 +54,7 @@ def scores_in_words(result: Mapping[str, Any]) -> str:
 
 def result_id(task: str, encoder: str, data: str, settings: Mapping[str, Any]) -> str:
     """It stands for all that a result depends on. `encoder` and `data` are their digests."""
-    return digest(task, encoder, data, settings)
+    return digest(task, encoder, data, without_implied(settings))
 
 
 def save_result(
@@ -118,6 +119,8 @@ def _read(path: Path) -> dict[str, Any]:
     counted = described and isinstance(result["images"], int) and result["images"] > 0
     if not (counted and numeric and str(result.get("id", "")).isalnum()):
         raise DamagedFile(f"{path} is damaged: a part of the result is missing.")
+    if "data.eval_crop" in result["settings"]:
+        result["settings"].setdefault("data.fit", IMPLIED_FIT)
     return result if "balanced_accuracy" in result else _completed(result)
 
 

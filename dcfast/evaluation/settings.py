@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from typing import Any
 
 from dcfast.config import Config, build_config
@@ -11,7 +10,7 @@ from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.settings import EVALUATIONS
-from dcfast_loaders import ORDINARY
+from dcfast_kernels.augment import Size
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +50,7 @@ def check_flags(task: str, keys: Iterable[str]) -> None:
 
 def evaluation_config(task: str, encoder: EvalEncoder, flags: Mapping[str, Any]) -> Config:
     """Of the run's own settings, its data, its [eval] and its speed settings carry over."""
-    data = encoder.spec.model_dump(include={"image_size", "eval_crop", "mean", "std"})
+    data = encoder.spec.model_dump(include={"image_size", "fit", "eval_crop", "mean", "std"})
     carried: dict[str, Any] = {}
     engine: dict[str, Any] = {}
     run: dict[str, Any] = {"dir": str(encoder.results)}
@@ -91,11 +90,24 @@ def deciding_settings(task: str, config: Config) -> dict[str, Any]:
     # The format stands for these two, since it may also be the encoder's or be measured.
     del settings["data.bands"], settings["data.range"]
     format = config.encoder_spec.format
-    return settings if format == ORDINARY else settings | {"pixel_format": asdict(format)}
+    return settings if format.is_ordinary else settings | {"pixel_format": format.as_record()}
 
 
 def reading_settings(flags: Mapping[str, Any]) -> DataSettings:
     """The settings of a command that only runs an encoder."""
-    if others := sorted(flags.keys() - {"data.bands", "data.range"}):
-        raise UserError(f"{others[0]} has no effect here. Only data.bands and data.range have.")
+    if others := sorted(flags.keys() - {"data.bands", "data.range", "data.fit"}):
+        raise UserError(
+            f"{others[0]} has no effect here. Only data.bands, data.range and data.fit have."
+        )
+    return _data_settings(flags)
+
+
+def asked_size(flags: Mapping[str, Any]) -> Size | None:
+    """`data.image_size` if it is among the flags. An encoder is opened for it, before the rest."""
+    if (size := flags.get("data.image_size")) is None:
+        return None
+    return _data_settings({"data.image_size": size}).image_size
+
+
+def _data_settings(flags: Mapping[str, Any]) -> DataSettings:
     return build_config({"run": {"dir": "."}}, flags).data

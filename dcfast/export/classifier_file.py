@@ -12,7 +12,9 @@ from dcfast.errors import DamagedFile, UserError
 from dcfast.export.onnx_file import OnnxEncoder
 from dcfast.models.backbone import Backbone
 from dcfast.models.custom import UnknownModule
+from dcfast.models.sizes import as_size
 from dcfast.models.spec import EncoderSpec
+from dcfast_kernels.augment import Size
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Classifier:
     classes: tuple[str, ...]
     spec: EncoderSpec
     """How images are fed to it."""
-    built_for: int
+    built_for: Size
     """The image size that shaped a transformer's weights. It may be fed another."""
 
     @property
@@ -66,18 +68,18 @@ def load_classifier(path: Path) -> Classifier:
         raise DamagedFile(f"{error} {advice}") from None
     if "format" in record:
         raise UserError(f"{path} was exported for {record['format']}. {advice}")
-    spec = EncoderSpec.model_validate(record["spec"])
+    spec, built_for = EncoderSpec.model_validate(record["spec"]), as_size(record["built_for"])
     weight, bias = tensors.pop("head.weight"), tensors.pop("head.bias")
     weights = {name.removeprefix("encoder."): tensor for name, tensor in tensors.items()}
     try:
-        encoder = _build_encoder(spec, record["built_by"], record["built_for"], weights)
+        encoder = _build_encoder(spec, record["built_by"], built_for, weights)
     except UnknownModule:
         raise UserError(
             f"{path} is built on your own module, whose code dcfast cannot store. In Python, load "
             "its tensors `encoder.*` into that module and `head.*` into an nn.Linear after it."
         ) from None
     head = linear_layer(weight, bias)
-    return Classifier(encoder, head, tuple(record["classes"]), spec, record["built_for"])
+    return Classifier(encoder, head, tuple(record["classes"]), spec, built_for)
 
 
 def linear_layer(weight: Tensor, bias: Tensor) -> nn.Linear:
@@ -90,7 +92,7 @@ def weights_digest(tensors: Mapping[str, Tensor]) -> str:
     return digest(*(digest(tensors[name].cpu().numpy()) for name in sorted(tensors)))
 
 
-def stock_timm_arguments(name: str, image_size: int, channels: int) -> dict[str, Any]:
+def stock_timm_arguments(name: str, image_size: Size, channels: int) -> dict[str, Any]:
     """What `timm.create_model` needs, besides the name, for the encoder that a timm name means."""
     import timm  # It takes a second, which other encoders need not wait for.
 
@@ -103,7 +105,7 @@ def stock_timm_arguments(name: str, image_size: int, channels: int) -> dict[str,
 
 
 def _build_encoder(
-    spec: EncoderSpec, built_by: str, built_for: int, weights: Mapping[str, Tensor]
+    spec: EncoderSpec, built_by: str, built_for: Size, weights: Mapping[str, Tensor]
 ) -> nn.Module:
     if built_by == "onnx":
         return OnnxEncoder(weights["graph"].numpy().tobytes())

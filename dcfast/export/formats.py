@@ -16,7 +16,6 @@ from dcfast.export.stock_models import Source, as_timm, as_torchvision
 from dcfast.models.custom import UnknownModule
 from dcfast.runs.encoder_file import encoder_record, open_encoder
 from dcfast.runs.folder import prepare_output
-from dcfast_loaders import ORDINARY
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +44,7 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
     if library == "onnx":
         save_onnx(out, encoder, spec.image_shape, record, head)
     elif library == "detectron2":
-        if spec.format != ORDINARY:
+        if not spec.format.is_ordinary:
             raise UserError(
                 f"detectron2 reads images as 8-bit RGB, and its configuration cannot say how this "
                 f"encoder reads them ({spec.format}). Use --format timm or --format onnx."
@@ -63,16 +62,16 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
     if out.suffix != SUFFIXES[library]:
         log.warning("Loaders go by a file's name, and expect it to end in %s.", SUFFIXES[library])
     log.info(
-        "Wrote %s. It takes %s at %d pixels, in 0–1, less %s and divided by %s.",
+        "Wrote %s. It takes %s, %s, in 0–1, less %s and divided by %s.",
         *(
             out,
-            "RGB" if spec.format == ORDINARY else "images",
-            spec.image_size,
+            "RGB" if spec.format.is_ordinary else "images",
+            spec.fit_in_words,
             _shown(spec.mean),
             _shown(spec.std),
         ),
     )
-    if spec.format != ORDINARY:
+    if not spec.format.is_ordinary:
         log.info("Read them as its record's pixel_format says: %s.", spec.format)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dcfast.artifacts.files import check_stamp, write_bytes
 from dcfast.errors import DamagedFile, UserError
+from dcfast.models.sizes import as_size, in_pixels
 from dcfast.models.spec import EncoderSpec
 
 log = logging.getLogger(__name__)
@@ -57,13 +58,13 @@ def save_onnx(
     """The graph gives `features`, or with a `head`, `logits`."""
     _require("onnxscript")
     _require("onnxruntime")
-    channels, size, _ = image_shape
+    channels, size = image_shape[0], image_shape[1:]
     if isinstance(encoder, OnnxEncoder):
         model = _require("onnx").load_from_string(encoder.graph.numpy().tobytes())
     else:
         model = _trace_encoder(encoder, channels, size)
     if model.graph.input[0].type.tensor_type.shape.dim[-1].HasField("dim_value"):
-        log.info("This graph takes only images of %d×%d pixels.", size, size)
+        log.info("This graph takes only images of %s.", in_pixels(as_size(size)))
     if head is not None:
         _append_head(model.graph, head)
     # The exporter leaves stack traces here, which would give away the user's folders.
@@ -94,7 +95,7 @@ def _append_head(graph: Any, head: nn.Linear) -> None:
     graph.output.append(onnx.helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, shape))
 
 
-def _trace_encoder(network: nn.Module, channels: int, size: int) -> Any:
+def _trace_encoder(network: nn.Module, channels: int, size: tuple[int, int]) -> Any:
     """A graph for any size where one gives PyTorch's features, or else one for `size` alone.
 
     The exporter drops what a network assumes about sizes, so only running the graph can tell.
@@ -103,14 +104,14 @@ def _trace_encoder(network: nn.Module, channels: int, size: int) -> Any:
     if not getattr(network, "pretrained_cfg", {}).get("fixed_input_size", False):
         with suppress(torch.onnx.OnnxExporterError):
             model = _trace(network, channels, *TRACED_SIZE, any_size=True)
-            if _agrees(model, network, channels, [(size, size), *CHECKED_SIZES]):
+            if _agrees(model, network, channels, [size, *CHECKED_SIZES]):
                 return model
     try:
-        model = _trace(network, channels, size, size, any_size=False)
+        model = _trace(network, channels, *size, any_size=False)
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(f"PyTorch cannot export this encoder to ONNX: {reason}") from None
-    if not _agrees(model, network, channels, [(size, size)]):
+    if not _agrees(model, network, channels, [size]):
         raise UserError("This encoder's ONNX graph does not give its features, so none is written.")
     return model
 

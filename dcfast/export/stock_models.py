@@ -26,6 +26,7 @@ TORCHVISION_RESNETS = (
     *("resnet18", "resnet34", "resnet50", "wide_resnet50_2", "resnext50_32x4d", "resnet101"),
     *("resnet152", "wide_resnet101_2", "resnext101_32x8d", "resnext101_64x4d"),
 )
+TIMM_CROP_MODES = {"squash": "squash", "pad": "border", "crop": "center"}
 
 
 def as_torchvision(source: Source, library: str) -> tuple[nn.Module, dict[str, Any]]:
@@ -73,9 +74,8 @@ def as_timm(source: Source) -> tuple[nn.Module, dict[str, Any]]:
     card: dict[str, Any] = {
         "input_size": list(spec.image_shape),
         "interpolation": "bicubic",
-        "crop_mode": "center",
-        # timm rounds the resized side down, and dcfast to the nearest pixel.
-        "crop_pct": math.nextafter(spec.image_size / round(spec.image_size / spec.eval_crop), 0),
+        "crop_mode": TIMM_CROP_MODES[spec.fit],
+        "crop_pct": _timm_crop_share(spec),
         "mean": spec.mean,
         "std": spec.std,
     }
@@ -84,6 +84,13 @@ def as_timm(source: Source) -> tuple[nn.Module, dict[str, Any]]:
     arguments = {"model_name": name, **arguments, "pretrained_cfg_overlay": card}
     model = timm.create_model(pretrained=False, **arguments)
     return _loaded(model, source, f"timm's {name}"), arguments
+
+
+def _timm_crop_share(spec: EncoderSpec) -> float:
+    if spec.fit != "crop" or not isinstance(spec.image_size, int):
+        return spec.eval_crop
+    # timm rounds a square's resized side down, and dcfast to the nearest pixel.
+    return math.nextafter(spec.image_size / round(spec.image_size / spec.eval_crop), 0)
 
 
 @torch.no_grad()

@@ -29,7 +29,8 @@ class DistillSettings(MethodSettings):
     )
     teacher_size: int | None = setting(
         None,
-        "The side of the teacher's images. Unset, the size that dcfast trained it at, or else 224.",
+        "The side of the teacher's images. Unset, the size that dcfast trained it at, or else 224. "
+        "Where `data.image_size` is a rectangle, it gets as many pixels in that shape.",
         ge=16,
         le=2048,
     )

@@ -2,19 +2,30 @@
 
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 from torch import Tensor
 
 from dcfast.models.backbone import Backbone
 from dcfast.models.custom import PREFIX, build_custom
 from dcfast.models.resnet import LAYOUTS, ResNet
+from dcfast.models.sizes import in_pixels
 from dcfast.models.small import SmallNet
-from dcfast_loaders import ORDINARY, PixelFormat
+from dcfast_kernels.augment import Size, sides
+from dcfast_loaders import ORDINARY, Fit, PixelFormat, Preprocessing
 
 # The standard stem shrinks its input four times, which leaves too little of an image this small.
 LARGEST_SMALL_IMAGE = 64
+
+
+def _from_record(value: Any) -> Any:
+    return PixelFormat.from_record(value) if isinstance(value, dict) else value
+
+
+StoredFormat = Annotated[
+    PixelFormat, BeforeValidator(_from_record), PlainSerializer(PixelFormat.as_record)
+]
 
 
 class EncoderSpec(BaseModel):
@@ -22,16 +33,18 @@ class EncoderSpec(BaseModel):
 
     backbone: str
     small_stem: bool
-    image_size: int
+    image_size: Size
+    fit: Fit = "crop"
+    """Files of formats 1 and 2 lack it, and their encoders cropped."""
     eval_crop: float
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    pixel_format: PixelFormat | None = None
+    pixel_format: StoredFormat | None = None
     """None in files from before formats were stored, whose reading of images must not change."""
 
     @property
     def format(self) -> PixelFormat:
-        return self.pixel_format or ORDINARY
+        return self.pixel_format or PixelFormat(revision=1)
 
     @property
     def reduces_large_images(self) -> bool:
@@ -43,7 +56,30 @@ class EncoderSpec(BaseModel):
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
-        return self.channels, self.image_size, self.image_size
+        return self.channels, *sides(self.image_size)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """What every image that is not augmented goes through, once it is read in `format`."""
+        return Preprocessing(
+            size=self.image_size,
+            fit=self.fit,
+            crop_fraction=self.eval_crop,
+            mean=self.mean,
+            std=self.std,
+            reduce_large=self.reduces_large_images,
+        )
+
+    @property
+    def fit_in_words(self) -> str:
+        """What is done to an image, as the end of a sentence."""
+        size = in_pixels(self.image_size)
+        if self.fit == "squash":
+            return f"squashed whole to {size}"
+        if self.fit == "pad":
+            return f"scaled whole to fit {size}, and centred on the mean colour"
+        share = f" (the central {self.eval_crop:.1%} each way)" if self.eval_crop < 1 else ""
+        return f"scaled and cropped at the centre to {size}{share}"
 
     def with_format(self, format: PixelFormat | None) -> Self:
         """Statistics for another number of channels give each one their average, as in timm."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dcfast.errors import UserError, nearest
 from dcfast.models.backbone import Backbone, Layer
+from dcfast_kernels.augment import Size, sides
 
 # These take any patch size, and resample their position embeddings for views of other sizes.
 PLAIN_TRANSFORMERS = ["vision_transformer", "deit", "eva"]
@@ -17,20 +18,20 @@ SMALL_IMAGE_PATCHES = 8
 
 
 def timm_arguments(
-    name: str, image_size: int, channels: int, *, small_stem: bool
+    name: str, image_size: Size, channels: int, *, small_stem: bool
 ) -> dict[str, Any]:
     """What `timm.create_model` needs, besides the name, to build this encoder."""
     arguments: dict[str, Any] = {"num_classes": 0, "in_chans": channels}
     if timm.models.is_model_in_modules(name, PLAIN_TRANSFORMERS):
         arguments |= {"img_size": image_size, "dynamic_img_size": True, "dynamic_img_pad": True}
         if small_stem:
-            arguments["patch_size"] = image_size // SMALL_IMAGE_PATCHES
+            arguments["patch_size"] = min(sides(image_size)) // SMALL_IMAGE_PATCHES
     elif timm.models.get_pretrained_cfg_value(name, "fixed_input_size"):
         arguments["img_size"] = image_size
     return arguments
 
 
-def build_timm(name: str, image_size: int, channels: int, *, small_stem: bool) -> Backbone:
+def build_timm(name: str, image_size: Size, channels: int, *, small_stem: bool) -> Backbone:
     # Only a listed name will do, since timm would also take the address of a model to fetch.
     if name in timm.list_pretrained():
         raise UserError(f"'{name}' names pretrained weights, so give it as model.weights.")

@@ -31,7 +31,7 @@ class Vae(nn.Module):
         )
         # One of a timm model's stages may hold many convolutions.
         spatial = sum(isinstance(m, nn.Conv2d) and m.kernel_size != (1, 1) for m in trunk.modules())
-        self.decoder = Decoder(width, max(tap.number, spatial), *image_shape[:2])
+        self.decoder = Decoder(width, max(tap.number, spatial), image_shape)
 
     def posterior(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the log-variance of each image's latents."""
@@ -48,42 +48,46 @@ class Vae(nn.Module):
 
 
 class Decoder(nn.Module):
-    """`depth` convolutions, spread over grids that double up to half the image's side."""
+    """`depth` convolutions, spread over grids that double up to half the image's size."""
 
-    def __init__(self, latent_width: int, depth: int, channels: int, image_size: int) -> None:
+    def __init__(self, latent_width: int, depth: int, image_shape: tuple[int, int, int]) -> None:
         super().__init__()
-        self.image_size = image_size
-        sides = [math.ceil(image_size / 2)]
-        while sides[-1] > SMALLEST_SIDE:
-            sides.append(math.ceil(sides[-1] / 2))
-        widths = [min(FINEST_WIDTH << level, GREATEST_WIDTH) for level in range(len(sides))]
-        width, side = widths[-1], sides[-1]
+        channels, self.image_size = image_shape[0], image_shape[1:]
+        sizes = [_halved(self.image_size)]
+        while math.prod(sizes[-1]) > SMALLEST_SIDE**2:
+            sizes.append(_halved(sizes[-1]))
+        widths = [min(FINEST_WIDTH << level, GREATEST_WIDTH) for level in range(len(sizes))]
+        width, size = widths[-1], sizes[-1]
         self.grid = nn.Sequential(
-            nn.Linear(latent_width, width * side**2), nn.Unflatten(1, (width, side, side))
+            nn.Linear(latent_width, width * math.prod(size)), nn.Unflatten(1, (width, *size))
         )
         self.blocks = nn.ModuleList()
-        self.sides = []
+        self.sizes = []
         for index in range(depth - 1):
-            level = len(sides) - 1 - index * len(sides) // (depth - 1)
+            level = len(sizes) - 1 - index * len(sizes) // (depth - 1)
             self.blocks.append(ConvBlock(width, widths[level]))
-            self.sides.append(sides[level])
+            self.sizes.append(sizes[level])
             width = widths[level]
         # Four pixels from each cell, so that no convolution runs at the full size.
         self.pixels = nn.Sequential(
             nn.Conv2d(width, channels * 4, 3, padding=1), nn.PixelShuffle(2)
         )
-        self.finest_side = sides[0]
+        self.finest_size = sizes[0]
 
     def forward(self, latents: Tensor) -> Tensor:
         grid = self.grid(latents)
-        for block, side in zip(self.blocks, self.sides, strict=True):
-            grid = _resized(grid, side)
+        for block, size in zip(self.blocks, self.sizes, strict=True):
+            grid = _resized(grid, size)
             output = block(grid)
             # Without shortcuts, a decoder as deep as ResNet-50's tap hardly trains.
             grid = grid + output if output.shape == grid.shape else output
-        pixels = self.pixels(_resized(grid, self.finest_side))
-        return pixels[..., : self.image_size, : self.image_size]
+        pixels = self.pixels(_resized(grid, self.finest_size))
+        return pixels[..., : self.image_size[0], : self.image_size[1]]
 
 
-def _resized(grid: Tensor, side: int) -> Tensor:
-    return grid if grid.shape[-1] == side else F.interpolate(grid, size=side)
+def _halved(size: tuple[int, int]) -> tuple[int, int]:
+    return math.ceil(size[0] / 2), math.ceil(size[1] / 2)
+
+
+def _resized(grid: Tensor, size: tuple[int, int]) -> Tensor:
+    return grid if grid.shape[2:] == size else F.interpolate(grid, size=size)

@@ -23,13 +23,15 @@ from dcfast.data import list_data
 from dcfast.engine.speed import Autocast, resolve_precision
 from dcfast.errors import UserError
 from dcfast.methods.distill import DistillSettings
+from dcfast.models.sizes import area
 from dcfast.models.spec import EncoderSpec
 from dcfast.pretraining.scores import larger_own_size
 from dcfast.pretraining.teacher import USUAL_SIZE
 from dcfast.runs.folder import RunFolder
 from dcfast.runs.weights import architecture_of
 from dcfast.runtime.world import World
-from dcfast_loaders import Dataset
+from dcfast_kernels.augment import sides
+from dcfast_loaders import Dataset, Fit
 
 log = logging.getLogger(__name__)
 
@@ -70,9 +72,12 @@ def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: Wor
     tables["run"]["dir"], tables["data"] = str(folder.path), {"eval_crop": 1.0}
     asked = build_config(tables, flags)
     train = list_data(asked, dataset, quiet=True).train
-    side = int(np.median([min(extent) for extent in train.probe(train.store.extent)] or [32]))
+    headers = list(train.probe(train.store.header))
+    side = _usual_side([(header.height, header.width) for header in headers], asked.data.fit)
     epochs = asked.train.epochs if "train.epochs" in flags else None
-    choices = _choose(len(train), side, epochs, from_nothing, world)
+    is_deep = any(header.is_deep for header in headers)  # bf16 would round these to 8 bits.
+    choices: dict[str, Any] = {"train.precision": "auto" if is_deep else _precision(world)}
+    choices |= _choose(len(train), side, epochs, from_nothing, world)
     for key, value in choices.items():
         section, name = key.split(".")
         tables[section][name] = value
@@ -93,17 +98,22 @@ def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: Wor
     return tables
 
 
+def _usual_side(extents: list[tuple[int, int]], fit: Fit) -> int:
+    """The side of a square that holds the pixels which this fit keeps of a typical image."""
+    short, long = np.sort(extents or [(32, 32)]).T
+    return int(np.median({"crop": short, "squash": np.sqrt(short * long), "pad": long}[fit]))
+
+
 def _choose(
     images: int, side: int, epochs: int | None, from_nothing: bool, world: World
 ) -> dict[str, Any]:
-    choices: dict[str, Any] = {"train.precision": _precision(world)}
     if from_nothing:
         size = min(side, LARGEST_SIZE_FROM_NOTHING[world.device.type])
         batch = max(2, world.size, min(256, images // 4))
-        return choices | {"data.image_size": max(16, size), "train.batch_size": batch}
+        return {"data.image_size": max(16, size), "train.batch_size": batch}
     epochs = epochs or int(np.clip(round(VIEWS / images), 1, MOST_EPOCHS))
     share_of_rate = min(1, images / IMAGES_FOR_FULL_RATE)
-    return choices | {
+    return {
         # Half of the size that the weights know can cost photographs 25 points of kNN.
         "data.image_size": int(np.clip(2 * side // 16 * 16, SMALLEST_SIZE, USUAL_SIZE)),
         "train.batch_size": max(2, world.size, min(BATCH_SIZE, images // 2)),
@@ -144,7 +154,7 @@ def log_expected_time(
     """From one small batch through each network, so it leaves out the time to read the images."""
     images, size = len(data.train), config.data.image_size
     # The scores see every image before and after, and again if the start knows a larger size.
-    scorings = 2 + ((larger_own_size(config) or 0) / size) ** 2
+    scorings = 2 + area(larger_own_size(config) or 0) / area(size)
     passes = scorings * (images + len(data.val or ())) * config.eval.knn
     passes += STEP_IN_FORWARD_PASSES * config.train.epochs * config.view_count * images
 
@@ -164,7 +174,7 @@ def _seconds_per_image(spec: EncoderSpec, config: Config, world: World) -> float
     precision = resolve_precision(config.train.precision, world.device)
     network = Autocast(spec.build(), world.device, precision).to(world.device).eval()
     count = TIMED_IMAGES * (1 if world.device.type == "cpu" else 8)
-    batch = torch.zeros(count, spec.image_size, spec.image_size, spec.channels, device=world.device)
+    batch = torch.zeros(count, *sides(spec.image_size), spec.channels, device=world.device)
     times = []
     for _ in range(4):  # The first call prepares its kernels, and others may be interrupted.
         started = time.monotonic()

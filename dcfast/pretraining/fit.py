@@ -8,7 +8,9 @@ from dcfast.errors import UserError
 from dcfast.models.backbone import Backbone, Layer, Tap
 from dcfast.models.recompute import recompute_blocks
 from dcfast.models.resnet import LAYOUTS
+from dcfast.models.sizes import area, as_flag
 from dcfast.runs.folder import RunFolder
+from dcfast_kernels.augment import sides
 
 
 @torch.no_grad()
@@ -35,7 +37,7 @@ def check_encoder(config: Config) -> None:
     try:
         encoder = spec.build().eval()
         for size in sizes:
-            encoder(torch.zeros(1, spec.channels, size, size))
+            encoder(torch.zeros(1, spec.channels, *sides(size)))
         if config.coloring.weight:
             blank = torch.zeros(1, *spec.image_shape)
             layer = encoder.find_tap(config.coloring.tap)
@@ -51,10 +53,10 @@ def check_encoder(config: Config) -> None:
     # Each family of timm's models has its own way to refuse a size or an argument.
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
+        listed = " and ".join(map(as_flag, sorted(sizes, key=area)))
         raise UserError(
-            f"timm's {spec.timm_name} does not fit this run, whose views are "
-            f"{' and '.join(map(str, sorted(sizes)))} pixels: {reason}. Choose another "
-            "model.backbone or data.image_size."
+            f"timm's {spec.timm_name} does not fit this run, whose views are {listed} pixels: "
+            f"{reason}. Choose another model.backbone or data.image_size."
         ) from None
 
 

@@ -13,6 +13,7 @@ from dcfast.config.keys import SET_BY_WEIGHTS, flatten
 from dcfast.config.loading import changed
 from dcfast.errors import UserError
 from dcfast.models.channels import adapt_channels
+from dcfast.models.sizes import as_flag, in_pixels
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder, save_encoder
 from dcfast.runs.folder import RunFolder
@@ -69,7 +70,10 @@ def open_initial_weights(config: Config) -> InitialWeights | None:
 
 
 def with_implied_settings(config: Config, weights: InitialWeights) -> Config:
-    """The encoder's own backbone, stem and normalisation. One that was given must agree."""
+    """The encoder's own backbone, stem and normalisation. One that was given must agree.
+
+    Unless `data.fit` is given, an encoder that squashed or padded its images goes on doing so.
+    """
     spec, wanted = weights.encoder.spec, flatten(config)
     stem = "small" if spec.small_stem else "standard"
     values = (spec.backbone, stem, list(spec.mean), list(spec.std))
@@ -81,6 +85,8 @@ def with_implied_settings(config: Config, weights: InitialWeights) -> Config:
                 f"{key} is {wanted[key]}, but the encoder in model.weights, "
                 f"{config.model.weights}, has {value}. Leave {key} out: the weights imply it."
             )
+    if "fit" not in config.data.model_fields_set and spec.fit != "crop":
+        implied["data.fit"] = spec.fit
     config = changed(config, implied)
     if config.data.image_size != spec.image_size:
         _require_same_shapes(config.encoder_spec.with_format(spec.format), weights)
@@ -99,6 +105,6 @@ def _require_same_shapes(spec: EncoderSpec, weights: InitialWeights) -> None:
     if wanted != {name: tensor.shape for name, tensor in weights.tensors.items()}:
         size = weights.encoder.spec.image_size
         raise UserError(
-            f"data.image_size is {spec.image_size}, but the {spec.backbone} in model.weights is "
-            f"built for {size} pixels. Set --data.image_size {size}."
+            f"data.image_size is {as_flag(spec.image_size)}, but the {spec.backbone} in "
+            f"model.weights is built for {in_pixels(size)}. Set --data.image_size {as_flag(size)}."
         )

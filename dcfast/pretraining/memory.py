@@ -23,10 +23,12 @@ from dcfast.errors import UserError
 from dcfast.loading import view_specs
 from dcfast.models.recompute import recompute_blocks
 from dcfast.models.resnet import LAYOUTS
+from dcfast.models.sizes import as_flag
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast.targets.task import VaeTask
 from dcfast_kernels import ColoringTarget
+from dcfast_kernels.augment import sides
 from dcfast_loaders import memory_limit
 
 log = logging.getLogger(__name__)
@@ -111,7 +113,7 @@ def _views(config: Config, count: int, world: World) -> list[Tensor]:
     rows = max(2, (config.train.micro_batch_size or config.train.batch_size) // world.size)
     sizes = [spec.size for spec in view_specs(config, count)]
     channels = config.encoder_spec.channels
-    return [torch.empty(rows, channels, size, size, device=META) for size in sizes]
+    return [torch.empty(rows, channels, *sides(size), device=META) for size in sizes]
 
 
 def _measure(
@@ -169,7 +171,7 @@ def _advice(config: Config, needed: StageMemory, peak: int, *, pretrains: bool) 
         rows = config.train.micro_batch_size or config.train.batch_size
         return (
             f"Most is the activations of {rows} images at data.image_size "
-            f"{config.data.image_size}. Lower that or train.batch_size, set "
+            f"{as_flag(config.data.image_size)}. Lower that or train.batch_size, set "
             "train.micro_batch_size, or turn on train.activation_checkpointing."
         )
     if needed.correlation == peak:

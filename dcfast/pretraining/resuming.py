@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -63,31 +63,25 @@ def resolve_settings(
     if weights := open_initial_weights(config):
         config = with_implied_settings(config, weights)
     folder = RunFolder(config.run.dir)
-    if not _has_work(folder) or not _began_in_format_1(folder.read_record()):
+    began_in = folder.began_in_format()
+    if began_in > 2:
         return config, weights
     stored, wanted = flatten(_stored_config(folder)), flatten(config)
-    kept = {
-        key: stored[key]
-        for key in implied_settings(stored)
-        if key not in flagged and stored[key] != wanted.get(key, stored[key])
-    }
+    # Its release lacked these, so its own command cannot have named them.
+    unnamed = [key for key in implied_settings(stored) if began_in == 1 and key not in flagged]
+    if "fit" not in config.data.model_fields_set:
+        unnamed.append("data.fit")
+    kept = {key: stored[key] for key in unnamed if stored[key] != wanted.get(key, stored[key])}
     if kept:
         values = ", ".join(f"{key} {_shown(value)}" for key, value in kept.items())
         log.info("%s was begun by an earlier release, and keeps its %s.", folder.path, values)
     return changed(config, kept), weights
 
 
-def suffixes_new_to_run(config: Config) -> tuple[str, ...]:
-    """A run of format 1 goes on without the kinds of image that its release passed over."""
-    folder = RunFolder(config.run.dir)
-    is_old = _has_work(folder) and _began_in_format_1(folder.read_record())
-    return (".heic", ".heif", ".hif", ".dcm", ".dicom") if is_old else ()
-
-
 def resolve_format(config: Config, weights: InitialWeights | None, split: Split) -> Config:
     """A run measures its images once, and then keeps that format whatever a later release finds."""
     folder = RunFolder(config.run.dir)
-    if _has_work(folder):
+    if folder.has_work():
         return config.with_format(folder.read_format())
     return with_new_format(config, weights, split)
 
@@ -152,7 +146,7 @@ def differences(inputs: RunInputs) -> dict[str, str]:
     """Each change to something that the folder's stored work depends on, in words, by its key."""
     folder, wanted = inputs.folder, bound_settings(inputs.config)
     record = folder.read_record()
-    if not _has_work(folder):
+    if not folder.has_work():
         return {}
     has_pretrained, stored = folder.has_pretrained(), flatten(_stored_config(folder))
     changes = {
@@ -169,14 +163,6 @@ def differences(inputs: RunInputs) -> dict[str, str]:
     return changes
 
 
-def _has_work(folder: RunFolder) -> bool:
-    return folder.record.exists() and (folder.has_pretrained() or folder.has_target_work())
-
-
-def _began_in_format_1(record: dict[str, Any]) -> bool:
-    return record.get("began_in_format", record["format_version"]) == 1
-
-
 def _stored_config(folder: RunFolder) -> Config:
     """From the record, since `config.toml` may be the very file that the user has edited."""
     record = folder.read_record()
@@ -188,20 +174,22 @@ def _stored_config(folder: RunFolder) -> Config:
 def _next_record(inputs: RunInputs) -> dict[str, Any]:
     folder, binding, settings = inputs.folder, inputs.binding(), flatten(inputs.config)
     kept = folder.read_record() if folder.record.exists() else {}
-    if _has_work(folder) and _began_in_format_1(kept):
-        kept["began_in_format"] = 1
     is_other = any(kept.get(key) != binding[key] for key in binding)
     if not folder.has_pretrained() and (
         is_other or folder.read_format() != inputs.config.pixel_format
     ):
         # Whatever else is there, such as the untrained score, is of a run that never began.
-        of_target = ["began_in_format", "target_digest", folder.target_checkpoints.record_key]
+        of_target = ["target_digest", folder.target_checkpoints.record_key]
         kept = {key: kept[key] for key in of_target if key in kept and folder.has_target_work()}
-    if "target_digest" in kept and not _has_work(folder):  # It was removed, to be built again.
+    if "target_digest" in kept and not folder.has_work():  # It was removed, to be built again.
         kept = {}
     sources = {key: settings[key] for key in ("data.root", "model.weights")}
     format = inputs.config.pixel_format
-    found = {"sources": sources, "pixel_format": format and asdict(format)}
+    found = {
+        "began_in_format": folder.began_in_format(),
+        "sources": sources,
+        "pixel_format": format and format.as_record(),
+    }
     return kept | stamp("run") | binding | found
 
 
@@ -219,7 +207,13 @@ def _other_images(
     else:
         return {}
     sources = "and data.unlabelled give" if inputs.config.data.unlabelled else "gives"
-    return {"data.root": f"data.root {sources} other {what} than {root} did when it began"}
+    change = f"data.root {sources} other {what} than {root} did when it began"
+    if inputs.folder.began_in_format() < 3:
+        change += (
+            " (an earlier release began it, and may have read these files by other rules: if they "
+            "have not changed, finish it with that release)"
+        )
+    return {"data.root": change}
 
 
 def _other_weights(config: Config, stored: str | None) -> str:

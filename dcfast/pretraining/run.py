@@ -19,7 +19,7 @@ from dcfast.engine.speed import check_speed
 from dcfast.engine.task import Tensors
 from dcfast.engine.trainer import under
 from dcfast.errors import UserError
-from dcfast.loading import GrowingViews, training_loader
+from dcfast.loading import GrowingViews, log_precision_for_depth, training_loader
 from dcfast.models.spec import EncoderSpec
 from dcfast.pixels import log_format
 from dcfast.pretraining.comparison import log_comparison
@@ -33,7 +33,6 @@ from dcfast.pretraining.resuming import (
     bind_target,
     resolve_format,
     resolve_settings,
-    suffixes_new_to_run,
 )
 from dcfast.pretraining.scores import RunScores
 from dcfast.pretraining.task import PretrainTask
@@ -123,10 +122,13 @@ def open_run(
     check_speed(config.train, config.engine, world)
     require_kernels(config.engine.kernels, world.device)
     check_loggers(config.run.loggers)
-    data = list_data(config, data, skipped_suffixes=suffixes_new_to_run(config))
+    folder = RunFolder(config.run.dir)
+    data = list_data(config, data, began_in_format=folder.began_in_format())
     config = resolve_format(config, weights, data.train)
     log_format(config.pixel_format)
-    folder, spec = RunFolder(config.run.dir), config.encoder_spec
+    log_precision_for_depth(config)
+    spec = config.encoder_spec
+    log.info("For the scores and for use, each image is %s.", spec.fit_in_words)
     data = data.with_format(spec.format)
     start = weights.tensors_for(config) if weights else None
     check_encoder(config)

@@ -20,6 +20,7 @@ from dcfast.evaluation.knn import knn_predictions
 from dcfast.evaluation.labelled import Labelled, scoring_splits, why_unscorable
 from dcfast.evaluation.results import scores_in_words
 from dcfast.models.backbone import Backbone
+from dcfast.models.sizes import area, in_pixels, shaped_like
 from dcfast.models.spec import EncoderSpec
 from dcfast.pretraining.comparison import (
     MOST_CLASSES,
@@ -30,6 +31,7 @@ from dcfast.pretraining.comparison import (
 )
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
+from dcfast_kernels.augment import Size
 from dcfast_loaders import DataError, Dataset, Loader
 
 log = logging.getLogger(__name__)
@@ -57,7 +59,7 @@ class RunScores:
             stored = self._score(encoder, labelled, "before training")
             if stored and (size := larger_own_size(self.config)):
                 larger = replace(self, spec=self.spec.model_copy(update={"image_size": size}))
-                own = larger._score(encoder, labelled, f"before training, at {size} pixels")
+                own = larger._score(encoder, labelled, f"before training, at {in_pixels(size)}")
                 assert own is not None
                 stored["hits"] |= at_own_size(own["hits"])
             if self.world.is_main:
@@ -112,14 +114,14 @@ class RunScores:
         return {"knn": scores, "hits": hits, "data": labelled.digest}
 
 
-def larger_own_size(config: Config) -> int | None:
+def larger_own_size(config: Config) -> Size | None:
     """Downloaded weights may do far better at the size that they were trained for."""
     if (name := str(config.model.weights)) not in timm.list_pretrained():
         return None
     card = timm.get_pretrained_cfg(name)
     assert card is not None
-    size = card.input_size[-1]
-    return size if size > config.data.image_size and not card.fixed_input_size else None
+    size = shaped_like(card.input_size[-1], config.data.image_size)
+    return size if area(size) > area(config.data.image_size) and not card.fixed_input_size else None
 
 
 def fair_baseline(summary: Mapping[str, Any]) -> float | None:
@@ -134,7 +136,7 @@ def share_seen_in_pretraining(summary: Mapping[str, Any], config: Config) -> flo
     if summary.get("knn_top1") is None or config.data.hold_out:
         return 0.0
     try:  # A summary of release 0.1 does not say, but it cut a fifth only for want of labels.
-        data = list_data(config)
+        data = list_data(config, began_in_format=1)
     except (UserError, DataError):
         return None
     return float(data.val is None or data.val.labels is None)

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,18 +19,21 @@ from torch import Tensor
 
 from dcfast.artifacts.files import digest, load_tensors, save_tensors
 from dcfast.config import Config
+from dcfast.config.format_2 import without_implied
 from dcfast.config.schema import DataSettings
 from dcfast.engine.speed import Autocast, resolve_precision
 from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.features import BLOCK_ROWS, Features, feature_batches, feature_width
 from dcfast.methods.distill import DistillSettings
 from dcfast.models.channels import adapt_channels
+from dcfast.models.sizes import as_flag, in_pixels, shaped_like, takes_one_size
 from dcfast.pixels import format_for_learning
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunFolder
 from dcfast.runs.weights import open_weights
 from dcfast.runtime.world import World
-from dcfast_loaders import ORDINARY, PixelFormat, Split, cache_folder
+from dcfast_kernels.augment import Size
+from dcfast_loaders import PixelFormat, Split, cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -47,19 +51,30 @@ def open_teacher(config: Config, split: Split) -> StoredEncoder | None:
     except UserError as error:
         raise UserError(f"method.teacher cannot be used: {error}") from None
     size = settings.teacher_size or teacher.spec.image_size
-    spec = teacher.spec.model_copy(update={"image_size": size, "eval_crop": 1.0})
+    spec = teacher.spec.model_copy(update=_teacher_framing(teacher, size, config))
     spec = spec.with_format(_teacher_format(teacher.spec.format, config, split))
     network = adapt_channels(teacher.network, teacher.spec, spec.channels, "method.teacher")
     try:
         feature_width(network, spec, World())
     except (AssertionError, RuntimeError) as error:
-        raise UserError(f"The teacher takes no method.teacher_size of {size}: {error}") from None
+        raise UserError(
+            f"The teacher takes no method.teacher_size of {as_flag(size)}: {error}"
+        ) from None
     return StoredEncoder(network, spec, teacher.step, teacher.total_steps)
+
+
+def _teacher_framing(teacher: StoredEncoder, size: Size, config: Config) -> dict[str, Any]:
+    """The teacher sees all that its student sees of an image, with the pixels of `size`."""
+    own, fit = teacher.spec.fit, config.data.fit
+    if not takes_one_size(teacher.network):
+        size = shaped_like(size, config.data.image_size, teacher.network.patch_side)
+    # Of two ways to show the whole image, it gets the one that it was trained with.
+    return {"image_size": size, "fit": fit if "crop" in (own, fit) else own, "eval_crop": 1.0}
 
 
 def _teacher_format(own: PixelFormat, config: Config, split: Split) -> PixelFormat:
     """A teacher that knows bands and a range sees those, even where its student sees others."""
-    if own == ORDINARY or config.pixel_format is None:
+    if own.is_ordinary or config.pixel_format is None:
         return config.encoder_spec.format
     if own.range is None and own.channels == config.pixel_format.channels:
         return config.pixel_format
@@ -81,11 +96,10 @@ def teacher_features(
     folder = RunFolder(config.run.dir)
     if teacher is not None:
         weights = sorted(teacher.network.state_dict().items())
-        # The ordinary format is left out, as it is in the names that earlier runs recorded.
-        spec = teacher.spec.model_dump(
-            exclude={"pixel_format"} if teacher.spec.format == ORDINARY else None
-        )
-        name = digest(spec, *(tensor.numpy() for _, tensor in weights))
+        # Earlier releases left their ordinary format out of the names that their runs recorded.
+        is_implied = teacher.spec.format == PixelFormat(revision=1)
+        spec = teacher.spec.model_dump(exclude={"pixel_format"} if is_implied else None)
+        name = digest(without_implied(spec), *(tensor.numpy() for _, tensor in weights))
         if folder.has_pretrained() and folder.read_record().get("teacher_digest") != name:
             raise UserError(
                 f"{folder.teacher_features} is missing, and method.teacher holds other weights "
@@ -132,8 +146,11 @@ def _features(
         rows[share[hits]], found[share[hits]] = values[places[hits]], True
     missing = share[~found.numpy()[share]]
     log.info(
-        "Teacher %s at %d pixels: %d images are in its cache, and %d are left.",
-        *(teacher.spec.backbone, teacher.spec.image_size, len(share) - len(missing), len(missing)),
+        "Teacher %s at %s: %d images are in its cache, and %d are left.",
+        teacher.spec.backbone,
+        in_pixels(teacher.spec.image_size),
+        len(share) - len(missing),
+        len(missing),
     )
     workers, started, done = config.data.workers, time.monotonic(), 0
     batches = feature_batches(network, teacher.spec, split, missing, world.device, workers=workers)

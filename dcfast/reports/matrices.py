@@ -54,7 +54,7 @@ def run_correlations(
 
     whitening = CorrelationAccumulator(config.method.width if teacher is None else teacher.shape[1])
     coloring = CorrelationAccumulator(config.coloring.width)
-    split = split or open_data(config).train
+    split = split or open_data(config, began_in_format=folder.began_in_format()).train
     with training_loader(config, split, world, views=config.view_count) as loader:
         for batch in islice(
             loader.epoch(config.train.epochs), -(-IMAGES // config.train.batch_size)

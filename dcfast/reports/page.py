@@ -23,6 +23,7 @@ from dcfast.reports.run_report import RunReport, add_pictures, read_run
 from dcfast.reports.same_images import choose_images
 from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
+from dcfast_kernels.augment import Size
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def write_report(
     out: Path,
     *,
     root: Path | None,
-    image_size: int | None,
+    image_size: Size | None,
     device: torch.device,
     force: bool,
 ) -> None:

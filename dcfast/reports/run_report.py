@@ -15,6 +15,7 @@ from dcfast.evaluation import knn
 from dcfast.evaluation.accuracy import interval
 from dcfast.evaluation.results import read_results, scores_in_words
 from dcfast.models.custom import UnknownModule
+from dcfast.models.sizes import as_size, in_pixels
 from dcfast.pretraining import online
 from dcfast.pretraining.comparison import TITLES, VERDICTS
 from dcfast.pretraining.scores import share_seen_in_pretraining
@@ -45,7 +46,9 @@ class Score:
     data: str = ""
     confusion: Confusion | None = None
     is_baseline: bool = False
-    image_size: int | None = None
+    size: str = ""
+    """The size of the network's input, in words."""
+    fit: str = ""
 
 
 @dataclass
@@ -114,10 +117,11 @@ def add_pictures(report: RunReport, root: Path | None, world: World) -> None:
 
 
 def _images(report: RunReport, root: Path | None) -> Dataset | None:
+    began = report.folder.began_in_format()
     if root:
-        return open_data(changed(report.config, {"data.root": str(root)}))
+        return open_data(changed(report.config, {"data.root": str(root)}), began_in_format=began)
     try:
-        return open_data(report.config)
+        return open_data(report.config, began_in_format=began)
     except (UserError, DataError):
         report.note(
             f"C, W, the views and the neighbours are left out, because the images cannot be "
@@ -179,13 +183,15 @@ def _evaluation_scores(folder: RunFolder) -> Iterator[Score]:
 
 
 def score_of(result: Mapping[str, Any], data: str) -> Score:
+    size = result["settings"].get("data.image_size")
     return Score(
         result.get("source", f"eval {result['task']}"),
         scores_in_words(result),
         result["protocol"],
         data,
         _confusion(result),
-        image_size=result["settings"].get("data.image_size"),
+        size=in_pixels(as_size(size)) if size else "",
+        fit=result["settings"].get("data.fit", ""),
     )
 
 

@@ -1,16 +1,17 @@
 """Runs, exported files and timm models, scored side by side on one set of images."""
 
-import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from dcfast.config import Config, build_config
+from dcfast.config.keys import flatten
 from dcfast.config.loading import read_json
+from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.evaluation import knn
 from dcfast.evaluation.encoders import EvalEncoder, open_eval_encoder
@@ -18,9 +19,11 @@ from dcfast.evaluation.evaluate import evaluate
 from dcfast.evaluation.labelled import Labelled, open_labelled
 from dcfast.evaluation.results import read_results, result_id
 from dcfast.models.custom import UnknownModule
+from dcfast.models.sizes import as_size
 from dcfast.reports.run_report import RunReport, Score, score_of
 from dcfast.runtime.world import World
-from dcfast_loaders import ORDINARY, DataError
+from dcfast_kernels.augment import Size
+from dcfast_loaders import DataError, PixelFormat
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +33,8 @@ class SameImages:
     flags: dict[str, Any]
     """The settings that make any evaluation open `data`."""
     data: Labelled
-    image_size: int | None
-    """The size at which every encoder is scored. Unset, each has its own."""
-    eval_crop: float | None
-    """The first run's crop, which every encoder shares whenever it shares the size."""
+    feeding: Mapping[str, Any]
+    """The size at which every encoder is scored, with the first run's fit. It may be empty."""
     reading: Mapping[str, Any] = field(default_factory=dict)
     """The bands and range that the first run was given, for encoders that know none."""
 
@@ -42,12 +43,11 @@ class SameImages:
         return Path(self.flags["data.root"]).absolute().name
 
     @property
-    def _feeding(self) -> dict[str, Any]:
-        shared = {"data.image_size": self.image_size, "data.eval_crop": self.eval_crop}
-        return {key: value for key, value in shared.items() if value}
+    def image_size(self) -> Size | None:
+        return as_size(self.feeding["data.image_size"]) if self.feeding else None
 
     def _is_fed_alike(self, settings: Mapping[str, Any]) -> bool:
-        return all(settings.get(key) == value for key, value in self._feeding.items())
+        return all(settings.get(key) == value for key, value in self.feeding.items())
 
     def scores(self, source: str, run: RunReport | None, world: World) -> list[Score]:
         """The results that are stored for these images, with a new kNN if none is among them."""
@@ -56,11 +56,12 @@ class SameImages:
         results = [*self._summary(run)] if run else []
         try:
             own = open_eval_encoder(source, image_size=self.image_size)
-            reading = self.reading if own.spec.pixel_format == ORDINARY else {}
+            format = own.spec.pixel_format
+            reading = self.reading if format and format.is_ordinary else {}
             results += (r for r in self._stored(source, own) if _is_read_so(r, reading))
             if not any(result["task"] == "knn" for result in results):
                 log.info("%s has no kNN result on these images, so it is scored now.", source)
-                result = evaluate("knn", source, {**self.flags, **self._feeding, **reading}, world)
+                result = evaluate("knn", source, {**self.flags, **self.feeding, **reading}, world)
                 assert result is not None
                 results.insert(0, result)
         except UnknownModule:
@@ -70,11 +71,10 @@ class SameImages:
 
     def _summary(self, run: RunReport) -> Iterator[dict[str, Any]]:
         """A run scores the same images before and after training, and records which they are."""
-        scores, size = read_json(run.folder.summary).get("knn"), run.config.data.image_size
+        scores, settings = read_json(run.folder.summary).get("knn"), flatten(run.config)
         is_own = (run.folder.read_record().get("start_scores") or {}).get(
             "data"
         ) == self.data.digest
-        settings = {"data.image_size": size, "data.eval_crop": run.config.data.eval_crop}
         if scores and is_own and self._is_fed_alike(settings):
             about = {"task": "knn", "source": "after training", "protocol": knn.PROTOCOL}
             yield scores | about | {"settings": settings}
@@ -84,7 +84,7 @@ class SameImages:
         images = self.data.digest
 
         @cache
-        def weights(size: int) -> str | None:
+        def weights(size: Size) -> str | None:
             """timm fits a transformer's position embeddings to the size, so they differ with it."""
             if own.run or size == (self.image_size or own.spec.image_size):
                 return own.digest
@@ -94,19 +94,22 @@ class SameImages:
 
         for result in read_results(own.results):
             task, settings = result["task"], result["settings"]
-            size = settings.get("data.image_size")
-            encoder = weights(size) if "top1" in result and self._is_fed_alike(settings) else None
+            if "top1" not in result or not self._is_fed_alike(settings):
+                continue
+            encoder = weights(as_size(settings["data.image_size"]))
             if encoder and result["id"] == result_id(task, encoder, images, settings):
                 yield result
 
 
 def _is_read_so(result: Mapping[str, Any], reading: Mapping[str, Any]) -> bool:
-    format = result["settings"].get("pixel_format", {})
-    return all(format.get(key.removeprefix("data.")) == value for key, value in reading.items())
+    format = PixelFormat.from_record(result["settings"].get("pixel_format", {}))
+    return all(
+        getattr(format, key.removeprefix("data.")) == value for key, value in reading.items()
+    )
 
 
 def choose_images(
-    runs: Sequence[RunReport], root: Path | None, image_size: int | None
+    runs: Sequence[RunReport], root: Path | None, image_size: Size | None
 ) -> SameImages:
     """The first run's images, cut as it cut them, or else all those at `root`."""
     own = runs[0].config.data if runs else None
@@ -114,11 +117,13 @@ def choose_images(
         raise UserError("There are no images to compare these on. Give some with --data.root.")
     reading = {}
     if own and place.absolute() == own.root:
-        format = json.loads(json.dumps(asdict(runs[0].config.encoder_spec.format)))
+        format = runs[0].config.encoder_spec.format
         reading = {
-            f"data.{name}": format[name] for name in ("bands", "range") if getattr(own, name)
+            f"data.{name}": getattr(format, name)
+            for name in ("bands", "range")
+            if getattr(own, name)
         }
-    feeding = image_size, own.eval_crop if own and image_size else None, reading
+    feeding = _shared_feeding(image_size, own) if image_size else {}
     flags = {
         "data.root": str(place),
         "data.classes": "",
@@ -131,8 +136,20 @@ def choose_images(
         with suppress(*((DataError,) if root else ())):
             data = open_labelled(_config(cut), runs[0].folder, other_root=False)
             if not root or data.transfer is False:
-                return SameImages(cut, data, *feeding)
-    return SameImages(flags, open_labelled(_config(flags), None, other_root=False), *feeding)
+                return SameImages(cut, data, feeding, reading)
+    return SameImages(
+        flags, open_labelled(_config(flags), None, other_root=False), feeding, reading
+    )
+
+
+def _shared_feeding(size: Size, own: DataSettings | None) -> dict[str, Any]:
+    """The values are as a result's settings hold them, where a pair is a list."""
+    feeding: dict[str, Any] = {"data.image_size": size if isinstance(size, int) else list(size)}
+    if own:
+        feeding["data.fit"] = own.fit
+    if own and own.fit == "crop":
+        feeding["data.eval_crop"] = own.eval_crop
+    return feeding
 
 
 def _config(flags: Mapping[str, Any]) -> Config:

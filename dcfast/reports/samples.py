@@ -1,7 +1,7 @@
 """Small pictures of a run's own images: the views that it trains on, and nearest neighbours."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,11 @@ from dcfast.config import Config
 from dcfast.data import hold_out
 from dcfast.evaluation.features import extract_features
 from dcfast.loading import view_specs
+from dcfast.models.sizes import as_size
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runtime.world import World
+from dcfast_kernels.augment import sides
 from dcfast_loaders import Dataset, Split, draw_sheet, shown_channels
-from dcfast_loaders.loading.plain import centre_crop
 
 ROWS = 8
 NEIGHBOURS = 7
@@ -36,7 +37,11 @@ class Tile:
 
 def sample_views(config: Config, data: Dataset) -> bytes:
     views = view_specs(config, config.view_count)
-    return _png(draw_sheet(data.train, views, seed=config.run.seed, count=ROWS))
+    return _png(
+        draw_sheet(
+            data.train, views, seed=config.run.seed, count=ROWS, mean=config.encoder_spec.mean
+        )
+    )
 
 
 def nearest_neighbours(
@@ -65,13 +70,16 @@ def _some(split: Split, count: int) -> Split:
 def _tile(
     split: Split, index: int, data: Dataset, config: Config, query: Tile | None = None
 ) -> Tile:
-    side = min(LARGEST_SIDE, config.data.image_size)
+    shape = sides(config.data.image_size)
+    scale = min(1, LARGEST_SIDE / max(shape))
+    size = as_size([max(1, round(scale * side)) for side in shape])
+    small = replace(config.encoder_spec.preprocessing, size=size)
     file = Path(split.names[index]).name
     label = -1 if split.labels is None else int(split.labels[index])
     caption = file if label < 0 else data.classes[label]
     wrong = query is not None and query.labelled and label >= 0 and caption != query.caption
     shown, _ = shown_channels(split.format)
-    picture = to_pil_image(centre_crop(split.read(index)[shown], side, side))
+    picture = to_pil_image(small.pixels(split, index)[shown])
     return Tile(_png(picture), caption, file, label >= 0, wrong)
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from dcfast.artifacts.checkpoints import Checkpoint, Checkpoints
-from dcfast.artifacts.files import check_stamp, digest, write_json
+from dcfast.artifacts.files import FORMAT_VERSIONS, check_stamp, digest, write_json
 from dcfast.config import Config, build_config
+from dcfast.config.format_2 import IMPLIED_FIT, without_implied
 from dcfast.config.keys import FIELDS
 from dcfast.config.loading import read_json, read_recipe
 from dcfast.errors import DamagedFile, UserError
@@ -73,6 +74,17 @@ class RunFolder:
         """Whether the target, or a part of the stage that builds it, is stored here."""
         return self.target.exists() or bool(self.target_checkpoints.steps())
 
+    def has_work(self) -> bool:
+        """Whether it holds anything that binds the run to its settings and its images."""
+        return self.record.exists() and (self.has_pretrained() or self.has_target_work())
+
+    def began_in_format(self) -> int:
+        """The format of the release that began the run. One with no work yet begins now."""
+        if not self.has_work():
+            return FORMAT_VERSIONS["run"]
+        record = self.read_record()
+        return int(record.get("began_in_format", record["format_version"]))
+
     def read_config(self) -> Config:
         """The settings that the run was trained with, and the others of its `config.toml`."""
         bound = self.read_record().get("settings", {}) if self.record.exists() else {}
@@ -83,7 +95,7 @@ class RunFolder:
         """How the run reads images. None if it began before formats were stored."""
         stored = self.read_record().get("pixel_format") if self.record.exists() else None
         try:
-            return None if stored is None else PixelFormat(**stored)
+            return None if stored is None else PixelFormat.from_record(stored)
         except (TypeError, ValueError) as error:
             raise DamagedFile(f"{self.record} has a damaged pixel_format ({error}).") from None
 
@@ -98,6 +110,8 @@ class RunFolder:
                 f"{self.record} has the setting {unknown[0]}, from {record.get('made_by')}, "
                 "which this release does not know: upgrade dcfast."
             )
+        if record["format_version"] == 2:
+            record["settings"].setdefault("data.fit", IMPLIED_FIT)
         return record
 
     def update_record(self, entries: Mapping[str, Any]) -> None:
@@ -135,6 +149,7 @@ class RunCheckpoints(Checkpoints):
             return {}
         if self.stage == "target":  # It outlives a change to the settings of pre-training.
             return {"run": record["data_fingerprint"]}
+        record["settings"] = without_implied(record["settings"])
         return {"run": digest(*(record.get(key) for key in (*BINDING, "target_digest")))}
 
     def _record(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from dcfast.models.backbone import Backbone
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder, open_encoder
-from dcfast_kernels.augment import MAX_CHANNELS
+from dcfast_kernels.augment import MAX_CHANNELS, Size, sides
 from dcfast_loaders import ORDINARY, PixelFormat
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,9 @@ INPUT_LAYERS = ("conv1", "blocks.0.conv", "patch_embed.proj", "conv_stem", "stem
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
-def open_weights(source: str | Path, image_size: int, backbone: str | None = None) -> StoredEncoder:
+def open_weights(
+    source: str | Path, image_size: Size, backbone: str | None = None
+) -> StoredEncoder:
     """A file of dcfast's keeps its own size. `backbone` says what a plain state dict is."""
     if isinstance(source, str):
         return _download(source, image_size)
@@ -68,7 +70,7 @@ def _hub_id(name: str) -> str:
     return card.hf_hub_id or f"timm/{name}"
 
 
-def _download(name: str, image_size: int) -> StoredEncoder:
+def _download(name: str, image_size: Size) -> StoredEncoder:
     if needs_download(name):
         log.info("Downloading %s from huggingface.co.", _hub_id(name))
     try:
@@ -84,7 +86,7 @@ def _download(name: str, image_size: int) -> StoredEncoder:
 
 
 def _through_timm(
-    name: str, image_size: int, channels: int = ORDINARY.channels, **overlay: Any
+    name: str, image_size: Size, channels: int = ORDINARY.channels, **overlay: Any
 ) -> StoredEncoder:
     """timm fits a transformer's position embeddings to the size."""
     import timm
@@ -94,13 +96,13 @@ def _through_timm(
     backbone = name.partition(".")[0]
     arguments = timm_arguments(backbone, image_size, channels, small_stem=False)
     if channels != ORDINARY.channels:  # Or timm would take these weights for RGB, and adapt them.
-        overlay["input_size"] = (channels, image_size, image_size)
+        overlay["input_size"] = (channels, *sides(image_size))
     model: Any = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **arguments)
     statistics = {key: model.pretrained_cfg[key] for key in IMAGENET}
     return _stored(_spec(backbone, image_size, channels, **statistics), model.state_dict())
 
 
-def _from_state_dict(path: Path, image_size: int, backbone: str | None) -> StoredEncoder:
+def _from_state_dict(path: Path, image_size: Size, backbone: str | None) -> StoredEncoder:
     weights = {
         key: tensor
         for name, tensor in _read_state_dict(path).items()
@@ -193,7 +195,7 @@ def _shape(weights: Mapping[str, Tensor], key: str) -> tuple[int, ...]:
 
 
 def _spec(
-    backbone: str, image_size: int, channels: int, small_stem: bool = False, **statistics: Any
+    backbone: str, image_size: Size, channels: int, small_stem: bool = False, **statistics: Any
 ) -> EncoderSpec:
     return EncoderSpec(
         backbone=backbone, small_stem=small_stem, image_size=image_size, eval_crop=1, **statistics

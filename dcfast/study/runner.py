@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import product
 
 from dcfast.artifacts.files import digest, write_bytes
 from dcfast.config import Config, to_toml
+from dcfast.config.format_2 import without_implied
 from dcfast.config.keys import decides, flatten
 from dcfast.config.loading import changed
 from dcfast.config.schema import DataSettings
@@ -59,18 +60,20 @@ def run_study(study: Study, *, jobs: int = 1, ranks: int = 1) -> None:
 
 def _plan(study: Study) -> tuple[dict[str, RunInputs], dict[str, Config]]:
     """Every run by name, each pointed at the one target that serves all runs like it."""
-    images: dict[DataSettings, Dataset] = {}
+    images: dict[tuple[DataSettings, int], Dataset] = {}
     runs = {}
     # Seed by seed, so that a study that is stopped early has whole pairs to show.
     for seed, cell in product(study.seeds, study.cells):
         config, weights = resolve_settings(cell.runs[seed])
-        if config.data not in images:
-            images[config.data] = open_data(config)
-        config = resolve_format(config, weights, images[config.data].train)
+        began = RunFolder(config.run.dir).began_in_format()
+        if (config.data, began) not in images:
+            images[config.data, began] = open_data(config, began_in_format=began)
+        data = images[config.data, began]
+        config = resolve_format(config, weights, data.train)
         if seed == study.seeds[0]:
             check_encoder(config)
         digest_of_weights = weights.digest if weights else None
-        runs[cell.run_name(seed)] = RunInputs(config, images[config.data], digest_of_weights)
+        runs[cell.run_name(seed)] = RunInputs(config, data, digest_of_weights)
 
     keys = {
         name: _target_key(run)
@@ -93,7 +96,8 @@ def _plan(study: Study) -> tuple[dict[str, RunInputs], dict[str, Config]]:
 def _target_key(run: RunInputs) -> str:
     shaping = {key: value for key, value in flatten(run.config).items() if decides(key, "target")}
     # Starting weights can bring a format that no setting shows.
-    return digest(run.data.train.fingerprint, shaping, asdict(run.config.encoder_spec.format))
+    format = run.config.encoder_spec.format.as_record()
+    return digest(run.data.train.fingerprint, without_implied(shaping), format)
 
 
 def _target_in_use(run: RunInputs) -> str | None:

@@ -13,7 +13,7 @@ from dcfast_loaders.loading.choose import make_loader
 from dcfast_loaders.loading.feeder import to_device
 from dcfast_loaders.loading.loader import Batch, Loader
 from dcfast_loaders.loading.order import epoch_order, read_or_replace
-from dcfast_loaders.loading.plain import plain_batches
+from dcfast_loaders.loading.plain import Preprocessing, plain_batches
 from dcfast_loaders.loading.sheet import draw_sheet, shown_channels
 from dcfast_loaders.loading.views import Fit, ViewSpec
 from dcfast_loaders.sources import open_dataset, open_files, open_images
@@ -49,6 +49,7 @@ __all__ = [
     "Loader",
     "MissingExtraError",
     "PixelFormat",
+    "Preprocessing",
     "RangeError",
     "Split",
     "StuckWorkerError",

@@ -10,12 +10,15 @@ from dcfast.runs.encoder_file import save_encoder
 from support.runs import dcfast, flags
 
 
-def write_encoder(path, backbone="small", *, small_stem=False, size=32, change=None, format=None):
+def write_encoder(
+    path, backbone="small", *, small_stem=False, size=32, change=None, format=None, fit="crop"
+):
     """An untrained encoder whose norms all differ, so that swapping two of them shows."""
     spec = EncoderSpec(
         backbone=backbone,
         small_stem=small_stem,
         image_size=size,
+        fit=fit,
         eval_crop=1.0,
         mean=(0.5, 0.4, 0.3),
         std=(0.2, 0.25, 0.3),

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from dcfast.artifacts.files import digest
 from dcfast.errors import UserError
-from dcfast_loaders import BadImageError, ImageFinder, Split
-from dcfast_loaders.dataset.stores import FileStore, Names
+from dcfast_loaders import BadImageError, ImageFinder, open_files
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Pictures:
                 f"such as {missing[0]}."
             )
         self.listing, self.items = listing, pictures
-        self.split = Split(listing, FileStore(Names(str(picture.path) for picture in pictures)))
+        self.split = open_files(listing, (str(picture.path) for picture in pictures))
 
     def __len__(self) -> int:
         return len(self.items)

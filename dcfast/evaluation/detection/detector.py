@@ -23,6 +23,7 @@ from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.models.backbone import Backbone
 from dcfast.models.recompute import recompute_blocks
 from dcfast.runtime.world import World
+from dcfast_kernels.augment import sides
 from dcfast_loaders import free_memory
 
 # With a ResNet, these give the usual levels of stride 4 to 64, anchors of 32 to 512 pixels,
@@ -119,7 +120,7 @@ def training_bytes_per_image(
     task: str, encoder: EvalEncoder, data: Benchmark, config: Config
 ) -> float:
     """Measured on a small image and two regions, and scaled to the real ones."""
-    short_side, split = config.data.image_size, data.train.split
+    short_side, split = min(sides(config.data.image_size)), data.train.split
     trial = replace(encoder, network=deepcopy(encoder.network))
     detector = build_detector(task, trial, len(data.classes), short_side).train()
     if config.train.activation_checkpointing:

@@ -30,6 +30,7 @@ from dcfast.evaluation.detection.detector import build_detector
 from dcfast.evaluation.detection.voc import open_voc
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World, derive_seed
+from dcfast_kernels.augment import sides
 from dcfast_loaders import (
     BadImageError,
     default_workers,
@@ -92,10 +93,10 @@ def mirrored(sample: Sample) -> Sample:
 
 def readable_images(
     pictures: Pictures, share: range, config: Config
-) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+) -> Iterator[tuple[int, NDArray[Any]]]:
     """The pictures at these positions, less those that cannot be read, which are named."""
 
-    def read(index: int) -> NDArray[np.uint8] | str:
+    def read(index: int) -> NDArray[Any] | str:
         try:
             return pictures.pixels(index)
         except BadImageError as error:
@@ -147,7 +148,7 @@ def open_benchmark(task: str, root: Path) -> Benchmark:
 
 def evaluate_detector(evaluation: Evaluation, data: Benchmark) -> dict[str, Any]:
     config, world = evaluation.config, evaluation.world
-    short_side = config.data.image_size
+    short_side = min(sides(config.data.image_size))
     torch.manual_seed(config.run.seed)
     detector = build_detector(evaluation.task, evaluation.encoder, len(data.classes), short_side)
     batches = TrainingBatches(data.train, config, world)

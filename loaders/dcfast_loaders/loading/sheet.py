@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 
+import torch
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
@@ -17,10 +18,20 @@ TILE, GAP, MARGIN = 160, 6, 72
 LINE, FONT = 20, 15
 
 
-def draw_sheet(split: Split, views: Sequence[ViewSpec], *, seed: int, count: int) -> Image.Image:
-    """Draw the first `count` samples that training with this seed meets, each above its views."""
+def draw_sheet(
+    split: Split,
+    views: Sequence[ViewSpec],
+    *,
+    seed: int,
+    count: int,
+    mean: Sequence[float] | None = None,
+) -> Image.Image:
+    """Draw the first `count` samples that training with this seed meets, each above its views.
+
+    `mean` is the run's, which is the colour of its padding. Without it, padding is black.
+    """
     count = min(count, len(split))
-    mean, std = (0.0,) * split.channels, (1 / 255,) * split.channels
+    mean, std = mean or (0.0,) * split.channels, (1.0,) * split.channels
     with make_loader(
         "folder",
         split,
@@ -34,6 +45,7 @@ def draw_sheet(split: Split, views: Sequence[ViewSpec], *, seed: int, count: int
     ) as loader:
         batch = next(loader.epoch(0))
 
+    shift = torch.tensor(mean).view(-1, 1, 1)
     shown, legend = shown_channels(split.format)
     # The channels that the colour picture leaves out can be seen in a mosaic.
     mosaic = split.channels > 3
@@ -49,9 +61,9 @@ def draw_sheet(split: Split, views: Sequence[ViewSpec], *, seed: int, count: int
     for number, line in enumerate(lines):
         draw.text((GAP, height + number * LINE), line, "black", font_size=FONT)
     for place, index in enumerate(batch.indices.tolist()):
-        original = split.read(index)
+        original = _as_bytes(split.read(index))
         pictures = [_tile(original[shown]), *([_mosaic(original)] if mosaic else [])]
-        pictures += [_tile(view[place, shown].round().byte()) for view in batch.views]
+        pictures += [_tile(_as_bytes((view[place] + shift)[shown])) for view in batch.views]
         for row, (caption, picture) in enumerate(zip(captions, pictures, strict=True)):
             top = GAP + place // COLUMNS * band + row * pitch
             sheet.paste(picture, (MARGIN + place % COLUMNS * pitch, top))
@@ -71,6 +83,10 @@ def shown_channels(format: PixelFormat) -> tuple[list[int], str]:
     shown = [0, format.channels // 2, format.channels - 1]
     red, green, blue = (bands[channel] for channel in shown)
     return shown, f"False colour: red shows band {red}, green band {green} and blue band {blue}."
+
+
+def _as_bytes(picture: Tensor) -> Tensor:
+    return (255 * picture.clamp(0, 1)).round().byte() if picture.is_floating_point() else picture
 
 
 def _mosaic(picture: Tensor) -> Image.Image:

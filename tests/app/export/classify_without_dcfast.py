@@ -14,21 +14,10 @@ import torchvision
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
-from torchvision.transforms import v2 as transforms
+
+from support.export_docs import make_transform
 
 folder, paths, found = Path(sys.argv[1]), sorted(Path(sys.argv[2]).rglob("*.png")), {}
-
-
-def preprocess(spec):
-    size = spec["image_size"]
-    steps = [
-        transforms.ToImage(),
-        transforms.Resize(round(size / spec["eval_crop"]), transforms.InterpolationMode.BICUBIC),
-        transforms.CenterCrop(size),
-        transforms.ToDtype(torch.float32, scale=True),
-        transforms.Normalize(spec["mean"], spec["std"]),
-    ]
-    return transforms.Compose(steps)
 
 
 for file in folder.iterdir():
@@ -39,7 +28,7 @@ for file in folder.iterdir():
         with safe_open(file, "pt") as opened:
             record = json.loads(opened.metadata()["dcfast"])
     pictures = [Image.open(path).convert("RGB") for path in paths]
-    images = torch.stack([*map(preprocess(record["spec"]), pictures)])
+    images = torch.stack([*map(make_transform(record["spec"]), pictures)])
     if "timm" in record:
         model = timm.create_model(**record["timm"])
         transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))

@@ -96,7 +96,8 @@ def test_each_export_agrees_with_predict_in_a_process_without_dcfast(work, tmp_p
             assert ("takes only images" in outcome.out) == (out.name == "timm_name.onnx")
     script = Path(__file__).with_name("classify_without_dcfast.py")
     command = [sys.executable, script, tmp_path, work / "data" / "val"]
-    theirs = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}  # For `support`.
+    theirs = json.loads(subprocess.check_output(command, env=environment))
     assert len(theirs) == 8
     for file, rows in theirs.items():
         ours = read_rows(work / f"{file.partition('.')[0]}.csv")
