@@ -81,6 +81,11 @@ def _checked(name: str | Path) -> Path:
 
 def decode(data: bytes, name: str, format: PixelFormat = ORDINARY) -> Pixels:
     """Decode the first frame, upright, as (height, width, the format's channels)."""
+    if format.keeps_pictures and data.startswith(TIFF_SIGNATURES) and not dicom.is_dicom(data):
+        with blame(name), _without_logs():
+            picture = pillow.read_lone_tiff(data)
+        if picture is not None:
+            return picture
     if _is_for_pillow(data, name, format):
         try:
             with blame(name), _quiet(data):

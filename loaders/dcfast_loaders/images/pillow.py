@@ -1,16 +1,26 @@
 """The formats that Pillow reads, and the bits of 16-bit PNG and PPM that it would drop."""
 
+import re
 import struct
 from contextlib import suppress
 from dataclasses import replace
 from io import BytesIO
+from operator import add
 from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
+from PIL.TiffImagePlugin import (
+    BITSPERSAMPLE,
+    IMAGEDESCRIPTION,
+    SAMPLEFORMAT,
+    STRIPBYTECOUNTS,
+    STRIPOFFSETS,
+)
 
 from dcfast_loaders.images.raster import (
     BYTE,
+    GDAL_NODATA,
     MAX_PIXELS,
     TOO_MANY_PIXELS,
     WORD,
@@ -29,6 +39,8 @@ PNG = b"\x89PNG\r\n\x1a\n"
 PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
 PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}
 """By the header's colour type."""
+# With these, ImageJ and tifffile say that planes without a page of their own follow the first.
+STACK_WORDS = re.compile("images=|truncated")
 NOTES = {"1": "from 1 bit", "P": "from a palette", "CMYK": "from CMYK", "LAB": "from Lab"}
 
 
@@ -98,6 +110,23 @@ def raster_of(image: Image.Image) -> Raster:
 def read_rgb(file: IO[bytes]) -> Pixels:
     """Decode the first frame, turned as its EXIF tag says, with transparency laid over white."""
     return upright_rgb(_load(open_image(file), file))
+
+
+def read_lone_tiff(data: bytes) -> Pixels | None:
+    """A whole TIFF of one gray or RGB page in 8 bits, on which no rule bears. Otherwise None.
+
+    Asking tifffile what such a file holds would double the time that a small one takes.
+    """
+    with suppress(OSError, ValueError, SyntaxError, KeyError, TypeError):
+        image: Any = open_image(BytesIO(data))
+        tags = image.tag_v2
+        is_picture = image.mode in ("L", "RGB") and tags[BITSPERSAMPLE] == (8,) * len(image.mode)
+        is_picture &= set(tags.get(SAMPLEFORMAT, [1])) == {1}
+        is_stack = image.is_animated or STACK_WORDS.search(str(tags.get(IMAGEDESCRIPTION)))
+        is_whole = max(map(add, tags[STRIPOFFSETS], tags[STRIPBYTECOUNTS])) <= len(data)
+        if is_picture and is_whole and not is_stack and GDAL_NODATA not in tags:
+            return upright_rgb(image)
+    return None
 
 
 def may_be_deep(data: bytes) -> bool:

@@ -18,6 +18,8 @@ MAX_DECODED_BYTES = 2**32
 HUGE = 1e19
 # Programs write these for "no data" without saying so.
 FILLS = (-999, -9999, -32767, -32768, -99999, -999999, -(2**31), 32767, 65535, 2**31 - 1, 2**32 - 1)
+GDAL_NODATA = 42113
+"""The TIFF tag that holds a file's own fill."""
 # Asking the system for its free memory takes too long to do for smaller arrays.
 MANY_BYTES = 2**28
 BYTE, WORD = np.dtype(np.uint8), np.dtype(np.uint16)

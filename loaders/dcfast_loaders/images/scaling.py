@@ -188,13 +188,20 @@ def _require_near(raster: Raster, format: PixelFormat, name: str) -> None:
     """Refuse an image that is far outside the range in half of its channels."""
     bands = source_bands(raster.header, format, name)
     sample = as_floats(_thinned(raster.values)[..., bands]).reshape(-1, len(bands))
+    black, white = limits(format).T
+    length, scale = white - black, gain(raster.header, format.bits)
+    peak = scale * sample.max()
+    if (
+        peak > 1
+        and (scale * sample.min() >= black - length).all()
+        and (peak <= white + length).all()
+    ):
+        return  # Most images are plainly near, and need no sorting.
     sample[np.isin(sample, FILLS)] = np.nan
-    ordered = np.sort(sample.T * gain(raster.header, format.bits))  # NaN comes last.
+    ordered = np.sort(sample.T * scale)  # NaN comes last.
     last = np.maximum(np.count_nonzero(~np.isnan(ordered), axis=1) - 1, 0)
     places = np.outer(last, [0, 0.75, 0.99, 1]).astype(int)
     least, quarter, hundredth, most = np.take_along_axis(ordered, places, 1).T
-    black, white = limits(format).T
-    length = white - black
     is_out = quarter > white + QUARTER_MAY_PASS * length
     is_out |= hundredth > white + HUNDREDTH_MAY_PASS * length
     is_out |= (most < black - length) & (least < most)  # A flat image is a blank.

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
 
-from dcfast_loaders.images.raster import BYTE, Header, Raster, upright, without
+from dcfast_loaders.images.raster import BYTE, GDAL_NODATA, Header, Raster, upright, without
 
-GDAL_NODATA, ORIENTATION, MAX_SAMPLE_VALUE = 42113, 274, 281
+ORIENTATION, MAX_SAMPLE_VALUE = 274, 281
 SIGNIFICANT_BITS = re.compile(r'\bSignificantBits="(\d{1,2})"')
 # tifffile's letters for channels, wavelengths and a pixel's samples.
 BAND_AXES = "CES"
@@ -24,7 +24,7 @@ ALONE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": 
 BARE = ALONE | {"is_ome": False, "is_shaped": False}
 FEW_BANDS = 32
 MOST_PADDING = 16
-# An image with no more than this share of the largest one's area is a thumbnail, marked or not.
+# An image with less than this share of the largest one's area is a thumbnail, marked or not.
 THUMBNAIL = 1 / 4
 OTHER_COLOURS: dict[int, str] = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.CIELAB: "Lab"}
 
@@ -79,7 +79,7 @@ def _area(series: TiffPageSeries) -> int:
 
 
 def _is_scene(series: TiffPageSeries, largest: TiffPageSeries) -> bool:
-    return not series.keyframe.is_reduced and _area(series) > THUMBNAIL * _area(largest)
+    return not series.keyframe.is_reduced and _area(series) >= THUMBNAIL * _area(largest)
 
 
 def _require_whole(series: TiffPageSeries) -> None:
