@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from dcfast.config import Config, build_config
-from dcfast.config.keys import flatten
 from dcfast.config.loading import read_json
 from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
@@ -71,7 +70,8 @@ class SameImages:
 
     def _summary(self, run: RunReport) -> Iterator[dict[str, Any]]:
         """A run scores the same images before and after training, and records which they are."""
-        scores, settings = read_json(run.folder.summary).get("knn"), flatten(run.config)
+        scores = read_json(run.folder.summary).get("knn")
+        settings = _feeding(run.config.data.image_size, run.config.data)
         is_own = (run.folder.read_record().get("start_scores") or {}).get(
             "data"
         ) == self.data.digest
@@ -123,7 +123,7 @@ def choose_images(
             for name in ("bands", "range")
             if getattr(own, name)
         }
-    feeding = _shared_feeding(image_size, own) if image_size else {}
+    feeding = _feeding(image_size, own) if image_size else {}
     flags = {
         "data.root": str(place),
         "data.classes": "",
@@ -142,14 +142,11 @@ def choose_images(
     )
 
 
-def _shared_feeding(size: Size, own: DataSettings | None) -> dict[str, Any]:
-    """The values are as a result's settings hold them, where a pair is a list."""
-    feeding: dict[str, Any] = {"data.image_size": size if isinstance(size, int) else list(size)}
-    if own:
-        feeding["data.fit"] = own.fit
-    if own and own.fit == "crop":
-        feeding["data.eval_crop"] = own.eval_crop
-    return feeding
+def _feeding(size: Size, own: DataSettings | None) -> dict[str, Any]:
+    """This size with a run's fit, as a result's settings hold them: a pair is a list."""
+    framing = own.framing if own else {}
+    framing["image_size"] = size if isinstance(size, int) else list(size)
+    return {f"data.{name}": value for name, value in framing.items()}
 
 
 def _config(flags: Mapping[str, Any]) -> Config:

@@ -114,7 +114,7 @@ def test_a_rectangular_run_trains_resumes_and_is_reported(strips, tmp_path, fit,
         other, page = write_encoder(tmp_path / "other.safetensors"), tmp_path / "report.html"
         outcome = dcfast("report", run, other, "--data.image_size", "24,72", "--out", page)
         assert outcome.code == 0, outcome.err
-        assert page.read_text().count("24 pixels high and 72 wide, squash") == 2
+        assert page.read_text().count("24 pixels high and 72 wide</td><td>squash") == 2
 
 
 @pytest.mark.parametrize(("size", "teachers"), [("32", 32), ("16,64", (16, 64))])
