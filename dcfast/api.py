@@ -66,16 +66,19 @@ def pretrain(
             "A logger is a function of (stage, step, metrics). Names go in run.loggers."
         )
     with _session(), ExitStack() as stack:
-        dataset = _given_data(data, flags)
+        held = _given_data(data, flags)
         if isinstance(model, nn.Module):
             _give(flags, "model.backbone", stack.enter_context(using_module(model)), "model")
         elif model is not None:
             _give(flags, "model.backbone", model, "model")
         if recipe is None:
             world = stack.enter_context(_join(flags))
+            folder = Path(flags.get("run.dir", "runs/default")).expanduser()
+            dataset = _wrapped(held, flags.get("data.label_column"), folder)
             config = build_config(default_recipe(flags, dataset, world), flags)
         else:
             config = build_config(read_recipe(find_recipe(os.fspath(recipe))), flags)
+            dataset = _wrapped(held, config.data.label_column, config.run.dir)
             engine = config.engine
             world = stack.enter_context(
                 join_world(rendezvous=engine.rendezvous, zero_stage=engine.zero_stage)
@@ -108,7 +111,8 @@ def evaluate(
         raise UserError(f"There is no evaluation '{task}'. Did you mean '{guess}'?")
     flags = typed_settings(settings or {})
     with _session(), _join(flags) as world:
-        dataset, folder = _given_data(data, flags), None if out is None else Path(out)
+        dataset = _wrapped(_given_data(data, flags), flags.get("data.label_column"))
+        folder = None if out is None else Path(out)
         return evaluations.evaluate(
             task, encoder, flags, world, out=folder, dataset=dataset, loggers=loggers
         )
@@ -166,16 +170,26 @@ def _join(flags: Mapping[str, Any]) -> Any:
 def _given_images(images: PathLike | MapDataset) -> Split:
     if isinstance(images, str | os.PathLike):
         return open_images(Path(images))
-    return wrap_dataset(images).train
+    return wrap_dataset(images, labels=False).train
 
 
-def _given_data(data: Data | None, flags: dict[str, Any]) -> Dataset | None:
+def _given_data(data: Data | None, flags: dict[str, Any]) -> Data | None:
     """A path goes into `flags`. Images that are held in Python are returned."""
     if data is None:
         return None
     is_path = isinstance(data, str | os.PathLike)
     _give(flags, "data.root", os.fspath(data) if is_path else "", "data")  # type: ignore[arg-type]
-    return None if is_path else wrap_dataset(data)
+    return None if is_path else data
+
+
+def _wrapped(
+    held: Data | None, label_column: str | None, out: Path | None = None
+) -> Dataset | None:
+    """A run in `out` that an earlier release began gets the samples that it had."""
+    if held is None:
+        return None
+    began = RunFolder(out).began_in_format() if out else None
+    return wrap_dataset(held, label_column=label_column, began_in_format=began)
 
 
 def _give(flags: dict[str, Any], key: str, value: str, argument: str) -> None:

@@ -2,26 +2,24 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dcfast.config import Config
 from dcfast.errors import UserError
-from dcfast_loaders import (
-    Dataset,
-    Split,
-    check_overlap,
-    open_dataset,
-)
-from dcfast_loaders.dataset.stores import FileStore, Names
-from dcfast_loaders.images.decode import SUFFIXES
+from dcfast_loaders import Dataset, Split, check_overlap, open_dataset
 
 log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.2
 SHOWN_CLASSES = 8
+FIRST_FORMAT_BY_CLASS = 3
+
+
+class _EarlierData(Dataset):
+    """The images of a run that an earlier release began, whose fifth took no heed of classes."""
 
 
 def open_data(
@@ -38,7 +36,6 @@ def list_data(
     given: Dataset | None = None,
     *,
     quiet: bool = False,
-    skipped_suffixes: tuple[str, ...] = (),
     began_in_format: int | None = None,
 ) -> Dataset:
     """The run's images, unread. `given` are those of a program, in place of `data.root`.
@@ -46,8 +43,6 @@ def list_data(
     A run that began in an earlier format gets the samples and the fifth that it had then.
     """
     settings = config.data
-    if began_in_format == 1:
-        skipped_suffixes = (".heic", ".heif", ".hif", ".dcm", ".dicom")
     if given and (settings.classes or settings.unlabelled):
         raise UserError("data.classes and data.unlabelled go with a path, and not with a Dataset.")
     if given:
@@ -57,15 +52,20 @@ def list_data(
             "data.root is not set. Name the images with --data.root FOLDER, or `data=`."
         )
     elif settings.root.exists():
-        data = open_dataset(settings.root, classes=settings.classes, unlabelled=settings.unlabelled)
-        if skipped_suffixes and settings.root.is_dir():
-            train = _without(skipped_suffixes, data.train)
-            data = Dataset(train, data.val and _without(skipped_suffixes, data.val), data.classes)
+        data = open_dataset(
+            settings.root,
+            classes=settings.classes,
+            unlabelled=settings.unlabelled,
+            label_column=settings.label_column,
+            began_in_format=began_in_format,
+        )
     else:
         raise UserError(
             f"There are no images at {settings.root}. Set data.root to your own, "
             "with --data.root FOLDER or under [data] in the recipe."
         )
+    if is_earlier(began_in_format):
+        data = _EarlierData(data.train, data.val, data.classes)
     if settings.hold_out:
         data = _with_held_out_fifth(data)
     if not quiet:
@@ -73,16 +73,8 @@ def list_data(
     return data
 
 
-def _without(suffixes: tuple[str, ...], split: Split) -> Split:
-    """The split as a listing that knew nothing of these kinds of file would have given it."""
-    names = split.store.names
-    known = tuple(set(SUFFIXES) - set(suffixes))
-    kept = np.array([name.lower().endswith(known) for name in names])
-    if kept.all() or not split.store.holds_files:
-        return split
-    store = FileStore(Names(compress(names.relative(), kept), names.prefix))
-    split = split.subset(np.flatnonzero(kept[split.rows]))
-    return Split(split.path, store, split.labels, (kept.cumsum() - 1)[split.rows])
+def is_earlier(began_in_format: int | None) -> bool:
+    return began_in_format is not None and began_in_format < FIRST_FORMAT_BY_CLASS
 
 
 def log_summary(data: Dataset, roots: Sequence[Path]) -> None:
@@ -104,15 +96,39 @@ def log_summary(data: Dataset, roots: Sequence[Path]) -> None:
 
 
 def _with_held_out_fifth(data: Dataset) -> Dataset:
-    """Where some images have labels, only those are held out: the others could not be scored."""
-    train, candidates = data.train, data.labelled or data.train
-    _, val = hold_out(candidates, len(candidates))
-    kept = train.subset(np.flatnonzero(~np.isin(train.rows, val.rows)))
-    return Dataset(kept, val, data.classes if data.labelled else ())
+    _, val = fifth_of(data)
+    kept = data.train.subset(np.flatnonzero(~np.isin(data.train.rows, val.rows)))
+    return type(data)(kept, val, data.classes if data.labelled else ())
 
 
-def hold_out(split: Split, images: int) -> tuple[Split, Split]:
-    """A fixed sample of up to `images`, as four fifths and one fifth."""
-    order = np.random.RandomState(0).permutation(len(split))[:images]
-    held_out = max(1, round(HELD_OUT_SHARE * len(order)))
-    return split.subset(np.sort(order[held_out:])), split.subset(np.sort(order[:held_out]))
+def fifth_of(data: Dataset, images: int | None = None) -> tuple[Split, Split]:
+    """The training images, or a fixed sample of about `images`, as four fifths and one fifth.
+
+    Where some have labels, only those are used, since the others could not be scored.
+    """
+    split = data.labelled or data.train
+    return hold_out(split, images or len(split), by_class=not isinstance(data, _EarlierData))
+
+
+def hold_out(split: Split, images: int, *, by_class: bool = True) -> tuple[Split, Split]:
+    """A fixed sample of about `images`, as four fifths and one fifth of each class.
+
+    A class of two images or more is on both sides. A lone image stays with the four fifths.
+    """
+    groups, share = [], min(1, images / len(split))
+    if by_class and split.labels is not None:
+        groups = [rows[: max(2, round(share * len(rows)))] for rows in each_class(split.labels, 0)]
+    counts = [max(len(rows) > 1, round(HELD_OUT_SHARE * len(rows))) for rows in groups]
+    if not any(counts):
+        groups = [np.random.RandomState(0).permutation(len(split))[:images]]
+        counts = [max(1, round(HELD_OUT_SHARE * len(groups[0])))]
+    kept = np.concatenate([rows[count:] for rows, count in zip(groups, counts, strict=True)])
+    held = np.concatenate([rows[:count] for rows, count in zip(groups, counts, strict=True)])
+    return split.subset(np.sort(kept)), split.subset(np.sort(held))
+
+
+def each_class(labels: NDArray[np.int64], seed: int) -> list[NDArray[np.int64]]:
+    """The positions of each class's images, shuffled."""
+    order = np.random.RandomState(seed).permutation(len(labels))
+    order = order[labels[order].argsort(kind="stable")]
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)

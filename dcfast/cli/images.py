@@ -22,6 +22,14 @@ Root = Annotated[Path, typer.Argument(help="The images, in any layout that data.
 Classes = Annotated[
     str | None, typer.Option(help="A file that lists the classes to keep, or a bundled list.")
 ]
+LabelColumn = Annotated[
+    str | None,
+    typer.Option(
+        "--label-column",
+        "--data.label_column",
+        help="The column of labels, where a table of the images leaves that open.",
+    ),
+]
 Unlabelled = Annotated[
     list[Path] | None,
     typer.Option(
@@ -34,6 +42,7 @@ def data(
     root: Root,
     classes: Classes = None,
     unlabelled: Unlabelled = None,
+    label_column: LabelColumn = None,
     bands: Annotated[
         str | None,
         typer.Option(
@@ -48,23 +57,30 @@ def data(
         chosen = [int(band) for band in bands.strip("[]").split(",")] if bands else None
     except ValueError:
         raise UserError(f"--bands takes whole numbers, such as 3,2,1, not {bands!r}.") from None
-    dataset = open_and_log(root, classes, unlabelled)
+    dataset = open_and_log(root, classes, unlabelled, label_column)
     splits = {"train": dataset.train, "val": dataset.val}
     _show_classes(dataset)
     for name, split in splits.items():
         if split:
             _show_images(name, split)
-    _show_format(measure_format(dataset.train, bands=chosen))
+    format = measure_format(dataset.train, bands=chosen)
+    _show_format(format)
     check_overlap(dataset)
+    if dataset.val:
+        dataset.val.with_format(format).check_fit()
 
 
-def open_and_log(root: Path, classes: str | None, unlabelled: list[Path] | None) -> "Dataset":
+def open_and_log(
+    root: Path, classes: str | None, unlabelled: list[Path] | None, label_column: str | None
+) -> "Dataset":
     from dcfast.config.recipes import find_class_list
     from dcfast.data import log_summary
     from dcfast_loaders import open_dataset
 
     class_list = Path(find_class_list(classes)) if classes else None
-    dataset = open_dataset(root, classes=class_list, unlabelled=unlabelled or ())
+    dataset = open_dataset(
+        root, classes=class_list, unlabelled=unlabelled or (), label_column=label_column
+    )
     log_summary(dataset, [root, *(unlabelled or ())])
     return dataset
 
@@ -81,10 +97,9 @@ def _show_classes(dataset: "Dataset") -> None:
 
 
 def _show_images(name: str, split: "Split") -> None:
-    from dcfast_loaders.dataset.stores import spread
-    from dcfast_loaders.system.errors import BadImageError, MissingExtraError
+    from dcfast_loaders import BadImageError, MissingExtraError
 
-    rows = split.rows[spread(len(split), MOST_HEADERS)].tolist()
+    rows = split.rows[:: -(-len(split) // MOST_HEADERS)].tolist()
     sizes, faults, unread, depths = [], [], [], Counter[str]()
     for row in track(rows, f"reading {name}", len(rows)):
         try:
@@ -135,11 +150,12 @@ def pack(
     ] = None,
     classes: Classes = None,
     unlabelled: Unlabelled = None,
+    label_column: LabelColumn = None,
 ) -> None:
     """Pack images into a few large files. The new folder then serves as data.root."""
     import dcfast_loaders
 
-    dataset = open_and_log(root, classes, unlabelled)
+    dataset = open_and_log(root, classes, unlabelled, label_column)
     dcfast_loaders.check_overlap(dataset)
     total, done = len(dataset.train) + len(dataset.val or ()), 0
     with StopRequest() as stop, progress_bar() as bar:
@@ -167,6 +183,7 @@ def preview(
     out: Annotated[Path, typer.Option(help="The .png file to write.")] = Path("preview.png"),
     count: Annotated[int, typer.Option(min=1, max=256, help="How many images to show.")] = 16,
     force: Force = False,
+    label_column: LabelColumn = None,
 ) -> None:
     """Draw the first images of a run above the views that it trains on.
 
@@ -187,6 +204,7 @@ def preview(
     from dcfast.runtime.world import World
     from dcfast_loaders import draw_sheet
 
+    context.args += ["--data.label_column", label_column] if label_column else []
     if cfg:
         config = load_config(cfg, context.args)
     else:
@@ -195,11 +213,16 @@ def preview(
     split = list_data(config).train
     # Weights by a timm name bring no format, and so need not be downloaded.
     weights = open_initial_weights(config) if isinstance(config.model.weights, Path) else None
-    split = split.with_format(with_new_format(config, weights, split).encoder_spec.format)
+    spec = with_new_format(config, weights, split).encoder_spec
+    split = split.with_format(spec.format)
     log_format(split.format)
     prepare_output(out, force=force)
     sheet = draw_sheet(
-        split, view_specs(config, config.view_count), seed=config.run.seed, count=count
+        split,
+        view_specs(config, config.view_count),
+        seed=config.run.seed,
+        count=count,
+        mean=spec.mean,
     )
     sheet.save(png := BytesIO(), "PNG")
     write_bytes(out, png.getvalue())

@@ -1,6 +1,7 @@
 """Which labelled images are learnt from, which are scored, and whether pre-training saw those."""
 
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,11 +12,10 @@ from numpy.typing import NDArray
 from dcfast.artifacts.files import digest
 from dcfast.config import Config
 from dcfast.config.loading import changed
-from dcfast.data import hold_out, open_data
+from dcfast.data import each_class, fifth_of, is_earlier, open_data
 from dcfast.errors import UserError
 from dcfast.runs.folder import RunFolder
-from dcfast_loaders import DataError, Dataset, Split
-from dcfast_loaders.system.hashing import UNREADABLE
+from dcfast_loaders import UNREADABLE, DataError, Dataset, Split
 
 log = logging.getLogger(__name__)
 
@@ -77,19 +77,39 @@ def scoring_splits(data: Dataset, config: Config) -> Labelled:
     if (validation := _labelled_validation(data)) is not None:
         name = A_FIFTH if config.data.hold_out else VALIDATION
         seen = count_shared_images(validation, data.train)
-        return Labelled(data.labelled, validation, data.classes, name, seen, transfer=False)
-    train, test = hold_out(data.labelled, len(data.labelled))
-    return Labelled(train, test, data.classes, A_FIFTH, len(test), transfer=False)
+        labelled = Labelled(data.labelled, validation, data.classes, name, seen, transfer=False)
+    else:
+        train, test = fifth_of(data)
+        labelled = Labelled(train, test, data.classes, A_FIFTH, len(test), transfer=False)
+    unscored = np.setdiff1d(np.asarray(labelled.train.labels), np.asarray(labelled.test.labels))
+    if len(unscored) and labelled.test_name == A_FIFTH:
+        log.warning(
+            "The scored fifth has no image of %s of the classes, such as %r, so the scores say "
+            "nothing of those. A class needs two images or more.",
+            *(f"{len(unscored):,}", data.classes[unscored[0]]),
+        )
+    return labelled
 
 
 def open_labelled(
-    config: Config, run: RunFolder | None, given: Dataset | None = None, *, other_root: bool
+    config: Config,
+    run: RunFolder | None,
+    given: Dataset | None = None,
+    *,
+    other_root: bool,
+    flagged: Collection[str] = (),
 ) -> Labelled:
-    """An evaluation's images. `other_root`: the user named them, and no list of classes."""
+    """An evaluation's images. `other_root`: the user named them, and no list of classes.
+
+    `flagged` are the settings that the user gave outright.
+    """
     fingerprint = run.read_record()["data_fingerprint"] if run and run.record.exists() else None
-    data = (
-        _own_or_whole(config, fingerprint) if other_root and not given else open_data(config, given)
-    )
+    began = run.began_in_format() if run else None
+    if given:
+        data = open_data(config, given, began_in_format=began)
+    else:
+        others = _for_other_images(config, run, flagged) if other_root else config
+        data = _own_or_other(config, others, fingerprint, began)
     if cause := why_unscorable(data):
         raise UserError(
             f"{config.data.root or data.train.path} cannot be scored, because {cause}. "
@@ -100,7 +120,7 @@ def open_labelled(
     if run is None or fingerprint is None:
         labelled = replace(labelled, seen_in_pretraining=None, transfer=None)
     elif not _matches(data.train, fingerprint):
-        labelled = _compared_with_run(labelled, config, run.read_config(), fingerprint)
+        labelled = _compared_with_run(labelled, config, run, fingerprint)
     assert labelled.train.labels is not None
     kept = share_of_each_class(labelled.train.labels, config.eval.label_fraction, config.run.seed)
     return replace(labelled, train=labelled.train.subset(kept))
@@ -108,9 +128,7 @@ def open_labelled(
 
 def share_of_each_class(labels: NDArray[np.int64], share: float, seed: int) -> NDArray[np.int64]:
     """Sorted positions, at least one for each class. A larger share holds every smaller one."""
-    order = np.random.RandomState(seed).permutation(len(labels))
-    order = order[labels[order].argsort(kind="stable")]
-    groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+    groups = each_class(labels, seed)
     return np.sort(np.concatenate([rows[: max(1, round(share * len(rows)))] for rows in groups]))
 
 
@@ -128,23 +146,36 @@ def _matches(split: Split, fingerprint: str | None) -> bool:
     return fingerprint == split.fingerprint or fingerprint == split.format_1_fingerprint
 
 
-def _own_or_whole(config: Config, fingerprint: str | None) -> Dataset:
-    """A run's list of classes applies to its own images, wherever they are, and to no others."""
-    if config.data.classes:
+def _for_other_images(config: Config, run: RunFolder | None, flagged: Collection[str]) -> Config:
+    """A run's list of classes and its column of labels say nothing of other images."""
+    unset = {"data.classes": ""} if config.data.classes else {}
+    column = config.data.label_column
+    if column and run and "data.label_column" not in flagged:
+        unset |= {"data.label_column": ""} if column == run.read_config().data.label_column else {}
+    return changed(config, unset) if unset else config
+
+
+def _own_or_other(
+    own: Config, other: Config, fingerprint: str | None, began_in_format: int | None
+) -> Dataset:
+    """A run's own images are read as the run read them, wherever they are now."""
+    if own is not other or is_earlier(began_in_format):
         with suppress(DataError):
-            if _matches((data := open_data(config)).train, fingerprint):
+            data = open_data(own, began_in_format=began_in_format)
+            if _matches(data.train, fingerprint):
                 return data
-    return open_data(changed(config, {"data.classes": ""}))
+    return open_data(other)
 
 
 def _compared_with_run(
-    labelled: Labelled, config: Config, own: Config, fingerprint: str
+    labelled: Labelled, config: Config, run: RunFolder, fingerprint: str
 ) -> Labelled:
     """Another list, or another cut of the same folder, may still name the run's own images."""
+    own = run.read_config()
     same_root = config.data.root == own.data.root
     log.info("Opening the run's own images, to see whether the scored ones are among them.")
     try:
-        pretraining = open_data(own).train
+        pretraining = open_data(own, began_in_format=run.began_in_format()).train
     except (UserError, DataError):
         log.info("They cannot be opened, so that is not known.")
         return replace(labelled, seen_in_pretraining=None, transfer=None if same_root else True)

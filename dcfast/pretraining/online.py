@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dcfast.config import Config
-from dcfast.data import hold_out
+from dcfast.data import fifth_of
 from dcfast.engine.trainer import Trainer
 from dcfast.evaluation.accuracy import Predictions
 from dcfast.evaluation.features import BLOCK_ROWS, extract_features
@@ -41,7 +41,7 @@ class OnlineProbes:
         self._sample: Labelled | None = None
         if config.eval.knn and data.labelled is not None and not why_unscorable(data):
             images = round(SHARE_OF_IMAGES_SEEN * every * config.train.batch_size)
-            train, test = hold_out(data.labelled, min(max(FEWEST_IMAGES, images), MOST_IMAGES))
+            train, test = fifth_of(data, min(max(FEWEST_IMAGES, images), MOST_IMAGES))
             self._sample = Labelled(train, test, data.classes)
 
     def is_due(self, step: int) -> bool:

@@ -14,7 +14,7 @@ from pydicom.uid import UID, UID_dictionary
 
 from dcfast_loaders import DataError, open_dataset, open_images
 from dcfast_loaders.images import dicom
-from dcfast_loaders.sources import file_list, listing
+from dcfast_loaders.sources import files, listing
 
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"
 SCAN = (SAMPLES / "CT_small.dcm").read_bytes()
@@ -84,7 +84,7 @@ def test_a_table_labels_scans_by_their_uids(tmp_path, suffix, root):
     (tmp_path / "labels.csv").write_text("".join(["image_id,label\n", *rows]))
     assert open_dataset(tmp_path / root).train.labels.tolist() == [0, 1, 1, 0]
     # Rows are looked up by this, and would otherwise each be compared with every file.
-    assert [file_list.stem_of(uid + suffix) for uid in uids] == uids
+    assert [files.stem_of(uid + suffix) for uid in uids] == uids
 
 
 def test_the_missing_extra_is_named_for_bare_names_too(tmp_path, monkeypatch):

@@ -171,13 +171,15 @@ def test_several_labels_for_an_image_are_no_classes(tmp_path, caplog):
     assert "but only ['labels']" in caplog.text
 
 
-def test_a_split_column_outranks_the_name_train(tmp_path, caplog):
-    columns = {"image": IMAGES, "split": ["train", "test", "query", "train"]}
+def test_a_split_column_outranks_the_name_train(tmp_path):
+    columns = {"image": IMAGES, "split": ["train", "test", None, "train"]}
     write_table(tmp_path / "train-00000-of-00001.parquet", columns)
     data = open_dataset(tmp_path)
-    assert sizes(data) == (2, 1)
+    assert sizes(data) == (3, 1)
     assert data.val.store.encoded(0) == jpeg(1)
-    assert "parquet:2, because a split such as 'query'" in caplog.text
+    columns["split"][2] = "query"
+    with pytest.raises(DataError, match="parquet:2: the split is 'query'"):
+        open_dataset(write_table(tmp_path / "train-00000-of-00001.parquet", columns))
 
 
 @pytest.mark.parametrize(
@@ -265,7 +267,7 @@ def test_unlabelled_shards_as_img2dataset_writes_them(tmp_path):
 def test_members_in_any_order_with_masks_and_names_for_the_classes(tmp_path, caplog):
     members = [
         *(("./0.png", jpeg(9)), ("./1.left.jpg", jpeg(1)), ("./1.seg.png", jpeg(9))),
-        *(("./2.jpg", jpeg(2)), ("./._2.jpg", b"Finder"), ("./0.jpg", jpeg(0)), ("3.npy", b"")),
+        *(("./2.jpg", jpeg(2)), ("./._2.jpg", b"Finder"), ("./0.jpg", jpeg(0)), ("3.mp3", b"")),
         *(("./2.json", json.dumps({"label": 0}).encode()), ("./1.cls", b"1\n"), ("./0.cls", b"0")),
         *(("./0.jpg", jpeg(3)), ("./0.cls", b"1")),
     ]
@@ -273,7 +275,7 @@ def test_members_in_any_order_with_masks_and_names_for_the_classes(tmp_path, cap
     (tmp_path / "classnames.txt").write_text("cat\ndog\n")
     assert labels_by_image(open_dataset(tmp_path)) == {0: "cat", 1: "dog", 2: "cat", 3: "dog"}
     assert "Left out 2 images, such as " in caplog.text
-    assert "pets-0.tar/3.npy, because" in caplog.text
+    assert "pets-0.tar/3.mp3, because" in caplog.text
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

@@ -310,7 +310,7 @@ def test_unicode_is_never_taken_for_something_else(listed, encoding, classes):
 
 
 def test_leading_rows_in_an_unread_format_are_counted(listed, caplog):
-    data = open_dataset(listed("a.nef,cat\nb.npy,dog\n" + rows("{n}.png,{pet}")))
+    data = open_dataset(listed("a.nef,cat\nb.exr,dog\n" + rows("{n}.png,{pet}")))
     assert understood(data) == (pets(NUMBERS), {})
     assert "(2 in all). They are left out, from row 1: 'a.nef,cat'" in caplog.text
 

@@ -1,5 +1,6 @@
 """Open data as people keep it."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,16 +9,17 @@ from pathlib import Path
 
 from dcfast_loaders.dataset.split import Dataset, Split
 from dcfast_loaders.dataset.stores import FileStore, JoinedStore, Names
-from dcfast_loaders.images.decode import SUFFIXES, is_clutter, read_start
+from dcfast_loaders.images.decode import is_clutter, read_start
 from dcfast_loaders.images.dicom import is_dicom
 from dcfast_loaders.sources.cifar import open_cifar
 from dcfast_loaders.sources.classes import keep_classes
 from dcfast_loaders.sources.file_list import listed_images, read_list
 from dcfast_loaders.sources.files import report_left_out
-from dcfast_loaders.sources.folders import images_folder, read_folder
+from dcfast_loaders.sources.folders import folder_images, images_folder, read_folder
 from dcfast_loaders.sources.listing import list_folder
 from dcfast_loaders.sources.packing import is_pack, open_pack
-from dcfast_loaders.sources.shard_files import is_shard
+from dcfast_loaders.sources.samples import Reading
+from dcfast_loaders.sources.shard_files import is_columnar, is_shard
 from dcfast_loaders.sources.shards import (
     read_shards,
     shard_images,
@@ -27,24 +29,33 @@ from dcfast_loaders.sources.shards import (
 from dcfast_loaders.sources.splits import join_unlabelled
 from dcfast_loaders.system.errors import DataError
 
-LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", "")
+logger = logging.getLogger(__name__)
+
+LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".json", "")
 ARCHIVE_SUFFIXES = (".gz", ".tgz", ".tar")
 
 
 def open_dataset(
-    root: Path, *, classes: Path | None = None, unlabelled: Sequence[Path] = ()
+    root: Path,
+    *,
+    classes: Path | None = None,
+    unlabelled: Sequence[Path] = (),
+    label_column: str | None = None,
+    began_in_format: int | None = None,
 ) -> Dataset:
     """Open a folder in any known layout, a file list, shards, or a CIFAR archive.
 
     `classes` is a file that lists the classes to keep. The training images of each root in
-    `unlabelled` join the training split, with the label -1.
+    `unlabelled` join the training split, with the label -1. `label_column` names a table's column
+    of labels. For a run that an earlier release began, `began_in_format` gives its own samples.
     """
-    dataset, others = _read(root, labels=True), []
+    reading = Reading(label_column=label_column, began_in_format=began_in_format)
+    dataset, others = _read(root, reading), []
     if classes is not None:
         with _opening(classes) as classes:
             dataset = keep_classes(dataset, classes)
     for other in unlabelled:
-        further = _read(other, labels=False)
+        further = _read(other, Reading(labels=False, began_in_format=began_in_format))
         others.append(further.train)
         if further.val:
             report_left_out(len(further.val), further.val.names[0], f"{other} holds them out")
@@ -54,7 +65,9 @@ def open_dataset(
 def open_images(path: Path) -> Split:
     """Every image under a folder, in a list or in one file, with no labels."""
     with _opening(path) as path:
-        if path.is_file() and (path.suffix.lower() in SUFFIXES or is_dicom(read_start(path))):
+        if path.is_file() and (
+            path.name.lower().endswith(Reading().suffixes) or is_dicom(read_start(path))
+        ):
             return Split(path, FileStore(Names([path.name], f"{path.parent}/")))
         if _is_list(path):
             shards = shards_of_file(path)
@@ -65,8 +78,7 @@ def open_images(path: Path) -> Split:
             return shard_images(shards)
         if shards := shards_of_folder(path, listing := list_folder(path)):
             return shard_images(shards)
-        names = (folder + name for folder, own in listing.require_images().items() for name in own)
-        return Split(path, FileStore(Names(names, f"{path}/")))
+        return folder_images(listing)
 
 
 def open_files(path: Path, files: Iterable[str], prefix: str = "") -> Split:
@@ -74,24 +86,25 @@ def open_files(path: Path, files: Iterable[str], prefix: str = "") -> Split:
     return Split(path, FileStore(Names(files, prefix)))
 
 
-def _read(root: Path, *, labels: bool) -> Dataset:
-    """Without `labels`, nothing that is wrong with the classes is an error."""
+def _read(root: Path, reading: Reading) -> Dataset:
     with _opening(root) as root:
         if _is_list(root):
             shards = shards_of_file(root)
-            return read_shards(shards, labels=labels) if shards else read_list(root, labels=labels)
+            return read_shards(shards, reading) if shards else read_list(root, reading)
         # Step into the only folder, which is what unpacking an archive leaves.
         names = filterfalse(is_clutter, os.listdir(root) if root.is_dir() else ())  # noqa: PTH208
         if len(first := list(islice(names, 2))) == 1 and (root / first[0]).is_dir():
             root /= first[0]
         if bundle := _open_bundle(root):
+            if reading.label_column:
+                logger.warning("%s has no columns, so data.label_column is not used.", root)
             return bundle
         if shards := shards_of_file(root):
-            return read_shards(shards, labels=labels)
-        listing = list_folder(images_folder(root))
+            return read_shards(shards, reading)
+        listing = list_folder(images_folder(root), reading.suffixes)
         if shards := shards_of_folder(listing.root, listing):
-            return read_shards(shards, labels=labels)
-        return read_folder(root, listing, labels=labels)
+            return read_shards(shards, reading)
+        return read_folder(root, listing, reading)
 
 
 @contextmanager
@@ -115,7 +128,7 @@ def _hub_snapshot(path: Path) -> Path:
 
 
 def _is_list(path: Path) -> bool:
-    return not path.is_dir() and path.suffix.lower() in LIST_SUFFIXES
+    return not path.is_dir() and (path.suffix.lower() in LIST_SUFFIXES or is_columnar(path))
 
 
 def _open_bundle(path: Path) -> Dataset | None:

@@ -47,8 +47,11 @@ class ClassIndex:
         return np.fromiter(map(known.__getitem__, names), np.int64, len(names))
 
 
-def class_order(names: set[str], source: Path) -> list[str]:
-    """Sort as torchvision does, except that the classes 0 to n - 1 keep their own numbers."""
+def class_order(names: set[str], source: Path, as_text: bool = False) -> list[str]:
+    """Names are sorted as torchvision sorts them, and numbers by their value.
+
+    With `as_text`, only the numbers 0 to n - 1 are, which is the order that earlier runs know.
+    """
     first: dict[str, str] = {}
     for name in sorted(names):
         # Single letters differ by their case in sets of handwriting.
@@ -57,8 +60,10 @@ def class_order(names: set[str], source: Path) -> list[str]:
                 f"{source} has the classes {twin!r} and {name!r}. Spell them alike if they are one "
                 "class, and rename one if they are two."
             )
-    numbers = [str(number) for number in range(len(names))]
-    return numbers if names == set(numbers) else sorted(names)
+    is_counted = names == set(map(str, range(len(names))))
+    if is_counted or (not as_text and all(map(str.isdecimal, names))):
+        return sorted(names, key=lambda name: (len(name.lstrip("0")), name.lstrip("0"), name))
+    return sorted(names)
 
 
 def keep_classes(dataset: Dataset, path: Path) -> Dataset:

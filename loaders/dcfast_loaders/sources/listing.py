@@ -4,25 +4,33 @@ import json
 import logging
 import os
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from dcfast_loaders.images import dicom
-from dcfast_loaders.images.decode import SUFFIXES, UNREADABLE_SUFFIXES, is_clutter, read_start
+from dcfast_loaders.images.decode import UNREADABLE_SUFFIXES, is_clutter, read_start
 from dcfast_loaders.sources.files import report_left_out
-from dcfast_loaders.sources.shard_files import SHARD_SUFFIXES, is_shard
-from dcfast_loaders.sources.splits import qualifiers, side_of
+from dcfast_loaders.sources.samples import Reading
+from dcfast_loaders.sources.shard_files import COLUMNAR_SUFFIXES, SHARD_SUFFIXES, is_shard
+from dcfast_loaders.sources.words import qualifiers, side_of
+from dcfast_loaders.system.cache import cache_file, write_cache
 from dcfast_loaders.system.errors import DataError
-from dcfast_loaders.system.hashing import SETTLE_NS, cache_file, content_hash, write_cache
+from dcfast_loaders.system.hashing import SETTLE_NS, content_hash
 
 logger = logging.getLogger(__name__)
 
 # Fewer files are listed faster than anyone notices.
 MIN_CACHED_FILES = 1000
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
+SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".mat")
+TABLE_SUFFIXES = (
+    *(".csv", ".tsv", ".jsonl", ".json", ".txt", ".lst", ".list"),
+    *COLUMNAR_SUFFIXES,
+    *SPREADSHEET_SUFFIXES,
+)
 
-Entry = tuple[list[int] | None, list[str], list[str], list[str]]
-"""A folder's stamp, its images, its folders, and its tables, shards and unread files."""
+Entry = tuple[list[int] | None, list[str], list[str], list[str], list[str]]
+"""A folder's stamp, its images, its folders, and its other files, and DICOM that is no scan."""
 
 
 class Listing(NamedTuple):
@@ -32,6 +40,9 @@ class Listing(NamedTuple):
     images: dict[str, list[str]]
     """The images in each folder that has any, by its path with a final slash."""
     others: list[str]
+    """Every other file, but for clutter."""
+    no_scans: list[str]
+    """The DICOM files that hold something else than an image."""
 
     @property
     def tables(self) -> list[str]:
@@ -49,21 +60,33 @@ class Listing(NamedTuple):
             if not self.images:
                 raise DataError(f"{root} holds images such as {unread[0]}, but {reason}.")
             report_left_out(len(unread), root / unread[0], reason)
-        if objects := list(filter(dicom.may_be_dicom, self.others)):
+        if self.no_scans:
             logger.info(
                 "Passed over DICOM files that hold no scan (%s in all), such as %s.",
-                *(f"{len(objects):,}", root / objects[0]),
+                *(f"{len(self.no_scans):,}", root / self.no_scans[0]),
             )
         if not self.images:
-            raise DataError(f"{root} holds no images.")
+            only = f", but only files such as {self.others[0]}" if self.others else ""
+            raise DataError(f"{root} holds no images{only}.")
         return self.images
 
+    def report_unused(self, used: Collection[str] = ()) -> None:
+        """Count the other files, but for those with a path or a name in `used`."""
+        unused = [
+            name
+            for name in self.others
+            if not (name in used or name.lower().endswith(UNREADABLE_SUFFIXES))
+            and name.rpartition("/")[2] not in used
+        ]
+        if unused:
+            reason = "they are neither images nor tables of them"
+            report_left_out(len(unused), self.root / unused[0], reason, logging.INFO, kind="file")
 
-def list_folder(root: Path) -> Listing:
+
+def list_folder(root: Path, suffixes: tuple[str, ...] = Reading().suffixes) -> Listing:
+    """`suffixes` are those of the files that count as images."""
     real = root.resolve()
-    # A listing holds only the kinds of file that the release that made it knew.
-    suffixes = SUFFIXES, UNREADABLE_SUFFIXES, TABLE_SUFFIXES, SHARD_SUFFIXES, dicom.SUFFIXES
-    kinds = repr((suffixes, dicom.NOT_SCANS)).encode()
+    kinds = repr((suffixes, SHARD_SUFFIXES, dicom.SUFFIXES, dicom.NOT_SCANS)).encode()
     cache = cache_file("listings", real, f"-{content_hash(kinds).hex()[:8]}.json")
     known = _read_cache(cache)
     seen: dict[str, Entry] = {}
@@ -76,14 +99,15 @@ def list_folder(root: Path) -> Listing:
             continue
         entry = known.get(prefix)
         if entry is None or entry[0] != list(stamp[1:]):
-            entry = _scan(root / prefix, stamp)
+            entry = _scan(root / prefix, stamp, suffixes)
         seen[prefix] = entry
         stack += [(f"{prefix}{name}/", above | {stamp[:2]}) for name in reversed(entry[2])]
     images = {prefix: entry[1] for prefix, entry in seen.items() if entry[1]}
     if sum(map(len, images.values())) >= MIN_CACHED_FILES and seen != known:
         write_cache(cache, json.dumps(seen).encode())
     others = [prefix + name for prefix, entry in seen.items() for name in entry[3]]
-    return Listing(root, images, others)
+    no_scans = [prefix + name for prefix, entry in seen.items() for name in entry[4]]
+    return Listing(root, images, others, no_scans)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
@@ -91,25 +115,29 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _scan(folder: Path, stamp: tuple[int, ...]) -> Entry:
+def _scan(folder: Path, stamp: tuple[int, ...], suffixes: tuple[str, ...]) -> Entry:
     trusted = time.time_ns() - stamp[-1] > SETTLE_NS
     files: list[str] = []
     folders: list[str] = []
     others: list[str] = []
+    no_scans: list[str] = []
+    reads_dicom = dicom.SUFFIXES[0] in suffixes
     with os.scandir(folder) as entries:
         for entry in entries:
             if is_clutter(entry.name):
                 continue
             name = entry.name.lower()
-            if dicom.may_be_dicom(name) and Path(entry).is_file():
+            if reads_dicom and dicom.may_be_dicom(name) and Path(entry).is_file():
                 start = read_start(entry.path)
                 if dicom.is_no_scan(start):
-                    others.append(entry.name)
-                elif dicom.is_dicom(start) or name.endswith(SUFFIXES):
+                    no_scans.append(entry.name)
+                elif dicom.is_dicom(start) or name.endswith(suffixes):
                     files.append(entry.name)
+                else:
+                    others.append(entry.name)
                 # Filling a file that is still being copied does not change its folder's stamp.
                 trusted &= bool(start) or time.time_ns() - entry.stat().st_ctime_ns > SETTLE_NS
-            elif name.endswith(SUFFIXES):
+            elif name.endswith(suffixes):
                 # A broken link stays in, to be named when it is read.
                 is_folder = entry.is_dir(follow_symlinks=False)
                 (folders if is_folder else files).append(entry.name)
@@ -122,14 +150,15 @@ def _scan(folder: Path, stamp: tuple[int, ...]) -> Entry:
                 trusted = False
             elif entry.is_dir():
                 folders.append(entry.name)
-            elif name.endswith(UNREADABLE_SUFFIXES + TABLE_SUFFIXES):
+            else:
                 others.append(entry.name)
-    return list(stamp[1:]) if trusted else None, sorted(files), sorted(folders), sorted(others)
+    kept = list(stamp[1:]) if trusted else None
+    return kept, sorted(files), sorted(folders), sorted(others), sorted(no_scans)
 
 
 def _read_cache(cache: Path) -> dict[str, Entry]:
     try:
         stored = json.loads(cache.read_bytes())
-        return {key: (stamp, a, b, c) for key, (stamp, a, b, c) in stored.items()}
+        return {key: (stamp, a, b, c, d) for key, (stamp, a, b, c, d) in stored.items()}
     except (OSError, ValueError, TypeError, AttributeError):
         return {}

@@ -1,129 +1,128 @@
-"""Images that a program already holds, in a map-style data set such as torchvision's."""
+"""Images and labels that a program already holds, in map-style data sets."""
 
-import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
 from dcfast_loaders.dataset.split import Dataset, Split
-from dcfast_loaders.dataset.stores import Names, Rows, Store
-from dcfast_loaders.images import decode
-from dcfast_loaders.images.arrays import UNTRANSFORMED, as_pixels, as_raster
-from dcfast_loaders.images.pixel_format import PixelFormat
-from dcfast_loaders.images.raster import Header, Pixels, Raster
-from dcfast_loaders.system.errors import BadImageError, DataError
-from dcfast_loaders.system.hashing import UNREADABLE, Hashes, as_hashes, content_hash
+from dcfast_loaders.dataset.stores import JoinedStore, Rows
+from dcfast_loaders.sources import earlier
+from dcfast_loaders.sources.map_store import MapStore, listed_item, parts_of, plain
+from dcfast_loaders.sources.rules import build_dataset, understand
+from dcfast_loaders.sources.samples import (
+    Column,
+    Reading,
+    Samples,
+    Table,
+    cell_text,
+    columns_of,
+    grouped,
+    one_line,
+)
+from dcfast_loaders.sources.words import TRAIN, qualifiers, side_of
+from dcfast_loaders.system.errors import DataError
+
+Classes = dict[str, Sequence[str]]
+"""The names that a data set has for the numbers in each of its columns."""
 
 
-def wrap_dataset(data: Any) -> Dataset:
-    """`data` is a map-style data set, or a dict of them under `train` and `val`."""
-    parts = data if isinstance(data, Mapping) else {"train": data}
-    if "train" not in parts or parts.keys() - {"train", "val"}:
+def wrap_dataset(
+    data: Any,
+    *,
+    labels: bool = True,
+    label_column: str | None = None,
+    began_in_format: int | None = None,
+) -> Dataset:
+    """`data` is a map-style data set, or a dict of them under names such as `train` and `val`.
+
+    Without `labels`, the training split is simply its items, and none of them is read yet.
+    """
+    parts = data if isinstance(data, Mapping) else {TRAIN: data}
+    sides = ["" if qualifiers(str(name)) else side_of(str(name)) or "" for name in parts]
+    if TRAIN not in sides or not all(sides):
         raise DataError(f"A dict of data sets holds 'train' and maybe 'val', not {list(parts)}.")
-    stores = {name: MapStore(part, name) for name, part in parts.items()}
-    labels = {name: store.labels() for name, store in stores.items()}
-    classes = sorted({label for own in labels.values() for label in own} - {None}, key=_order)
-    numbers = {None: -1} | {label: number for number, label in enumerate(classes)}
-    splits = {}
-    for name, own in labels.items():
-        known = np.array([numbers[label] for label in own])
-        split = Split(Path(f"the {name} data set"), stores[name], known if classes else None)
-        # An image with no label can be pre-trained on, but not scored.
-        scored = name == "val" and (known >= 0).any()
-        splits[name] = split.subset(np.flatnonzero(known >= 0)) if scored else split
-    return Dataset(splits["train"], splits.get("val"), tuple(map(str, classes)))
+    reading = Reading(labels, label_column, began_in_format)
+    stores = [MapStore(part, name, is_earlier=reading.is_earlier) for name, part in parts.items()]
+    if not labels:
+        return Dataset(Split(Path("the train data set"), stores[sides.index(TRAIN)]), None, ())
+    if reading.is_earlier:
+        return earlier.wrapped(dict(zip(sides, stores, strict=True)))
+
+    joined, groups, source = JoinedStore(stores), [], Path("the data set")
+    for side, store, start in zip(sides, stores, joined.starts, strict=True):
+        groups += grouped(list(store.names), side, start)
+    table = Table(source, _columns(stores), joined.names.__getitem__)
+    meaning = understand(Samples(source, joined.names, groups, "nothing", table), reading)
+    meaning.classes = ()  # Each data set has an order of its own, so they go by name.
+
+    def place(side: str, rows: Rows) -> Split:
+        first, last = joined.starts.searchsorted(rows[[0, -1]], "right") - 1
+        store, start = (stores[first], joined.starts[first]) if first == last else (joined, 0)
+        return Split(Path(f"the {side} data set"), store, rows=rows - start)
+
+    return build_dataset(meaning, place, reading)
 
 
-class MapStore(Store):
-    def __init__(self, items: Any, name: str) -> None:
-        if not (hasattr(items, "__len__") and hasattr(items, "__getitem__") and len(items)):
-            raise DataError(
-                f"The {name} data is a {type(items).__name__}, but must be a path, or a data set "
-                "that has a length above 0 and can be indexed."
-            )
-        self._items = items
-        # torchvision's folders know their files, and a list may hold paths.
-        files = getattr(items, "samples", items if isinstance(items, list | tuple) else ())
-        paths = [path for path in (_parts(item)[0] for item in files) if _is_path(path)]
-        numbered = (f"{name}[{row}]" for row in range(len(items)))
-        self.names = Names(map(os.fspath, paths) if len(paths) == len(items) else numbered)
-
-    def labels(self) -> list[int | str | None]:
-        """By name where the data set has `classes`, so that two data sets agree."""
-        items = self._items
-        targets = getattr(items, "targets", None)
-        if targets is None or getattr(items, "target_transform", None):
-            targets = (_parts(items[row])[1] for row in range(len(items)))
-        classes = getattr(items, "classes", None)
-        labels = [_label(target) for target in targets]
-        return [classes[n] if classes and isinstance(n, int) else n for n in labels]
-
-    def pixels(self, row: int, format: PixelFormat) -> Pixels:
-        return as_pixels(self._image(row), self.names[row], format)
-
-    def extent(self, row: int) -> tuple[int, int]:
-        header = self.header(row)
-        return header.height, header.width
-
-    def header(self, row: int) -> Header:
-        if not _is_path(image := self._image(row)):
-            return as_raster(image, self.names[row]).header
-        with decode.open_file(os.fspath(image)) as file:
-            return decode.read_header(file, self.names[row])
-
-    def raster(self, row: int) -> Raster:
-        image, name = self._image(row), self.names[row]
-        return as_raster(image, name, refuse_normalised=True)
-
-    def format_1_digest(self) -> bytes:
-        return b""  # That format's runs were all made from files.
-
-    def _hash(self, rows: Rows) -> Hashes:
-        if len(rows) and self._hash_of(int(rows[0])) != self._hash_of(int(rows[0])):
-            raise DataError(f"The data set gives another image at each reading. {UNTRANSFORMED}")
-        return as_hashes(map(self._hash_of, rows.tolist()))
-
-    def _hash_of(self, row: int) -> bytes:
-        try:
-            image, name = self._image(row), self.names[row]
-            header, values = as_raster(image, name)
-        except BadImageError:
-            return UNREADABLE.tobytes()
-        if header.is_picture:
-            with suppress(DataError):  # Stored runs know such images by these pixels.
-                values = as_pixels(image, name, PixelFormat(revision=1))
-        return content_hash(repr(values.shape).encode() + values.tobytes())
-
-    def _image(self, row: int) -> Any:
-        try:
-            return _parts(self._items[row])[0]
-        except OSError as error:
-            raise BadImageError(f"Cannot read {self.names[row]}: {error}.") from error
+def _columns(stores: Sequence[MapStore]) -> list[Column]:
+    """What the items themselves give. Attributes such as `classes` only name those numbers."""
+    records, owners, members = [], {}, defaultdict(list)
+    for store in stores:
+        for row in range(len(store.names)):
+            items, place = store.origin(row)
+            owners[id(items)] = items
+            members[id(items)].append((len(records), place))
+            records.append(_record(store, row))
+    classes = {key: _classes(owners[key], records, own) for key, own in members.items()}
+    columns = columns_of(records)
+    for column in columns:
+        lists = {key: own[column.name] for key, own in classes.items() if column.name in own}
+        if lists and all(cell.removeprefix("-").isdecimal() for cell in column.distinct if cell):
+            # A wrapper round one split hides its names, but its numbers mean what the others' do.
+            longest = max(lists.values(), key=len)
+            for key, own in members.items():
+                part = Column(column.title, [column.cells[row] for row, _ in own])
+                named = part.named(lists.get(key, longest), "its list of classes")
+                for (row, _), cell in zip(own, named.cells, strict=True):
+                    column.cells[row] = cell
+            column.classes = longest
+    return [Column(column.title, column.cells, column.classes) for column in columns]
 
 
-def _parts(item: Any) -> tuple[Any, Any]:
-    if isinstance(item, tuple | list):
-        return item[0], item[1] if len(item) > 1 else None
-    return item, None
+def _record(store: MapStore, row: int) -> dict[str, Any]:
+    try:
+        item = store.items[row]
+    except OSError:  # It is named when its image is read.
+        item = listed_item(*store.origin(row))
+    values = {title: plain(value) for title, value in parts_of(item)[1].items()}
+    if not isinstance(item, Mapping) and cell_text(values.get("label")) is None:
+        raise DataError(f"A label is a number or a name, not {str(values['label'])[:60]}.")
+    return {title: ... if cell_text(value) is None else value for title, value in values.items()}
 
 
-def _label(target: Any) -> int | str | None:
-    if isinstance(target, Tensor | np.ndarray | np.generic) and np.prod(target.shape) == 1:
-        target = target.item()
-    if isinstance(target, float) and target.is_integer():
-        target = int(target)
-    if not isinstance(target, int | str | None):
-        raise DataError(f"A label is a whole number or a name, not {str(target)[:60]}.")
-    return None if isinstance(target, int) and target < 0 else target
+def _classes(items: Any, records: list[dict[str, Any]], members: list[tuple[int, int]]) -> Classes:
+    """`classes` holds only while the items give the numbers that the data set itself lists."""
+    features = getattr(items, "features", None)
+    if isinstance(features, Mapping):  # Hugging Face's data sets.
+        named = {title: getattr(feature, "names", None) for title, feature in features.items()}
+        return {title: _names(names) for title, names in named.items() if names}
+    classes, targets = getattr(items, "classes", None), getattr(items, "targets", None)
+    if not hasattr(classes, "__len__") or isinstance(classes, Mapping | set):
+        return {}
+    has_targets = hasattr(targets, "__len__") and len(targets) == len(items)
+    for row, place in members:
+        label = records[row].get("label")
+        listed = parts_of(listed_item(items, place))[1].get("label")
+        listed = targets[place] if listed is None and has_targets else listed
+        if label is None or (isinstance(label, int) and label < 0):
+            continue
+        is_changed = getattr(items, "target_transform", None) if listed is None else False
+        if is_changed or label != plain(label if listed is None else listed):
+            return {}
+        if not isinstance(label, int | float) or not label < len(classes):
+            return {}
+    return {"label": _names(classes)}
 
 
-def _order(label: Any) -> tuple[bool, Any]:
-    return isinstance(label, str), label
-
-
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike)
+def _names(classes: Sequence[object]) -> list[str]:
+    return [one_line(str(plain(name))) for name in classes]

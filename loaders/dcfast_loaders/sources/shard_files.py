@@ -3,20 +3,24 @@
 import json
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from dcfast_loaders.sources.classes import SYNSET
-from dcfast_loaders.sources.splits import TRAIN, qualifiers, side_of
+from dcfast_loaders.sources.files import report_left_out
+from dcfast_loaders.sources.layout import OUTSIDE, sides_of, split_folders
+from dcfast_loaders.sources.samples import Column, Folder
+from dcfast_loaders.sources.words import TRAIN, side_of
 from dcfast_loaders.system.errors import DataError
 
 logger = logging.getLogger(__name__)
 
-PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+COLUMNAR_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".feather")
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
-SHARD_SUFFIXES = PARQUET_SUFFIXES + TAR_SUFFIXES
+SHARD_SUFFIXES = COLUMNAR_SUFFIXES + TAR_SUFFIXES
 # Older uploads to the Hugging Face hub end in a hash: train-00000-of-00002-3f2a9c.
 _NUMBERED = re.compile(r"(.*?)(\d+)(?:[-_]of[-_](\d+)(?:-\w+)?)?")
 
@@ -27,16 +31,13 @@ Locate = Callable[[bytes | None, int], Location]
 
 
 class ShardContents(NamedTuple):
-    """The images of one shard. An empty name, label or split is one that it does not give."""
+    """The images of one shard."""
 
     names: list[str]
-    labels: list[str]
-    splits: list[str]
-    classes: list[str]
-    """The names of the labels' numbers, if the shard has them."""
-    left_out: dict[str, list[str]]
-    """Members that are no samples, by the reason."""
-    label_warning: str = ""
+    """Each one's own path, which is empty where the shard does not give it."""
+    columns: list[Column]
+    left_out: dict[str, tuple[int, str]]
+    """By the reason, how many members are no samples, and the first of them."""
 
 
 class ShardName(NamedTuple):
@@ -58,8 +59,8 @@ def is_shard(name: str) -> bool:
     return name.lower().endswith(SHARD_SUFFIXES)
 
 
-def is_parquet(path: Path) -> bool:
-    return path.name.lower().endswith(PARQUET_SUFFIXES)
+def is_columnar(path: Path) -> bool:
+    return path.name.lower().endswith(COLUMNAR_SUFFIXES)
 
 
 def shard_stem(path: Path) -> str:
@@ -92,31 +93,44 @@ def require_fetched(path: Path) -> None:
 
 
 def shards_by_side(root: Path, shards: Sequence[Path]) -> dict[str, list[Path]]:
-    """A shard's split is in its own name, or else in the name of a folder below `root`."""
-    found: dict[str, dict[tuple[Path, frozenset[str]], list[Path]]] = {}
-    for shard in shards:
-        side, folder, more = _side(root, shard)
-        found.setdefault(side, defaultdict(list))[folder, more].append(shard)
-    if TRAIN in found and "" in found:
-        strays = [shard for group in found.pop("").values() for shard in group]
-        report_unread(strays, "their names give no split, as those beside them do")
-    sides = {}
-    for side, groups in found.items():
-        if len(folders := sorted({folder for folder, _ in groups})) > 1:
+    """A shard's name is read as one more folder below `root`. One with no split is under ""."""
+    folders = {shard: _as_folder(root, shard) for shard in shards}
+    distinct = dict.fromkeys(folders.values())
+    places: dict[str | None, dict[Folder, None]] = defaultdict(dict)
+    for folder in distinct:
+        for depth in [depth for depth, name in enumerate(folder) if side_of(name)][:1]:
+            places[side_of(folder[depth])][folder[:depth]] = None
+    for side, parents in places.items():
+        if len(parents) > 1:
+            first, second = (root.joinpath(*parent) for parent in sorted(parents)[:2])
             raise DataError(
-                f"{root} has several sets of {side} shards, such as those in {folders[0]} and "
-                f"{folders[1]}. Name the folder of one."
+                f"{root} has several sets of {side} shards, such as those in {first} and "
+                f"{second}. Name the folder of one."
             )
-        # As among folders, train_extra is no part of train.
-        extra = {key for key in groups if any(other < key[1] for _, other in groups)}
-        if extra:
-            report_unread(
-                sorted(s for k in extra for s in groups[k]), f"they are not {side} itself"
-            )
-        sides[side or TRAIN] = sorted(
-            (shard for key in groups.keys() - extra for shard in groups[key]), key=shard_order
-        )
-    return sides
+    splits = split_folders(root, distinct, may_be_classes=False)
+    if TRAIN in splits.values():
+        sides = sides_of(root, distinct, splits)
+    else:  # Nothing is set aside for training, so whatever is not held out is for that.
+        sides = {folder: _own_side(folder) for folder in distinct}
+    found = defaultdict(list)
+    for shard in sorted(shards, key=shard_order):
+        found[sides[folders[shard]]].append(shard)
+    for _, series in groupby(found.pop(OUTSIDE, ()), _key):
+        report_unread(list(series), "they are no part of the splits beside them")
+    return dict(found)
+
+
+def _as_folder(root: Path, shard: Path) -> Folder:
+    """The split follows the data set's name, which may hold such a word too."""
+    pieces = ShardName.of(shard).series.strip("-_. ").split("-")
+    earlier = [place for place, piece in enumerate(pieces) if side_of(piece)][:-1]
+    series = "-".join(piece for place, piece in enumerate(pieces) if place not in earlier)
+    return *shard.absolute().parent.relative_to(root.absolute()).parts, series, ""
+
+
+def _own_side(folder: Folder) -> str:
+    """The hub calls any lone split train, so a folder that holds it out outranks that."""
+    return min(filter(None, map(side_of, folder)), key=TRAIN.__eq__, default="")
 
 
 def shard_order(path: Path) -> tuple[Path, str, int, str]:
@@ -125,23 +139,7 @@ def shard_order(path: Path) -> tuple[Path, str, int, str]:
 
 
 def report_unread(shards: Sequence[Path], reason: str, level: int = logging.WARNING) -> None:
-    count = "1 shard" if len(shards) == 1 else f"{len(shards):,} shards"
-    logger.log(level, "Left out %s, such as %s, because %s.", count, shards[0], reason)
-
-
-def _side(root: Path, shard: Path) -> tuple[str, Path, frozenset[str]]:
-    """The side, the folder where it is named, and what else that name says."""
-    names, top = [(shard.parent, ShardName.of(shard).series)], root.absolute()
-    names += [(up.parent, up.name) for up in shard.absolute().parents if top in up.parents]
-    found = [
-        (side, folder, qualifiers(name))
-        for folder, name in names
-        # The split follows the data set's name, which may hold such a word too.
-        if (side := next(filter(None, map(side_of, reversed(name.split("-")))), None))
-    ]
-    # The hub calls any lone split train, so a folder that holds it out outranks that.
-    found.sort(key=lambda each: each[0] == TRAIN)
-    return found[0] if found else ("", root, frozenset())
+    report_left_out(len(shards), shards[0], reason, level, kind="shard")
 
 
 def promised_lengths(root: Path) -> dict[Path, int]:
@@ -155,7 +153,7 @@ def promised_lengths(root: Path) -> dict[Path, int]:
             if "filenames" in split and "shard_lengths" in split
             for name, length in zip(split["filenames"], split["shard_lengths"], strict=True)
         }
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise damaged(path, error) from error
 
 
@@ -168,10 +166,17 @@ def require_whole_series(shards: Sequence[Path], beside: Sequence[Path]) -> None
         ):
             raise DataError(f"{shard} and {twin} are two versions of one shard. Keep only one.")
     promised = _series([s for folder in {f for f, _ in own} for s in promised_lengths(folder)])
+    # How many different series in each folder have each number.
+    taken = Counter(
+        (folder, number)
+        for folder, numbers in {(f, frozenset(each)) for (f, _), each in present.items()}
+        for number in numbers
+    )
+    kinds = Counter(folder for folder, _ in taken)
     for key, numbered in own.items():
         example = next(iter(numbered.values()))
         name, first, last = ShardName.of(example), min(numbered), max(numbered)
-        others = {n for (f, _), ns in present.items() if f == key[0] and ns != numbered for n in ns}
+        others = {n for n in (0, first - 1, first) if taken[key[0], n] > (n in numbered)}
         if key in promised:
             expected: Sequence[int] = sorted(promised[key])
         elif name.total is not None:
@@ -181,7 +186,8 @@ def require_whole_series(shards: Sequence[Path], beside: Sequence[Path]) -> None
         else:
             # A series may count from 1, or go on from where the other splits' numbers end.
             goes_on = first > 1 and first - 1 in others and first not in others
-            after_train = others == {0} and side_of(name.series) != TRAIN
+            only_zero = 0 in others and kinds[key[0]] == len(numbered) + 1 and first not in others
+            after_train = only_zero and side_of(name.series) != TRAIN
             from_one = first == 1 and (0 not in others or after_train)
             expected = range(first if goes_on or from_one else 0, last + 1)
             if from_one:

@@ -11,6 +11,7 @@ import shutil
 import time
 import uuid
 import zipfile
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from io import BytesIO
@@ -18,38 +19,39 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-import filelock
 import numpy as np
 from numpy.typing import NDArray
 
 from dcfast_loaders.dataset.stores import FileStore, Names, Rows
-from dcfast_loaders.images.decode import SUFFIXES
 from dcfast_loaders.sources import webdataset
+from dcfast_loaders.sources.columns import LABEL_TITLES, is_called, looks_like_splits
+from dcfast_loaders.sources.samples import Column, Reading
 from dcfast_loaders.sources.shard_files import (
     Location,
     ShardContents,
-    is_parquet,
+    is_columnar,
     require_fetched,
 )
+from dcfast_loaders.system.cache import cache_file, write_cache
 from dcfast_loaders.system.errors import BadImageError, DataError
+from dcfast_loaders.system.files import atomic_write, locked
 from dcfast_loaders.system.hashing import (
     HASH,
     PROGRESS_SECONDS,
     UNCACHED,
     UNREADABLE,
     Hashes,
-    cache_file,
     content_hash,
     file_key,
-    locked,
-    write_cache,
 )
 
 logger = logging.getLogger(__name__)
 
 LOCATION = np.dtype([("offset", "<i8"), ("size", "<i8"), ("hash", HASH)])
 # Raise it when a reader would understand the same shard in another way.
-INDEX_VERSION = 1
+INDEX_VERSION = 2
+# A column with more values than this in one shard is kept only if it is known to be needed.
+MOST_VALUES = 1000
 ELSEWHERE = "Set DCFAST_CACHE to a folder that can be written and has room"
 
 
@@ -107,16 +109,16 @@ class ShardStore(FileStore):
 
 
 def reader_of(shard: Path) -> ModuleType:
-    if is_parquet(shard):
+    if is_columnar(shard):
         from dcfast_loaders.sources import parquet  # Only these users wait for pyarrow to load.
 
         return parquet
     return webdataset
 
 
-def index_shards(shards: Sequence[Path]) -> list[ShardIndex]:
+def index_shards(shards: Sequence[Path], label_column: str | None = None) -> list[ShardIndex]:
     """Ranks that share a cache share the work, and a pass that is killed loses one shard's."""
-    found = {shard: index for shard in shards if (index := _read_index(shard))}
+    found = {shard: index for shard in shards if (index := _read_index(shard, label_column))}
     sizes = _copy_sizes([shard for shard in shards if shard not in found])
     if any(sizes.values()):
         _require_room(sizes)
@@ -128,9 +130,20 @@ def index_shards(shards: Sequence[Path]) -> list[ShardIndex]:
     progress, keep = _Progress(len(shards), found), True
     for wait in (False, True):
         for shard in (shard for shard in sizes if shard not in found):
-            with suppress(filelock.Timeout), locked(_cache(shard), wait=wait) as is_alone:
-                if not (index := _read_index(shard)):
-                    index, keep = _make_index(shard, sizes[shard], progress, is_alone, keep)
+            lock = _cache(shard).with_suffix(".lock")
+            with suppress(TimeoutError), locked(lock, wait=wait) as is_alone:
+                index = _read_index(shard, label_column)
+                if not index:
+                    state = _state(shard)
+                    index = _make_index(shard, sizes[shard], progress, is_alone)
+                    # A cache that takes no index is warned of only once.
+                    if keep and state[0] != UNCACHED:
+                        keep = write_cache(_cache(shard), _index_bytes(index, state, label_column))
+                    columns = index.contents.columns
+                    columns[:] = (
+                        column if _is_needed(column, label_column) else Column(column.title, [])
+                        for column in columns
+                    )
                 found[shard] = index
     return [found[shard] for shard in shards]
 
@@ -177,7 +190,7 @@ def _require_room(sizes: dict[Path, int]) -> None:
     own = {_cache(shard).stem for shard in copied}
     for file in folder.iterdir():
         with suppress(OSError):
-            free += file.stat().st_size if file.name.partition(".")[0] in own else 0
+            free += file.stat().st_size if file.name.lstrip(".").partition(".")[0] in own else 0
     why = f"Shards such as {copied[0]} cannot be read at random, so their images are copied once"
     if needed > free:
         raise DataError(
@@ -191,11 +204,10 @@ def _require_room(sizes: dict[Path, int]) -> None:
 
 
 def _make_index(
-    shard: Path, copy_size: int, progress: Callable[[Path, int], None], is_alone: bool, keep: bool
-) -> tuple[ShardIndex, bool]:
-    """Also returns whether the cache still takes indexes, so that it is warned of only once."""
-    cache, state, before = _cache(shard), _state(shard), _stamp(shard.stat())
-    draft, count = cache.with_suffix(f".{uuid.uuid4().hex}.partial"), 0
+    shard: Path, copy_size: int, progress: Callable[[Path, int], None], is_alone: bool
+) -> ShardIndex:
+    cache, before, count = _cache(shard), _stamp(shard.stat()), 0
+    whole = cache.with_suffix(f".{uuid.uuid4().hex}.partial")
 
     def locate(data: bytes | None, offset: int) -> Location:
         nonlocal count
@@ -216,50 +228,68 @@ def _make_index(
             if copy_size:
                 cache.parent.mkdir(parents=True, exist_ok=True)
                 if is_alone:  # Then any draft is that of a process that was killed.
-                    _remove(cache, ".*.partial")
-                stack.callback(draft.unlink, missing_ok=True)
-                copy = stack.enter_context(draft.open("wb"))
+                    _remove(cache, "*.partial")
+                copy = stack.enter_context(atomic_write(whole))
             contents, found = reader_of(shard).read_shard(shard, locate)
             if _stamp(shard.stat()) != before:
                 raise DataError(f"{shard} changed while it was read. Let its download finish.")
-            locations, file = np.array(found, LOCATION), shard
-            if copy:
-                copy.flush()
-                os.fsync(copy.fileno())
-                # Named by its contents, so that no run can read another version at its offsets.
-                name = content_hash(locations.tobytes()).hex()
-                file = draft.replace(cache.with_suffix(f".{name}.images"))
-                _remove(cache, ".*.images", but=file)
-            index = ShardIndex(shard, contents, locations, file, _stamp(file.stat()))
+        locations, file = np.array(found, LOCATION), shard
+        if copy:
+            # Named by its contents, so that no run can read another version at its offsets.
+            name = content_hash(locations.tobytes()).hex()
+            file = whole.replace(cache.with_suffix(f".{name}.images"))
+            _remove(cache, "*.images", but=file)
+        return ShardIndex(shard, contents, locations, file, _stamp(file.stat()))
     except OSError as error:
         if not copy_size:
             raise
         raise _cannot_copy(shard, error) from error
-    if keep and state[0] != UNCACHED:
-        keep = write_cache(cache, _index_bytes(index, state))
-    return index, keep
 
 
-def _index_bytes(index: ShardIndex, state: list[object]) -> bytes:
-    copy = None if index.file == index.shard else index.file.name
+def _is_needed(column: Column, label_column: str | None) -> bool:
+    """Ten million rows of captions and sizes would fill the memory."""
+    is_labels = column.key in LABEL_TITLES or column.classes or is_called(column, label_column)
+    return bool(is_labels) or looks_like_splits(column)
+
+
+def _index_bytes(index: ShardIndex, state: list[object], label_column: str | None) -> bytes:
+    """Other columns with few values are kept too, so that choosing one reads no shard again."""
+    copy, columns = None if index.file == index.shard else index.file.name, []
     with zipfile.ZipFile(content := BytesIO(), "w") as archive:
-        archive.writestr("about.json", json.dumps([state, copy, index.stamp, index.contents]))
+        for place, column in enumerate(index.contents.columns):
+            columns.append([column.title, column.classes, _is_needed(column, None)])
+            if _is_needed(column, label_column) or len(column.distinct) <= MOST_VALUES:
+                codes = {cell: code for code, cell in enumerate(column.distinct)}
+                cells = [column.distinct, list(map(codes.__getitem__, column.cells))]
+                archive.writestr(f"column-{place}.json", json.dumps(cells), zipfile.ZIP_DEFLATED)
+        contents = index.contents._replace(columns=columns)  # type: ignore[arg-type]
+        archive.writestr("about.json", json.dumps([state, copy, index.stamp, contents]))
         archive.writestr("locations", index.locations.tobytes())
     return content.getvalue()
 
 
-def _read_index(shard: Path) -> ShardIndex | None:
+def _read_index(shard: Path, label_column: str | None) -> ShardIndex | None:
     """An archive has a checksum, so a damaged index is never believed."""
     cache = _cache(shard)
     with (
-        suppress(OSError, KeyError, EOFError, ValueError, TypeError, zipfile.BadZipFile),
+        suppress(
+            OSError, KeyError, EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error
+        ),
         zipfile.ZipFile(cache) as archive,
     ):
         state, copy, (size, modified), contents = json.loads(archive.read("about.json"))
         file = cache.with_name(copy) if copy else shard
-        if state == _state(shard) and file.stat().st_size == size:
-            locations = np.frombuffer(archive.read("locations"), LOCATION)
-            return ShardIndex(shard, ShardContents(*contents), locations, file, (size, modified))
+        if state != _state(shard) or file.stat().st_size != size:
+            return None
+        (names, stored, left_out), columns = contents, []
+        for place, (title, classes, is_needed) in enumerate(stored):
+            columns.append(column := Column(title, [], classes))
+            if is_needed or is_called(column, label_column):
+                values, codes = json.loads(archive.read(f"column-{place}.json"))
+                column.cells = list(map(values.__getitem__, codes))
+        locations = np.frombuffer(archive.read("locations"), LOCATION)
+        contents = ShardContents(names, columns, left_out)
+        return ShardIndex(shard, contents, locations, file, (size, modified))
     return None
 
 
@@ -272,7 +302,7 @@ def _cache(shard: Path) -> Path:
 
 def _state(shard: Path) -> list[object]:
     """A tar's members are chosen by their suffixes, of which a later release may know more."""
-    suffixes = () if is_parquet(shard) else SUFFIXES
+    suffixes = () if is_columnar(shard) else Reading().suffixes
     return [file_key(f"{shard.parent}/", shard.name), INDEX_VERSION, *suffixes]
 
 
@@ -281,7 +311,7 @@ def _stamp(status: os.stat_result) -> tuple[int, int]:
 
 
 def _remove(cache: Path, pattern: str, but: Path | None = None) -> None:
-    for file in cache.parent.glob(cache.stem + pattern):
+    for file in cache.parent.glob(f"*{cache.stem}.{pattern}"):
         if file != but:
             file.unlink(missing_ok=True)
 

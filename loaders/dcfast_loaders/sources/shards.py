@@ -1,9 +1,11 @@
-"""Parquet and WebDataset shards as a data set, in the order that a folder of the images has."""
+"""Parquet, Arrow and WebDataset shards as a data set, in the order that a folder would give."""
 
 import logging
 import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +14,20 @@ import numpy as np
 
 from dcfast_loaders.dataset.split import Dataset, Split
 from dcfast_loaders.dataset.stores import Names, Rows
-from dcfast_loaders.sources.classes import SYNSET, imagenet_synsets
+from dcfast_loaders.images.decode import ARRAY_SUFFIXES
+from dcfast_loaders.sources import earlier
+from dcfast_loaders.sources.classes import SYNSET, class_order, imagenet_synsets
+from dcfast_loaders.sources.columns import NO_LABEL, PATH_TITLES, label_column
 from dcfast_loaders.sources.files import read_lines, report_left_out
+from dcfast_loaders.sources.layout import OUTSIDE
 from dcfast_loaders.sources.listing import Listing
+from dcfast_loaders.sources.masks import without_notes
+from dcfast_loaders.sources.rules import Meaning, build_dataset, understand
+from dcfast_loaders.sources.samples import Column, Group, Reading, Samples, Table, grouped, rows_of
 from dcfast_loaders.sources.shard_files import (
     ShardName,
     damaged,
-    is_parquet,
+    is_columnar,
     is_shard,
     promised_lengths,
     report_unread,
@@ -28,8 +37,9 @@ from dcfast_loaders.sources.shard_files import (
     shards_by_side,
 )
 from dcfast_loaders.sources.shard_index import ShardIndex, ShardStore, index_shards, reader_of
-from dcfast_loaders.sources.splits import HELD_OUT, TRAIN, UNLABELLED, label_splits, side_of
-from dcfast_loaders.sources.table import NoImagesError, label_meanings
+from dcfast_loaders.sources.table import NoImagesError
+from dcfast_loaders.sources.webdataset import UNUSED
+from dcfast_loaders.sources.words import HELD_OUT, TRAIN, UNLABELLED, side_of
 from dcfast_loaders.system.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -37,6 +47,9 @@ logger = logging.getLogger(__name__)
 # A data set's page comes with a few figures. More images than this are the data themselves.
 MOST_FIGURES = 20
 CLASS_LISTS = ("classnames.txt", "classes.txt")
+ABOUT_SHARDS = (*CLASS_LISTS, "_info.json", "dataset_info.json")
+# What `datasets` leaves beside its shards when it maps or filters them.
+SCRATCH = re.compile(r"(.*/)?cache-\w+\.arrow")
 
 
 class Shards(NamedTuple):
@@ -54,7 +67,7 @@ def shards_of_file(path: Path) -> Shards | None:
     if not path.is_file():
         return None
     if is_shard(path.name):
-        return Shards(path, [path])
+        return None if _names_files(path) else Shards(path, [path])
     with path.open("rb") as file:
         if not is_shard(os.fsdecode(file.readline(4096)).strip()):
             return None
@@ -64,8 +77,9 @@ def shards_of_file(path: Path) -> Shards | None:
 
 def shards_of_folder(root: Path, listing: Listing) -> Shards | None:
     """None for a folder of image files, even if the archives that they came in lie beside them."""
-    paths = sorted((root / name for name in listing.shards), key=shard_order)
-    parquet, tars = list(filter(is_parquet, paths)), [p for p in paths if not is_parquet(p)]
+    names = [name for name in listing.shards if not SCRATCH.fullmatch(name)]
+    paths = sorted((root / name for name in names), key=shard_order)
+    parquet, tars = list(filter(is_columnar, paths)), [p for p in paths if not is_columnar(p)]
     loose = sum(map(len, listing.images.values()))
     # img2dataset puts a table of captions beside each tar, and a folder may have metadata.parquet.
     if parquet and (tars or loose) and not _holds_images(parquet[0]):
@@ -77,66 +91,64 @@ def shards_of_folder(root: Path, listing: Listing) -> Shards | None:
         if loose > MOST_FIGURES:
             report_unread(parquet or tars, "the image files beside them are read")
             return None
-        folder, names = next(iter(listing.images.items()))
-        report_left_out(loose, root / folder / names[0], "the shards beside them are read")
+        folder, files = next(iter(listing.images.items()))
+        report_left_out(loose, root / folder / files[0], "the shards beside them are read")
         tars = tars if counted else []
     if parquet and tars:
         raise DataError(
             f"{root} holds both Parquet and tar files, such as {parquet[0]} and {tars[0]}. "
             "Name a folder that holds one kind."
         )
-    return Shards(root, parquet or tars) if parquet or tars else None
+    if not (parquet or tars):
+        return None
+    listing.report_unused({*ABOUT_SHARDS, *(str(p.relative_to(root)) for p in parquet or tars)})
+    return Shards(root, parquet or tars)
 
 
 def shard_images(shards: Shards) -> Split:
     """Every image of every split, in the shards' own order."""
-    indexes = _index(shards, shards.paths)
-    return _split(shards, indexes, np.arange(sum(len(index.locations) for index in indexes)))
+    indexes = _index(shards, shards.paths, None)
+    groups = without_notes(shards.root, grouped(_members(indexes)))
+    return _split(shards, indexes, rows_of(groups))
 
 
-def read_shards(shards: Shards, *, labels: bool) -> Dataset:
+def read_shards(shards: Shards, reading: Reading) -> Dataset:
     """Only the held-out split in use is read, since reading a shard may mean copying it."""
-    by_side = _by_side(shards)
+    by_side = _by_side(shards, reading)
     indexes: list[ShardIndex] = []
-    sides: list[str] = []
+    groups: list[Group] = []
     scored = ""
-    for side in (side for side in (TRAIN, UNLABELLED, *HELD_OUT) if side in by_side):
+    for side in (side for side in ("", TRAIN, UNLABELLED, *HELD_OUT) if side in by_side):
         if scored:
             report_unread(by_side[side], f"{scored} is the held-out split in use", logging.INFO)
             continue
-        indexes += (own := _index(shards, by_side[side]))
-        sides += _sides(own, side)
-        if side in HELD_OUT and any(_class_names(shards, own)[0] if labels else ()):
+        own = _index(shards, by_side[side], reading.label_column)
+        groups += _groups(own, side, sum(len(index.locations) for index in indexes), reading)
+        indexes += own
+        if (
+            side in HELD_OUT
+            and reading.labels
+            and _has_labels(_table(shards, own, reading), reading)
+        ):
             scored = side
-    names, classes = _class_names(shards, indexes) if labels else ([""] * len(sides), [])
-    if labels and (warning := next(filter(None, (i.contents.label_warning for i in indexes)), "")):
-        logger.warning("%s Its images count as unlabelled.", warning)
-    if TRAIN not in sides:
-        raise DataError(f"{shards.root} has no image whose split is train.")
 
-    files = list(chain.from_iterable(index.contents.names for index in indexes))
-    synsets = _synsets(files, names, sides)
-    numbered = bool(classes) and all(map(str.isdecimal, classes))
-    if numbered and not indexes[0].contents.classes:
-        # Without names, a class's number is its folder's place among the others.
-        place = {name: f"{number:09}" for number, name in enumerate(classes)}
-        spelled = synsets or _timm_synsets(shards, classes)
-    else:
-        place, spelled = synsets, {}
-    order = _folder_order(files, [place.get(name, name) for name in names], bool(synsets))
-    ordered_sides = np.array(sides, object)[order]
-    splits, split_labels = {}, {}
-    for side in filter(None, set(sides)):
-        rows = order[ordered_sides == side]
-        splits[side] = _split(shards, indexes, rows)
-        split_labels[side] = [spelled.get(names[row], names[row]) for row in rows.tolist()]
-    return label_splits(splits, split_labels, [spelled.get(name, name) for name in classes])
+    table = _table(shards, indexes, reading)
+    names = Names(_image_names(indexes, f"{shards.folder}/"))
+    gives = "nothing" if reading.is_earlier else "splits and classes"
+    meaning = understand(Samples(shards.root, names, groups, gives, table), reading)
+    order = _name_and_order(shards, indexes, meaning, reading)
+    return build_dataset(meaning, lambda _, rows: _split(shards, indexes, rows), reading, order)
 
 
-def _by_side(shards: Shards) -> dict[str, list[Path]]:
+def _by_side(shards: Shards, reading: Reading) -> dict[str, list[Path]]:
     common = Path(os.path.commonpath([path.absolute().parent for path in shards.paths]))
-    by_side = shards_by_side(shards.root if shards.root.is_dir() else common, shards.paths)
-    if TRAIN in by_side:
+    try:
+        by_side = shards_by_side(shards.root if shards.root.is_dir() else common, shards.paths)
+    except DataError:
+        if not reading.is_earlier:
+            raise
+        return {TRAIN: sorted(shards.paths, key=shard_order)}  # Names such as tr meant nothing.
+    if TRAIN in by_side or "" in by_side:
         for side, promised in shards_by_side(shards.root, [*promised_lengths(shards.root)]).items():
             if side not in by_side:
                 report_unread(promised, "they are listed in _info.json, but missing")
@@ -152,73 +164,102 @@ def _by_side(shards: Shards) -> dict[str, list[Path]]:
     return {TRAIN: paths}
 
 
-def _index(shards: Shards, paths: list[Path]) -> list[ShardIndex]:
+def _index(shards: Shards, paths: list[Path], label_column: str | None) -> list[ShardIndex]:
     if shards.root.is_dir():
         require_whole_series(paths, shards.paths)
-    indexes, left_out = index_shards(paths), dict[str, list[str]]()
+    indexes, counts, examples = index_shards(paths, label_column), Counter[str](), dict[str, str]()
     promised: dict[Path, int] = {}
     for folder in {path.parent for path in paths}:
         promised |= promised_lengths(folder)
     for shard, contents, *_ in indexes:
-        held = len(contents.names) + sum(map(len, contents.left_out.values()))
+        held = len(contents.names)
+        for reason, (count, name) in contents.left_out.items():
+            held, counts[reason] = held + count * (reason != UNUSED), counts[reason] + count
+            examples.setdefault(reason, f"{shard}/{name}")
         if held < promised.get(shard, 0):
             raise damaged(shard, f"it has {held:,} of the {promised[shard]:,} images in _info.json")
-        for reason, names in contents.left_out.items():
-            left_out.setdefault(reason, []).extend(f"{shard}/{name}" for name in names)
     if not any(index.contents.names for index in indexes):
-        example = next(chain.from_iterable(left_out.values()), None)
+        example = next(iter(examples.values()), None)
         raise DataError(
             f"{paths[0]} holds no images{f', but only files such as {example}' if example else ''}."
             " If it is an archive of something else, unpack it and name the folder."
         )
-    for reason, names in left_out.items():
-        if names:
-            report_left_out(len(names), names[0], reason)
+    for reason, count in counts.items():
+        level, kind = (logging.INFO, "file") if reason == UNUSED else (logging.WARNING, "image")
+        report_left_out(count, examples[reason], reason, level, kind=kind)
     return indexes
 
 
-def _sides(indexes: Sequence[ShardIndex], side: str) -> list[str]:
-    """Each image's side. Its own split outranks the name train, which the hub gives any file."""
-    cells = list(chain.from_iterable(index.contents.splits for index in indexes))
-    meaning = {cell: side_of(cell) or "" for cell in set(cells) - {""}}
-    if not any(meaning.values()):
-        if meaning:
-            logger.warning(
-                "%s has splits such as %r, which are not train, val or test. They are not used.",
-                *(indexes[0].shard, min(meaning)),
-            )
-        return [side] * len(cells)
-    if side != TRAIN:  # A held-out split is often cut from another data set's training images.
-        return [side] * len(cells)
-    sides = [meaning.get(cell, side) for cell in cells]
-    if "" in sides:
-        name = _image_names(indexes)[row := sides.index("")]
-        report_left_out(sides.count(""), name, f"a split such as {cells[row]!r} has no known side")
-    return sides
+def _groups(indexes: Sequence[ShardIndex], side: str, start: int, reading: Reading) -> list[Group]:
+    if not reading.is_earlier:
+        return grouped(_members(indexes), side, start)
+    members = [""] * sum(len(index.locations) for index in indexes)
+    members = members if is_columnar(indexes[0].shard) else _members(indexes)
+    sides = earlier.sides_in_shard(side, _columns(indexes), members)
+    arrays = (member.lower().endswith(ARRAY_SUFFIXES) for member in members)
+    sides = [OUTSIDE if is_array else side for side, is_array in zip(sides, arrays, strict=True)]
+    return earlier.unplaced([OUTSIDE] * start + sides)
 
 
-def _class_names(shards: Shards, indexes: Sequence[ShardIndex]) -> tuple[list[str], list[str]]:
-    """Each image's class, and the classes in the shards' own order if they have one."""
-    listed = next(filter(Path.is_file, (shards.folder / name for name in CLASS_LISTS)), None)
-    bare = set(chain.from_iterable(i.contents.labels for i in indexes if not i.contents.classes))
-    meaning = label_meanings(bare, shards.root)
-    numbers = sorted(set(meaning.values()) - {""}, key=lambda name: (len(name), name))
-    numbers = numbers if all(map(str.isdecimal, numbers)) else []
-    given = list(filter(None, map(str.strip, read_lines(listed)))) if listed and numbers else []
-    names, classes = list[str](), dict[str, None]()
+def _members(indexes: Sequence[ShardIndex]) -> list[str]:
+    return list(chain.from_iterable(index.contents.names for index in indexes))
+
+
+def _columns(indexes: Sequence[ShardIndex]) -> list[Column]:
+    """The shards' columns, end to end. Each shard may number its classes in its own way."""
+    cells: dict[str | None, list[str]] = defaultdict(list)
+    classes: dict[str | None, dict[str, None]] = defaultdict(dict)
+    count, has_cells = 0, set()
     for shard, contents, *_ in indexes:
-        if declared := contents.classes or given:
-            known = {str(number): name for number, name in enumerate(declared)}
-            own = {cell: known.get(cell, "") for cell in set(contents.labels)}
-            if odd := [c for c, name in own.items() if c and not name and not c.startswith("-")]:
-                source = "it" if contents.classes else listed
-                raise DataError(
-                    f"{shard} has the label {min(odd)}, but {source} names only "
-                    f"{len(declared):,} classes, which are numbered from 0."
-                )
-        names += map((own if declared else meaning).__getitem__, contents.labels)
-        classes |= dict.fromkeys(declared)
-    return names, list(classes) or numbers
+        for column in contents.columns:
+            own = cells[column.title]
+            if column.cells:
+                own += [""] * (count - len(own))
+                own += column.named(column.classes, shard).cells if column.classes else column.cells
+                classes[column.title] |= dict.fromkeys(column.classes)
+                has_cells.add(column.title)
+        count += len(contents.names)
+    for title in has_cells:
+        cells[title] += [""] * (count - len(cells[title]))
+    return [Column(title, own, tuple(classes[title])) for title, own in cells.items()]
+
+
+def _table(shards: Shards, indexes: Sequence[ShardIndex], reading: Reading) -> Table:
+    table = Table(shards.root, _columns(indexes), lambda row: _image_names(indexes)[row])
+    if reading.is_earlier:
+        table.columns = earlier.label_columns(table, reading, is_columnar(shards.paths[0]))
+    listed = next(filter(Path.is_file, (shards.folder / name for name in CLASS_LISTS)), None)
+    column = label_column(table, reading.label_column) if listed and reading.labels else None
+    is_numbers = column and all(re.fullmatch(r"-?\d*", cell) for cell in column.distinct)
+    if listed and column and is_numbers and not column.classes:
+        classes = list(filter(None, map(str.strip, read_lines(listed))))
+        table.columns[table.columns.index(column)] = column.named(classes, listed)
+    return table
+
+
+def _has_labels(table: Table, reading: Reading) -> bool:
+    column = label_column(table, reading.label_column)
+    cells = filter(str.strip, column.distinct if column else ())
+    return any(column and (column.classes or not NO_LABEL.fullmatch(cell)) for cell in cells)
+
+
+def _name_and_order(
+    shards: Shards, indexes: Sequence[ShardIndex], meaning: Meaning, reading: Reading
+) -> Rows:
+    """Give ImageNet's numbered classes their synsets, and return the order of the rows."""
+    files, labels = _members(indexes), meaning.labels.tolist()
+    place = synsets = _synsets(files, labels, meaning.sides.tolist())
+    names = set(labels) - {""}
+    is_bare = not any(column.classes for index in indexes for column in index.contents.columns)
+    if is_bare and names and all(map(str.isdecimal, meaning.classes or names)):
+        # Without names, a class's number is its folder's place among the others.
+        numbers = meaning.classes or class_order(names, shards.root)
+        place = {name: f"{number:09}" for number, name in enumerate(numbers)}
+        spelled = synsets or _timm_synsets(shards, numbers)
+        if spelled or reading.is_earlier:
+            meaning.classes = [spelled.get(name, name) for name in numbers]
+            meaning.labels[:] = [spelled.get(name, name) for name in labels]
+    return _folder_order(files, [place.get(name, name) for name in labels], bool(synsets))
 
 
 def _synsets(files: list[str], names: list[str], sides: list[str]) -> dict[str, str]:
@@ -232,7 +273,7 @@ def _synsets(files: list[str], names: list[str], sides: list[str]) -> dict[str, 
     return found if len(set(found.values())) == len(found) else {}
 
 
-def _timm_synsets(shards: Shards, numbers: list[str]) -> dict[str, str]:
+def _timm_synsets(shards: Shards, numbers: Sequence[str]) -> dict[str, str]:
     """timm's ImageNet numbers the synsets in their sorted order."""
     if not all(path.name.startswith("imagenet1k-") for path in shards.paths):
         return {}
@@ -264,10 +305,19 @@ def _image_names(indexes: Sequence[ShardIndex], prefix: str = "") -> list[str]:
     """A member is SHARD/NAME. A row is SHARD:ROW/NAME, since Parquet's names may be absent."""
     names = []
     for shard, contents, *_ in indexes:
-        start, has_rows = str(shard).removeprefix(prefix), is_parquet(shard)
+        start, has_rows = str(shard).removeprefix(prefix), is_columnar(shard)
         for row, name in enumerate(contents.names):
             names.append(f"{start}:{row}/{name}".rstrip("/") if has_rows else f"{start}/{name}")
     return names
+
+
+def _names_files(path: Path) -> bool:
+    """Whether it is a Parquet file with a column of paths, in place of one of images."""
+    if not is_columnar(path) or _holds_images(path):
+        return False
+    with suppress(DataError):
+        return any(column.key in PATH_TITLES for column in reader_of(path).read_columns(path, 1))
+    return False
 
 
 def _holds_images(parquet: Path) -> bool:

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
-from dcfast_loaders.images.decode import MAX_FILE_BYTES, SUFFIXES, is_clutter
+from dcfast_loaders.images.decode import ARRAY_SUFFIXES, MAX_FILE_BYTES, SUFFIXES, is_clutter
 from dcfast_loaders.sources.classes import SYNSET
+from dcfast_loaders.sources.samples import cell_text, columns_of
 from dcfast_loaders.sources.shard_files import (
     Locate,
     Location,
@@ -23,8 +24,7 @@ from dcfast_loaders.sources.shard_files import (
     shard_stem,
     sibling,
 )
-from dcfast_loaders.sources.splits import MASK_WORDS, qualifiers, side_of, words
-from dcfast_loaders.sources.table import LABEL_TITLES, cell_text
+from dcfast_loaders.sources.words import MASK_WORDS, words
 from dcfast_loaders.system.errors import DataError
 
 LABEL_SUFFIXES = (".cls", ".class", ".label")
@@ -35,6 +35,7 @@ PROBED_IMAGES = 100
 NO_END = "it lacks the end mark of a tar file"
 MASKS = "they are masks, or second versions of a sample's image"
 NO_IMAGE = "they are in no image format that dcfast reads"
+UNUSED = "they are neither images nor labels"
 
 Sample = tuple[str, int]
 """A member's name without its suffix, and how often that member came before in the shard."""
@@ -81,19 +82,23 @@ def copy_size(path: Path) -> int:
 def read_shard(path: Path, locate: Locate) -> tuple[ShardContents, list[Location]]:
     """A sample's members need not be neighbours, since tar does not sort a folder's files."""
     images: dict[Sample, tuple[str, Location]] = {}
-    notes: dict[Sample, dict[str, str]] = defaultdict(dict)
-    left_out: dict[str, list[str]] = {MASKS: []}
+    notes: dict[Sample, dict[str, object]] = defaultdict(dict)
+    left_out: dict[str, list[str]] = {MASKS: [], UNUSED: []}
     others: dict[str, str] = {}
     repeats = Counter[str]()
     for name, offset, read in _members(path):
         sample, lower = (name.rpartition(".")[0] or name, repeats[name]), name.lower()
         repeats[name] += 1
-        if not lower.endswith(SUFFIXES):
+        if lower.endswith(ARRAY_SUFFIXES):  # It yields to any picture, and so is sorted out later.
+            images[name, sample[1]] = name, locate(read(), offset)
+        elif not lower.endswith(SUFFIXES):
             others.setdefault(_key(name), name)
             if lower.endswith(LABEL_SUFFIXES):
                 notes[sample]["label"] = (read() or b"").decode(errors="replace").strip()
             elif lower.endswith(".json"):
                 notes[sample] = _from_json(read(), path / name) | notes[sample]
+            else:
+                left_out[UNUSED].append(name)
         elif _is_mask(name) or (sample in images and lower.endswith(".png")):
             left_out[MASKS].append(name)
         else:
@@ -105,18 +110,15 @@ def read_shard(path: Path, locate: Locate) -> tuple[ShardContents, list[Location
     _require_samples(path, images, others)
     keys = {_key(name) for name, _ in images.values()}
     left_out[NO_IMAGE] = [name for key, name in others.items() if key not in keys]
-    found = ShardContents([], [], [], [], left_out)
+    left_out[UNUSED] = [name for name in left_out[UNUSED] if _key(name) in keys]
     # ImageNet's own training archive unpacks to a tar for each class.
-    default = stem if SYNSET.fullmatch(stem := shard_stem(path)) else ""
-    for sample, (name, _) in images.items():
-        note = notes.get(sample) or notes.get((_key(name), sample[1]), {})
-        found.names.append(name)
-        found.labels.append(note.get("label", default))
-        found.splits.append(note.get("split") or _split_folder(name))
-    if not any(found.labels) and len({name.rpartition("/")[0] for name in found.names}) > 1:
-        found = found._replace(
-            label_warning=f"{path} has no .cls files, and the folders in a shard are no classes."
-        )
+    default = {"label": stem} if SYNSET.fullmatch(stem := shard_stem(path)) else {}
+    records = (
+        default | (notes.get((name.rpartition(".")[0], n)) or notes.get((_key(name), n), {}))
+        for (_, n), (name, _) in images.items()
+    )
+    counts = {reason: (len(names), names[0]) for reason, names in left_out.items() if names}
+    found = ShardContents([name for name, _ in images.values()], columns_of(records), counts)
     return found, [location for _, location in images.values()]
 
 
@@ -173,7 +175,9 @@ def _require_samples(
     neighbours = (sibling(path, int(digits) + step) for step in (-1, 1) if digits)
     is_counted = total or digits.startswith("0") or any(map(Path.exists, neighbours))
     in_folders = any("/" in name for name in names)
-    if not is_counted and in_folders and not any(_key(name) in others for name in names):
+    keys = Counter(map(_key, names))
+    has_notes = any(key in others or count > 1 for key, count in keys.items())
+    if not is_counted and in_folders and not has_notes:
         raise DataError(
             f"{path} is an archive of a folder, and no WebDataset shard. "
             "Unpack it, and name the folder."
@@ -190,17 +194,11 @@ def _is_mask(name: str) -> bool:
     return not {*MASK_WORDS, "depth"}.isdisjoint(words(name[len(_key(name)) :]))
 
 
-def _split_folder(name: str) -> str:
-    return next(
-        (part for part in name.split("/")[:-1] if side_of(part) and not qualifiers(part)), ""
-    )
-
-
-def _from_json(data: bytes | None, name: Path) -> dict[str, str]:
+def _from_json(data: bytes | None, name: Path) -> dict[str, object]:
     try:
         record = json.loads(data or b"{}")
     except (ValueError, RecursionError) as error:
         raise DataError(f"{name} is not valid JSON ({error}). Write the shard again.") from error
-    record = record if isinstance(record, dict) else {}
-    label = next((record[title] for title in (*LABEL_TITLES, "cls") if title in record), None)
-    return {"label": cell_text(label), "split": cell_text(record.get("split"))}
+    fields = record.items() if isinstance(record, dict) else ()
+    # What no cell can hold, such as a list of boxes, is not kept until the end of the shard.
+    return {title: ... if cell_text(value) is None else value for title, value in fields}
