@@ -3,7 +3,6 @@
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,12 +12,10 @@ from dcfast.models.spec import EncoderSpec
 from dcfast_loaders import (
     ORDINARY,
     DataError,
-    Dataset,
     PixelFormat,
     RangeError,
     Split,
     measure_format,
-    wrap_dataset,
 )
 
 log = logging.getLogger(__name__)
@@ -31,15 +28,17 @@ MOST_EXCESS = 1 / 8
 ASSUMED_DIMMEST = 1 / 16
 
 
-def format_for_run(own: PixelFormat, data: Dataset, settings: DataSettings) -> PixelFormat:
+def format_for_run(
+    own: PixelFormat, split: Split, settings: DataSettings, scored: Split | None
+) -> PixelFormat:
     """For a new run, which follows today's rules even if an earlier release wrote its start."""
     if own.revision != ORDINARY.revision:
         is_deep = own.range is not None and not own.scales_8_bit
         own = replace(own, revision=ORDINARY.revision, keeps_depth=is_deep)
-    format = format_for_learning(own, data.train, settings)
-    _count_unread(data.train)
-    if data.val:
-        data.val.with_format(format).check_fit()
+    format = format_for_learning(own, split, settings)
+    _count_unread(split)
+    if scored:
+        scored.with_format(format).check_fit()
     return format
 
 
@@ -71,20 +70,19 @@ def encoder_format(
     return format
 
 
-def image_format(spec: EncoderSpec, image: Any) -> PixelFormat:
-    """How an encoder reads one image: a path, a PIL image, a tensor or an array."""
+def image_format(spec: EncoderSpec, split: Split) -> PixelFormat:
+    """How an encoder reads a split of one image, on which no range is ever measured."""
     own = spec.format
     if spec.pixel_format is None:
         return own
     try:
-        split = wrap_dataset([image]).train
         if own.range:
             return _checked(own, split)
         if not _has_deep(split):
             return own
         found = _format_for_inference(own, split, DataSettings(), may_measure=False)
-    except DataError as error:
-        raise UserError(str(error)) from None
+    except (DataError, UserError) as error:
+        raise UserError(str(error).replace("train[0]", "the image")) from None
     # Reading it with the encoder's own format names the bands that it lacks.
     return found if found.channels == own.channels else own
 

@@ -17,7 +17,7 @@ from dcfast.errors import UserError
 from dcfast.evaluation.encoders import EvalEncoder, open_eval_encoder
 from dcfast.evaluation.features import Features, extract_features
 from dcfast.models.spec import EncoderSpec
-from dcfast.pixels import encoder_format
+from dcfast.pixels import encoder_format, image_format
 from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
 from dcfast_loaders import Split, atomic_write, open_images, wrap_dataset
@@ -35,20 +35,8 @@ class Preprocess:
     spec: EncoderSpec
 
     def __call__(self, image: Any) -> Tensor:
-        spec, own = self.spec, self.spec.pixel_format
         split = wrap_dataset([image]).train
-        if own and not own.range and _needs_range(split):
-            # Measuring one image would take its brightness away.
-            raise UserError(
-                "The image has more than 8 bits, and the encoder has no range for those. Give "
-                "`load_encoder` a set of such images as `images=`, to measure one on."
-            )
-        return spec.preprocessing(split.with_format(spec.format), 0)
-
-
-def _needs_range(split: Split) -> bool:
-    header = split.store.header(0)
-    return header.is_deep and not header.fractions
+        return self.spec.preprocessing(split.with_format(image_format(self.spec, split)), 0)
 
 
 def encoder_for(encoder: EvalEncoder, split: Split, settings: DataSettings) -> EvalEncoder:

@@ -81,7 +81,9 @@ def evaluate(
         other_root = "data.root" in flags and "data.classes" not in flags
         data = open_labelled(config, encoder.run, dataset, other_root=other_root)
     learnt = data.train.split if isinstance(data, Benchmark) else data.train
-    encoder = encoder.reading(encoder_format(encoder.spec, learnt, config.data, learns=True))
+    scored = data.test.split if isinstance(data, Benchmark) else data.test
+    format = encoder_format(encoder.spec, learnt, config.data, learns=True, scored=scored)
+    encoder = encoder.reading(format)
     config = config.with_format(encoder.spec.pixel_format)
     for pictures in (data.train, data.test) if isinstance(data, Benchmark) else ():
         pictures.split = pictures.split.with_format(encoder.spec.format)

@@ -34,7 +34,7 @@ def predict_images(
     classifier, split = load_classifier(source), open_images(images)
     prepare_output(out, force=force, inputs=[source, images])
     spec = classifier.spec.with_format(
-        encoder_format(classifier.spec, split, settings, learns=False)
+        encoder_format(classifier.spec, split, settings, learns=False, classifies=True)
     )
     if spec.channels != classifier.spec.channels:  # Its classes were learnt from the others.
         raise channel_mismatch(str(source), classifier.spec.channels, spec.channels)

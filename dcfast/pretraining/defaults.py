@@ -75,7 +75,8 @@ def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: Wor
     headers = list(train.probe(train.store.header))
     side = _usual_side([(header.height, header.width) for header in headers], asked.data.fit)
     epochs = asked.train.epochs if "train.epochs" in flags else None
-    is_deep = any(header.is_deep for header in headers)  # bf16 would round these to 8 bits.
+    # bf16 would round these to 8 bits.
+    is_deep = any(file.header.is_deep for file in train.sampled_files)
     choices: dict[str, Any] = {"train.precision": "auto" if is_deep else _precision(world)}
     choices |= _choose(len(train), side, epochs, from_nothing, world)
     for key, value in choices.items():

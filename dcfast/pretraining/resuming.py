@@ -14,7 +14,7 @@ from dcfast.config.format_1 import implied_settings
 from dcfast.config.keys import bound_settings, decides, flatten, holds_paths
 from dcfast.config.loading import changed
 from dcfast.errors import UserError
-from dcfast.pixels import format_for_learning
+from dcfast.pixels import format_for_run
 from dcfast.pretraining.initial_weights import (
     InitialWeights,
     open_initial_weights,
@@ -78,17 +78,19 @@ def resolve_settings(
     return changed(config, kept), weights
 
 
-def resolve_format(config: Config, weights: InitialWeights | None, split: Split) -> Config:
+def resolve_format(config: Config, weights: InitialWeights | None, data: Dataset) -> Config:
     """A run measures its images once, and then keeps that format whatever a later release finds."""
     folder = RunFolder(config.run.dir)
     if folder.has_work():
         return config.with_format(folder.read_format())
-    return with_new_format(config, weights, split)
+    return with_new_format(config, weights, data.train, data.val)
 
 
-def with_new_format(config: Config, weights: InitialWeights | None, split: Split) -> Config:
+def with_new_format(
+    config: Config, weights: InitialWeights | None, split: Split, scored: Split | None = None
+) -> Config:
     own = weights.encoder.spec.format if weights else ORDINARY
-    format = format_for_learning(own, split, config.data)
+    format = format_for_run(own, split, config.data, scored)
     for name in ("mean", "std"):
         count = len(getattr(config.data, name))
         if count not in (1, own.channels, format.channels):

@@ -124,7 +124,7 @@ def open_run(
     check_loggers(config.run.loggers)
     folder = RunFolder(config.run.dir)
     data = list_data(config, data, began_in_format=folder.began_in_format())
-    config = resolve_format(config, weights, data.train)
+    config = resolve_format(config, weights, data)
     log_format(config.pixel_format)
     log_precision_for_depth(config)
     spec = config.encoder_spec

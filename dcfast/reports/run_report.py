@@ -102,6 +102,8 @@ def add_pictures(report: RunReport, root: Path | None, world: World) -> None:
         return
     data = _images(report, root)
     data = data and data.with_format(config.encoder_spec.format)
+    if data and data.val:
+        data.val.check_fit()
     if data and folder.checkpoints.steps():
         matrices = run_correlations(folder, data.train, world)
     else:

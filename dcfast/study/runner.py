@@ -69,7 +69,7 @@ def _plan(study: Study) -> tuple[dict[str, RunInputs], dict[str, Config]]:
         if (config.data, began) not in images:
             images[config.data, began] = open_data(config, began_in_format=began)
         data = images[config.data, began]
-        config = resolve_format(config, weights, data.train)
+        config = resolve_format(config, weights, data)
         if seed == study.seeds[0]:
             check_encoder(config)
         digest_of_weights = weights.digest if weights else None

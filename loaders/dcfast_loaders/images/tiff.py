@@ -63,7 +63,8 @@ def _main_series(file: IO[bytes]) -> Iterator[TiffPageSeries]:
             if not (found := tiff.series):
                 raise ValueError("it holds no image")
             series = max(found, key=_area)
-            if series.dtype == found[0].dtype == BYTE and _is_scene(found[0], series):
+            is_shallow = series.dtype.itemsize == found[0].dtype.itemsize == 1
+            if is_shallow and _is_scene(found[0], series):
                 series = found[0]  # A scanned document's first page need not be its largest.
             # Planes may lie in other files, or have been written one by one as separate arrays.
             partial = series.kind == "ome" and any(page is None for page in series)

@@ -66,7 +66,7 @@ def by_hand(path, spec):
     page = (REPOSITORY / "docs/deploying.md").read_text(encoding="utf-8")
     for block in re.findall(r"```python\n(import .*?)```", page, re.S):
         exec(block, names)
-    pixels = names["to_8_bits"](tifffile.imread(path), spec["pixel_format"])
+    pixels = names["to_pixels"](tifffile.imread(path), spec["pixel_format"])
     return names["make_transform"](spec)(pixels).as_subclass(torch.Tensor)
 
 
@@ -187,7 +187,6 @@ def test_new_images_are_read_with_the_runs_range(gray, gray_run, tmp_path):
         write_tiff(path := tmp_path / name, image)
         torch.testing.assert_close(encoder.preprocess(path), by_hand(path, spec))
         torch.testing.assert_close(features(gray_run, path), encoder(by_hand(path, spec)[None]))
-    assert "lie far from" in succeed("embed", gray_run, path, "--out", tmp_path / "dark.npz")
 
 
 def test_the_encoders_bands_keep_their_range_in_files_of_another_layout(scenes, scenes_run):
@@ -227,17 +226,17 @@ def test_a_range_is_never_measured_on_one_image(gray, finished_run, tmp_path):
     succeed(*words, "--data.range=0,4095")
 
 
-def test_embed_says_when_images_are_not_of_the_encoders_kind(
-    gray, gray_run, images, scenes, tmp_path
-):
-    for root, said in {gray: [], images: ["does not apply"], scenes: ["adapted to the 13"]}.items():
+def test_embed_says_when_it_adapts_an_encoder(gray, gray_run, scenes, tmp_path):
+    for root in (gray, scenes):
         log = succeed("embed", gray_run, root / "val", "--out", tmp_path / "a.npz", "--force")
-        assert [words for words in ("does not apply", "adapted to the 13") if words in log] == said
+        assert ("adapted to the 13" in log) == (root == scenes)
 
 
 def test_floats_from_0_to_1_need_no_range(finished_run):
     encoder, image = api.load_encoder(finished_run), 0.5 * torch.rand(3, 32, 32)
-    expected = encoder.preprocess((255 * image).round().byte())
+    spec = encoder.preprocess.spec
+    mean, std = torch.tensor([spec.mean, spec.std]).view(2, 3, 1, 1)
+    expected = (image - mean) / std
     torch.testing.assert_close(encoder.preprocess(image), expected)
     torch.testing.assert_close(features(finished_run, [image]), encoder(expected[None]))
 
@@ -303,7 +302,7 @@ def test_a_run_keeps_its_starts_range_unless_the_units_differ(gray_run, scenes_r
 def test_floats_from_0_to_1_are_not_blackened_by_a_range_of_counts(gray_run):
     split = wrap_dataset(list(images := torch.rand(4, 3, 8, 8))).train
     split = split.with_format(format_for_learning(format_of(gray_run), split, DataSettings()))
-    assert (split.read(0) - 255 * images[0]).abs().max() <= 0.501
+    assert split.read(0).equal(images[0])
 
 
 def test_a_chosen_window_is_kept_however_narrow(gray, tmp_path):
