@@ -80,6 +80,8 @@ def image_format(spec: EncoderSpec, split: Split) -> PixelFormat:
             return _checked(own, split)
         if not _has_deep(split):
             return own
+        if split.store.header(0).fractions:  # However dark, these are a picture.
+            return replace(own, keeps_depth=own.revision > 1)
         found = _format_for_inference(own, split, DataSettings(), may_measure=False)
     except (DataError, UserError) as error:
         raise UserError(str(error).replace("train[0]", "the image")) from None

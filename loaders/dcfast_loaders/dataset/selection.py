@@ -21,6 +21,7 @@ DEEP_ENDINGS = (
     *((b"png",), (b"tif", b"iff"), (b"dcm", b"com")),
     *((b"pgm", b"ppm", b"pnm"), (b"npy",)),
 )
+JPEG_ENDINGS = (b"jpg", b"peg")
 HEADERS_OF_DEEP_KINDS = 1024
 OTHER_HEADERS = 256
 # Decoding ends at whichever limit comes first. The second takes a few seconds.
@@ -102,10 +103,11 @@ class Selection:
                 yield self.store.names[file.row], raster
 
     def has_deep(self) -> bool:
-        """Whether any image is deep. Where the sample holds none, every header is read."""
+        """Whether any image is deep. Where the sample holds none, all but JPEGs are opened."""
         if any(file.header.is_deep for file in self.sampled_files):
             return True
-        for row in np.setdiff1d(self.rows, [file.row for file in self.sampled_files]).tolist():
+        rows = self.rows[~np.isin(self.store.names.endings()[self.rows], JPEG_ENDINGS)]
+        for row in np.setdiff1d(rows, [file.row for file in self.sampled_files]).tolist():
             with suppress(BadImageError):
                 if self.store.header(row).is_deep:
                     return True

@@ -25,10 +25,10 @@ from dcfast.runs.folder import RunFolder
 from dcfast.runs.weights import open_weights
 from dcfast_loaders import PixelFormat, open_images, wrap_dataset
 from support.evaluating import refusal, run_eval, scored, write_encoder
+from support.export_docs import documented, make_transform
 from support.needs import outside_data
 from support.pixels import picture
 from support.runs import (
-    REPOSITORY,
     TINY,
     dcfast,
     flags,
@@ -62,12 +62,8 @@ def write_tiff(path, values):
 
 def by_hand(path, spec):
     """What docs/deploying.md tells a program without dcfast to do."""
-    names = {}
-    page = (REPOSITORY / "docs/deploying.md").read_text(encoding="utf-8")
-    for block in re.findall(r"```python\n(import .*?)```", page, re.S):
-        exec(block, names)
-    pixels = names["to_pixels"](tifffile.imread(path), spec["pixel_format"])
-    return names["make_transform"](spec)(pixels).as_subclass(torch.Tensor)
+    pixels = documented("to_pixels")(tifffile.imread(path), spec["pixel_format"])
+    return make_transform(spec)(pixels).as_subclass(torch.Tensor)
 
 
 def succeed(*words):
