@@ -8,6 +8,13 @@ from dcfast_loaders import ViewSpec
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # A tenth of the image's side is the field's habit (23 taps), but 13 are all that σ = 2 needs.
 BLUR_TAPS = 13
+# Views of one area: what each changes in a ViewSpec, and whether its images are deep.
+KINDS = {
+    "224×224": ({}, False),
+    "224×224, deep": ({}, True),
+    "224×224, padded": ({"fit": "pad"}, False),
+    "112×448, squashed": ({"size": (112, 448), "fit": "squash"}, False),
+}
 
 
 def two_views(size):

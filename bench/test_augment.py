@@ -1,12 +1,13 @@
-"""Two full views of a batch of uint8 images, with the drawing of their parameters."""
+"""Two full views of a batch of images, with the drawing of their parameters."""
 
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
 import pytest
 import torch
 
-from augment_peers import MEAN, STD, kornia_view, torchvision_view, two_views
+from augment_peers import KINDS, MEAN, STD, kornia_view, torchvision_view, two_views
 from dcfast_kernels.augment import augment
 from dcfast_loaders.loading.views import ViewSampler
 
@@ -19,7 +20,8 @@ def dcfast(images, specs):
     def view(sampler, epoch):
         boxes = torch.from_numpy(sampler.boxes(epoch, indices, extents))
         params = sampler.params(epoch, indices)
-        return augment(images, params, size=sampler.spec.size, boxes=boxes, mean=MEAN, std=STD)
+        size, fill = sampler.spec.size, MEAN if sampler.spec.fit == "pad" else None
+        return augment(images, params, size=size, boxes=boxes, fill=fill, mean=MEAN, std=STD)
 
     return lambda: [view(sampler, next(epochs)) for sampler in samplers]
 
@@ -54,4 +56,20 @@ def test_augment(measure, device, size, make):
         peer=make is not dcfast,
         # The profiler takes minutes over the hundred thousand calls of a loop over images.
         memory=make is not torchvision,
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kinds_of_view(measure, device, kind):
+    changes, deep = KINDS[kind]
+    batch = 256 if device.type == "cuda" else 16
+    images = torch.randint(0, 256, (batch, 240, 320, 3), dtype=torch.uint8, device=device)
+    images = (images / 255 if deep else images).permute(0, 3, 1, 2)
+    measure(
+        dcfast(images, [replace(spec, **changes) for spec in two_views(224)]),
+        subject=f"augment {batch}×240×320, by the kind of its two views",
+        implementation=kind,
+        items=batch,
+        unit="images",
+        peer=kind == "224×224",
     )

@@ -7,6 +7,7 @@ import threading
 import time
 import tracemalloc
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -19,10 +20,10 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
 
-from augment_peers import MEAN, STD, torchvision_view, two_views
+from augment_peers import KINDS, MEAN, STD, torchvision_view, two_views
 from closing_table import ROWS
 from dcfast_kernels.augment import torch_views
-from dcfast_loaders import make_loader, open_dataset, pack
+from dcfast_loaders import PixelFormat, make_loader, open_dataset, pack
 from dcfast_loaders.loading.backends import folder
 from dcfast_loaders.system import extras
 from dcfast_loaders.system.workers import default_workers
@@ -126,9 +127,9 @@ def require(name):
         extras.require(name)
 
 
-def our_loader(name, dataset, batch_size, device, **options):
+def our_loader(name, dataset, batch_size, device, views=VIEWS, **options):
     options |= {"batch_size": batch_size, "seed": 0, "mean": MEAN, "std": STD, "device": device}
-    return make_loader(name, dataset.train, VIEWS, **options)
+    return make_loader(name, dataset.train, views, **options)
 
 
 def packed(dataset, out, max_side=None):
@@ -201,7 +202,7 @@ def test_host_part(measure_with_cpu_time, originals, photos, batch_size, tmp_pat
 
     with our_loader(name, dataset, batch_size, "cpu") as loader:
         if "GPU" in way:
-            loader._crops_on_host = False
+            loader._croppers = None
         one_epoch()
         measure_with_cpu_time(
             one_epoch,
@@ -210,6 +211,33 @@ def test_host_part(measure_with_cpu_time, originals, photos, batch_size, tmp_pat
             items=steps.size,
             min_rounds=3,
             peer=name == "folder",
+            note=originals[1],
+        )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["folder", "resident"])
+def test_kinds_of_view(measure_with_cpu_time, device, originals, photos, batch_size, name, kind):
+    """What depth and shape cost. All decode the same JPEGs, and make views of the same area."""
+    changes, deep = KINDS[kind]
+    dataset, epochs = open_dataset(photos), count()
+    if deep:
+        dataset = dataset.with_format(PixelFormat(range=((0, 65535),) * 3, keeps_depth=True))
+
+    def one_epoch():
+        for _ in loader.epoch(next(epochs)):
+            pass
+
+    views = [replace(view, **changes) for view in VIEWS]
+    with our_loader(name, dataset, batch_size, device, views) as loader:
+        one_epoch()
+        measure_with_cpu_time(
+            one_epoch,
+            subject=f"{name} by the kind of its two views, {default_workers()} workers",
+            implementation=kind,
+            items=len(dataset.train),
+            min_rounds=2,
+            peer=kind == "224×224",
             note=originals[1],
         )
 
@@ -302,7 +330,7 @@ def test_training_thread(measure_once_warm, tmp_path, monkeypatch, name, way):
 
     with our_loader(name, dataset, batch_size, "cpu", kernels="torch") as loader:
         if name == "ffcv":
-            loader._crops_on_host = False
+            loader._croppers = None
         if way == "feeder":
             give_feeder(loader, monkeypatch)
         # The batches are kept, since a GPU's are freed at no cost and these are unmapped.

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from dcfast.errors import DamagedFile, UserError
 from dcfast_kernels import __version__
+from dcfast_loaders import atomic_write
 
 FORMAT_VERSIONS = {
     "run": 3,
@@ -46,28 +46,9 @@ def check_stamp(path: Path, record: Mapping[str, Any], kind: str) -> None:
         )
 
 
-def partial_path(path: Path) -> Path:
-    """Where `path` is assembled. The name is fixed, so a retry clears what a crash left."""
-    return path.with_name(f".{path.name}.partial")
-
-
 def write_bytes(path: Path, data: bytes) -> None:
-    partial = partial_path(path)
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    # The new name must reach the disk before anything older is pruned.
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    with atomic_write(path) as file:
+        file.write(data)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -4,21 +4,13 @@ import ctypes
 import logging
 import os
 import platform
-import resource
 import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-import psutil
 
 from dcfast.runtime.console import LOGGERS, start_logging
 from dcfast.runtime.signals import Interrupted, owns_process
-
-if TYPE_CHECKING:
-    import torch
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -70,33 +62,6 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
         mallopt(M_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD)
-
-
-def memory_limit(device: "torch.device") -> int:
-    """All that this rank could be given, however much of it others are using just now."""
-    if device.type == "cuda":
-        import torch
-
-        return torch.cuda.get_device_properties(device).total_memory
-    node = min([psutil.virtual_memory().total, *_cgroup_limits()]) + psutil.swap_memory().total
-    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return node if address_space == resource.RLIM_INFINITY else min(node, address_space)
-
-
-def _cgroup_limits(root: Path = Path("/")) -> list[int]:
-    """What Docker and Slurm allow, which psutil does not see."""
-    membership = root / "proc/self/cgroup"
-    files = []
-    for line in os.fsdecode(membership.read_bytes()).splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            own = Path(group.lstrip("/"))
-            files += [
-                root / "sys/fs/cgroup" / controllers / up / name for up in (own, *own.parents)
-            ]
-    texts = [file.read_bytes().strip() for file in files if os.access(file, os.R_OK)]
-    return [int(text) for text in texts if text.isdigit()]
 
 
 @contextmanager

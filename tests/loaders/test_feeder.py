@@ -119,7 +119,7 @@ def test_a_stuck_worker_holds_up_neither_a_stop_nor_closing(hundred, monkeypatch
     children, started = psutil.Process().children(), time.monotonic()
     loader, batches = with_trouble_at_step_3(hundred, monkeypatch, lambda: time.sleep(60))
     with loader:
-        wait_for(lambda: any(workers._awaited_since.values()))
+        wait_for(lambda: any(worker.awaited_since for worker in workers.live_workers()))
         if is_needed:
             monkeypatch.setattr(workers, "PATIENCE_SECONDS", 0)
             workers.release_stuck_workers()

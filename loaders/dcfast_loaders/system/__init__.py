@@ -1,1 +1,1 @@
-"""What every part needs of the machine: the cache, locks, processes, extras and errors."""
+"""What every part needs of the machine: the cache, files, memory, processes and errors."""

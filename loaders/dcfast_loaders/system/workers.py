@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from itertools import chain
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+from multiprocessing.context import ForkProcess
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,13 +33,33 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 PATIENCE_SECONDS = 5.0
 PR_SET_PDEATHSIG = 1
 
-# By process id: every live worker, with the time since which it has been waited for, if it is.
-_awaited_since: dict[int | None, float | None] = {}
-_given_up: set[int | None] = set()
-
 
 class StuckWorkerError(DataError):
     """`release_stuck_workers` ended the worker that was being waited for."""
+
+
+class Worker(ForkProcess):
+    """A process, and what the trainer knows of its wait for it."""
+
+    awaited_since: float | None = None
+    is_given_up = False
+
+    def release_if_stuck(self) -> None:
+        process, since = psutil.Process(self.pid), self.awaited_since
+        if process.status() == psutil.STATUS_STOPPED:
+            logger.warning("Loader worker %d is stuck: it was suspended. Waking it.", self.pid)
+            if since is not None and self.awaited_since == since:
+                self.awaited_since = time.monotonic()
+            process.resume()
+        elif since and time.monotonic() - since > PATIENCE_SECONDS and not self.is_given_up:
+            seconds = time.monotonic() - since
+            logger.warning("Loader worker %d is stuck: no answer in %.0f s.", self.pid, seconds)
+            self.is_given_up = True
+            process.kill()
+
+
+def live_workers() -> list[Worker]:
+    return [child for child in multiprocessing.active_children() if isinstance(child, Worker)]
 
 
 def release_stuck_workers() -> None:
@@ -47,19 +67,9 @@ def release_stuck_workers() -> None:
 
     A suspended worker is woken, so that its step can end on every rank. One that hangs is killed.
     """
-    for pid, since in _awaited_since.copy().items():
+    for worker in live_workers():
         with suppress(psutil.NoSuchProcess):
-            worker = psutil.Process(pid)
-            if worker.status() == psutil.STATUS_STOPPED:
-                logger.warning("Loader worker %d is stuck: it was suspended. Waking it.", pid)
-                if since is not None and _awaited_since.get(pid) == since:
-                    _awaited_since[pid] = time.monotonic()
-                worker.resume()
-            elif since and time.monotonic() - since > PATIENCE_SECONDS and pid not in _given_up:
-                seconds = time.monotonic() - since
-                logger.warning("Loader worker %d is stuck: no answer in %.0f s.", pid, seconds)
-                _given_up.add(pid)
-                worker.kill()
+            worker.release_if_stuck()
 
 
 def default_workers() -> int:
@@ -84,24 +94,20 @@ class Workers:
         self._work = work
         self._rounds: list[Sequence[tuple]] = []
         self._pipes: list[Connection] = []
-        self._processes: list[BaseProcess] = []
+        self._processes: list[Worker] = []
         # This runs on collection too, and at exit before multiprocessing waits for its children.
         self.close = Finalize(self, _kill, (self._processes, self._pipes), exitpriority=10)
-        context = multiprocessing.get_context("fork")
         from_main = threading.current_thread() is threading.main_thread()
         # The children inherit this mask and keep it, so these signals never reach them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             for _ in range(count):
-                ours, theirs = context.Pipe()
-                process = context.Process(
-                    target=_serve, args=(work, theirs, os.getpid(), from_main)
-                )
+                ours, theirs = multiprocessing.Pipe()
+                process = Worker(target=_serve, args=(work, theirs, os.getpid(), from_main))
                 process.start()
                 theirs.close()
                 self._pipes.append(ours)
                 self._processes.append(process)
-                _awaited_since[process.pid] = None
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -133,20 +139,22 @@ class Workers:
             process.kill()
 
     def _receive(self, worker: int) -> Any:
-        pid = self._processes[worker].pid
-        _awaited_since[pid] = time.monotonic()
+        process = self._processes[worker]
+        process.awaited_since = time.monotonic()
         try:
             return self._pipes[worker].recv()
         except (EOFError, OSError):  # A plain OSError is an end in the middle of a result.
-            if pid in _given_up:
-                raise StuckWorkerError(f"Loader worker {pid} was stuck, and was ended.") from None
-            self._processes[worker].join()
+            if process.is_given_up:
+                raise StuckWorkerError(
+                    f"Loader worker {process.pid} was stuck, and was ended."
+                ) from None
+            process.join()
             raise DataError(
-                f"A loader's worker ended with status {self._processes[worker].exitcode}. "
+                f"A loader's worker ended with status {process.exitcode}. "
                 "If memory ran out (status -9), use fewer workers or a smaller batch."
             ) from None
         finally:
-            _awaited_since[pid] = None
+            process.awaited_since = None
 
 
 def parallel_map(
@@ -166,10 +174,8 @@ def parallel_map(
         pool.close()
 
 
-def _kill(processes: list[BaseProcess], pipes: list[Connection]) -> None:
+def _kill(processes: list[Worker], pipes: list[Connection]) -> None:
     for process in processes:
-        _awaited_since.pop(process.pid, None)
-        _given_up.discard(process.pid)
         process.kill()
     for process, pipe in zip(processes, pipes, strict=True):
         process.join()

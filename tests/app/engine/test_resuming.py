@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from dcfast.artifacts.files import partial_path
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.runs.folder import RunFolder
+from dcfast_loaders.system.files import _draft_of
 from support.jobs import logged_steps, start, wait_for
 from support.runs import largest_gap, last_checkpoint, tiny_flags, train_tiny
 
@@ -84,14 +84,14 @@ def test_a_run_with_no_whole_checkpoint_is_not_silently_restarted(images, stoppe
 
 
 def test_a_full_disk_keeps_the_last_good_checkpoint(images, stopped, uninterrupted, monkeypatch):
-    def on_a_full_disk(path):
-        partial = partial_path(path)
+    def on_a_full_disk(path, shared):
+        partial = _draft_of(path, shared)
         if path.parent == stopped.checkpoint_folder:
             partial.symlink_to("/dev/full")
         return partial
 
     with monkeypatch.context() as patch:
-        patch.setattr("dcfast.artifacts.files.partial_path", on_a_full_disk)
+        patch.setattr("dcfast_loaders.system.files._draft_of", on_a_full_disk)
         outcome = train_tiny(
             images, stopped.path, TWENTY_STEPS | {"checkpoint.every_steps": 3}, fails=True
         )
