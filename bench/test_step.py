@@ -23,7 +23,8 @@ from torch.utils.data import DataLoader
 
 from dcfast.config import load_config
 from dcfast.data import open_data
-from dcfast.engine.speed import Autocast, GraphedStep, choose_speed, compile_networks
+from dcfast.engine.capture import GraphedStep
+from dcfast.engine.speed import Autocast, choose_speed, compile_networks
 from dcfast.engine.trainer import Trainer
 from dcfast.loading import training_loader
 from dcfast.pretraining.task import PretrainTask
@@ -102,7 +103,8 @@ def floor(config, world, stack):
         torch.autograd.backward(ends, list(slopes.values()))
         task.zero_grad()
 
-    step = GraphedStep(passes, torch.optim.SGD(task.parameters())) if speed.graphed else passes
+    optimizer = torch.optim.SGD(task.parameters())
+    step = GraphedStep(passes, optimizer, required=True) if speed.graphed else passes
     return lambda: step(list(views.movedim(-1, -3)))
 
 

@@ -1,7 +1,8 @@
 """Sending each slice of the gradient to the rank that owns it, while the backward pass goes on.
 
 DeepSpeed's own overlap drains the GPU around every reduction, and copies each gradient three times.
-This uses torch's asynchronous collectives alone, so CPUs and GPUs run the same code.
+This uses torch's asynchronous collectives alone, so CPUs and GPUs run the same code. They go on the
+default group, as the norms' and the losses' do, and every rank starts them all in one order.
 """
 
 from collections import defaultdict, deque
@@ -46,9 +47,11 @@ class Bucket:
 class GradientReducer:
     """Sums gradients over ranks into `slices`, which has this rank's part of each group."""
 
-    def __init__(self, groups: Sequence[FlatGroup], order: Sequence[Tensor], ranks: Any) -> None:
-        """`order` is that of the forward pass. `ranks` is a process group that no norm uses."""
-        self._ranks = ranks
+    def __init__(
+        self, groups: Sequence[FlatGroup], order: Sequence[Tensor], *, overlaps: bool
+    ) -> None:
+        """`order` is that of the forward pass. Without `overlaps`, buckets go once a pass ends."""
+        self._overlaps = overlaps
         self.slices = [group.parameters[0].new_zeros(group.slice_size) for group in groups]
         buckets = [b for pair in zip(groups, self.slices, strict=True) for b in self._cut(*pair)]
         # Every rank sends in this order, whatever order its own gradients come in.
@@ -63,10 +66,11 @@ class GradientReducer:
 
     def backward(self, outputs: list[Tensor], gradients: list[Tensor], *, sends: bool) -> None:
         """Without `sends`, the gradients add up whole on each rank until a pass that has it."""
-        for bucket in self._buckets if sends else ():
-            bucket.missing = set(bucket.pieces)
-            self._unsent.append(bucket)
+        if sends and self._overlaps:
+            self._open_buckets()
         torch.autograd.backward(outputs, gradients)
+        if sends and not self._overlaps:
+            self._open_buckets()
         while self._unsent:  # What this pass did not use has an earlier gradient, or zero.
             parameter = next(iter(self._unsent[0].missing))
             if parameter.grad is None:
@@ -83,13 +87,18 @@ class GradientReducer:
         for hook in self._hooks:
             hook.remove()
 
+    def _open_buckets(self) -> None:
+        for bucket in self._buckets:
+            bucket.missing = set(bucket.pieces)
+            self._unsent.append(bucket)
+
     def _cut(self, group: FlatGroup, own: Tensor) -> list[Bucket]:
-        size, count = group.slice_size, self._ranks.size()
+        size, count = group.slice_size, dist.get_world_size()
         parts = max(-(-FEWEST_BUCKETS // count), -(-size // BUCKET_VALUES))
         buckets = []
         for owner in range(count):
             for start, end in pairwise(size * part // parts for part in range(parts + 1)):
-                home = own[start:end] if owner == self._ranks.rank() else None
+                home = own[start:end] if owner == dist.get_rank() else None
                 bucket, first = Bucket(owner, end - start, home), owner * size + start
                 for parameter, offset in zip(group.parameters, group.offsets, strict=True):
                     low, high = (
@@ -126,7 +135,7 @@ class GradientReducer:
     def _send(self, bucket: Bucket) -> None:
         buffer, bucket.buffer = bucket.buffer, None
         assert buffer is not None
-        work = dist.reduce(buffer, bucket.owner, group=self._ranks, async_op=True)
+        work = dist.reduce(buffer, bucket.owner, async_op=True)
         self._in_flight.append((work, buffer if bucket.home is None else None))
 
     def _spare(self, size: int, like: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
-"""The faster ways to take a step: mixed precision, compiling and CUDA graphs, and their choice."""
+"""The faster ways to take a step: mixed precision and compiling, and the choice among them all."""
 
+import logging
 import os
 import shutil
 from collections.abc import Callable
@@ -17,6 +18,10 @@ from dcfast.errors import UserError
 from dcfast.runtime.launch import uses_deepspeed
 from dcfast.runtime.world import World
 from dcfast_kernels.backends import triton_obstacle
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 # Compiling takes about a minute, which a shorter stage would not win back.
 FEWEST_STEPS_TO_COMPILE = 5000
@@ -39,7 +44,7 @@ def check_speed(train: TrainSettings, engine: EngineSettings, world: World) -> N
         ("cuda_graph", engine.cuda_graph, _no_graph(train, engine, world)),
     ]:
         if asked and obstacle:
-            raise UserError(f"engine.{key} is true, but {obstacle}. Change that, or unset it.")
+            raise cannot_run(key, obstacle)
 
 
 def choose_speed(plan: Plan, world: World) -> Speed:
@@ -67,6 +72,47 @@ def compile_networks(task: nn.Module) -> None:
     # The compiler would otherwise take the backward pass to be under autocast too.
     torch._functorch.config.backward_pass_autocast = "off"
     task.compile(dynamic=False)
+
+
+class CompiledPass(Generic[Result]):
+    """Runs a pass through compiled networks, or eagerly once the compiler has failed on them.
+
+    The compiler works in the first pass at each shape, forward and then backward. `undo` takes
+    back what a failed pass has left. With `required`, the failure is an error.
+    """
+
+    def __init__(
+        self, run: Callable[[list[Tensor]], Result], undo: Callable[[], None], *, required: bool
+    ) -> None:
+        self._run, self._undo, self._required = run, undo, required
+        self._shapes: list[torch.Size] = []
+        self._stays_eager = False
+
+    def __call__(self, inputs: list[Tensor]) -> Result:
+        if self._stays_eager:
+            with torch.compiler.set_stance("force_eager"):
+                return self._run(inputs)
+        shapes, self._shapes = self._shapes, [given.shape for given in inputs]
+        if shapes == self._shapes:
+            return self._run(inputs)
+        try:
+            return self._run(inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # The tracer, Inductor and their compilers share no base class.
+            first_line = str(error).strip().partition("\n")[0].rstrip(".:")
+            obstacle = f"the compiler failed on the networks ({type(error).__name__}: {first_line})"
+        if self._required:
+            raise cannot_run("compile", obstacle)
+        self._undo()
+        self._stays_eager = True
+        result = self(inputs)  # If the fault is the networks' own, it is raised here.
+        log.info("Not compiled after all, because %s.", obstacle)
+        return result
+
+
+def cannot_run(key: str, obstacle: str) -> UserError:
+    return UserError(f"engine.{key} is true, but {obstacle}. Change that, or unset it.")
 
 
 def _reason(asked: bool | None, obstacle: str | None) -> str | None:
@@ -127,58 +173,3 @@ class Autocast(nn.Module):
     def forward(self, *inputs: Any) -> Tensors:
         with torch.autocast(self._device_type, torch.bfloat16, enabled=self._enabled):
             return self.inner(*inputs)
-
-
-Result = TypeVar("Result")
-
-# Compiling, tuning and the libraries' first allocations cannot be captured. They happen in these
-# steps, which are real ones: a throwaway step would disturb BatchNorm and the optimiser.
-EAGER_STEPS = 3
-
-
-class GraphedStep(Generic[Result]):
-    """A whole step as one CUDA graph, and so one launch. Each replay overwrites the last result."""
-
-    def __init__(
-        self, step: Callable[[list[Tensor]], Result], optimizer: torch.optim.Optimizer
-    ) -> None:
-        self._step, self._optimizer = step, optimizer
-        self._stream = torch.cuda.Stream()
-        self._inputs: list[Tensor] = []
-        self._steps_taken = 0
-        self._captured: tuple[torch.cuda.CUDAGraph, Result] | None = None
-
-    def __call__(self, inputs: list[Tensor]) -> Result:
-        if [given.shape for given in inputs] != [held.shape for held in self._inputs]:
-            self._captured, self._steps_taken = None, 0
-            self._inputs = [torch.empty_like(given) for given in inputs]
-        for held, given in zip(self._inputs, inputs, strict=True):
-            held.copy_(given)
-        self._steps_taken += 1
-        if self._steps_taken <= EAGER_STEPS:
-            return self._run_eagerly()
-        graph, result = self._captured = self._captured or self._capture()
-        graph.replay()
-        return result
-
-    def _run_eagerly(self) -> Result:
-        """On the stream that will capture, because autograd remembers each weight's stream."""
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            result = self._step(self._inputs)
-        torch.cuda.synchronize()
-        return result
-
-    def _capture(self) -> tuple[torch.cuda.CUDAGraph, Result]:
-        graph = torch.cuda.CUDAGraph()
-        self._allow_capture(True)
-        # The loaders' threads go on allocating pinned memory meanwhile.
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            result = self._step(self._inputs)
-        self._allow_capture(False)
-        return graph, result
-
-    def _allow_capture(self, allowed: bool) -> None:
-        """AdamW refuses to be captured without this flag, and warns when it runs with it."""
-        for group in self._optimizer.param_groups:
-            group["capturable"] = allowed

@@ -8,14 +8,16 @@ from torch import Tensor, nn
 
 from dcfast.artifacts.checkpoints import Checkpoint
 from dcfast.engine.backend import Shard, StepBackend, TorchBackend
-from dcfast.engine.batchnorm import StatisticsSnapshot, synchronise_batchnorm
+from dcfast.engine.batchnorm import StatisticsSnapshot, batch_norms, synchronise_batchnorm
+from dcfast.engine.capture import GraphedStep
 from dcfast.engine.gradients import GradientNorms, GradientPass
 from dcfast.engine.optimizers import SLOTS, build_optimizer, decayed_names
 from dcfast.engine.plan import Plan, learning_rate
 from dcfast.engine.profile import region
 from dcfast.engine.reporter import StepResult
-from dcfast.engine.speed import Autocast, GraphedStep, choose_speed, compile_networks
+from dcfast.engine.speed import Autocast, CompiledPass, choose_speed, compile_networks
 from dcfast.engine.task import Task, Tensors, Update
+from dcfast.models.custom import CustomBackbone
 from dcfast.models.recompute import recompute_blocks
 from dcfast.runtime.launch import uses_deepspeed
 from dcfast.runtime.world import World
@@ -57,8 +59,12 @@ class Trainer:
             from dcfast.engine import zero  # Importing DeepSpeed takes seconds.
 
             stage = plan.engine.zero_stage
-            kind = zero.ScatteringBackend if stage in (1, 2) else zero.DeepSpeedBackend
-            self.backend = kind(network, self._optimizer, world, stage)
+            if stage in (1, 2):
+                self.backend = zero.ScatteringBackend(
+                    network, self._optimizer, world, stage, overlaps=_can_overlap(task, plan)
+                )
+            else:
+                self.backend = zero.DeepSpeedBackend(network, self._optimizer, world, stage)
         else:
             self.backend = TorchBackend(network, self._optimizer)
         self._shards = {shard.name.removeprefix("inner."): shard for shard in self.backend.shards}
@@ -71,8 +77,15 @@ class Trainer:
         self._statistics = StatisticsSnapshot(task)
         self._term_names: list[str] = []
         self._advance: Callable[[list[Any]], tuple[Tensor, Tensors]] = self._compute
+        self._find_gradients: Callable[[list[Any]], tuple[Tensors, Tensors]] = self._gradient_pass
+        if self.speed.compiled:
+            self._find_gradients = CompiledPass(
+                self._gradient_pass, self._undo_pass, required=bool(plan.engine.compile)
+            )
         if self.speed.graphed:
-            self._advance = GraphedStep(self._compute, self._optimizer)
+            self._advance = GraphedStep(
+                self._compute, self._optimizer, required=bool(plan.engine.cuda_graph)
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -111,7 +124,7 @@ class Trainer:
 
     def _compute(self, inputs: list[Any]) -> tuple[Tensor, Tensors]:
         self._statistics.take()
-        terms, outputs = self._gradient_pass(inputs)
+        terms, outputs = self._find_gradients(inputs)
         self._term_names = list(terms)
         with region("optimiser"):
             squares = self._norms.measure_and_apply_lars(self._learning_rates[0])
@@ -124,6 +137,11 @@ class Trainer:
             self._statistics.restore_unless(taken)
             self.task.end_step(Update(outputs, taken, self._whole))
         return readings, outputs
+
+    def _undo_pass(self) -> None:
+        self._statistics.restore()
+        self.task.zero_grad()
+        self._gradient_pass.begin_step(self.step)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         """Only stage 3 takes the weights themselves apart."""
@@ -141,6 +159,15 @@ class Trainer:
                     state[slot] = torch.zeros_like(shard.holder)
                 if start:
                     shard.within(state[slot]).copy_(shard.share_of(start.tensors[f"{slot}/{name}"]))
+
+
+def _can_overlap(task: Task, plan: Plan) -> bool:
+    """Whether gradients sent during the backward pass keep one order with the norms' collectives.
+
+    A detector, or a user's module, may take another branch on each rank.
+    """
+    is_custom = any(isinstance(module, CustomBackbone) for module in task.modules())
+    return (plan.static_shapes and not is_custom) or not any(n.training for n in batch_norms(task))
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:

@@ -3,15 +3,12 @@
 import logging
 import os
 import warnings
-from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
@@ -26,15 +23,6 @@ BUCKET_VALUES = 20_000_000
 PERSISTENT_VALUES = 100_000
 
 
-def _forget_ended_group() -> None:
-    """DeepSpeed keeps its copy of the process group, even after an earlier run has ended that."""
-    if groups._WORLD_GROUP is not None:
-        try:
-            dist.get_process_group_ranks(groups._WORLD_GROUP)
-        except (KeyError, ValueError):
-            groups._WORLD_GROUP = None
-
-
 class DeepSpeedBackend:
     def __init__(
         self, network: nn.Module, optimizer: torch.optim.Optimizer, world: World, stage: int
@@ -46,7 +34,9 @@ class DeepSpeedBackend:
         # These are about calls that DeepSpeed makes, which our users can do nothing about.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         os.environ.setdefault("LOCAL_RANK", "0")
-        _forget_ended_group()
+        # DeepSpeed would make a second group. Under NCCL, a collective that is in flight on one
+        # while a norm starts its own on the other can deadlock.
+        groups._WORLD_GROUP = dist.group.WORLD
         self._engine, zero, _, _ = deepspeed.initialize(
             model=network, optimizer=optimizer, config=_settings(network, stage)
         )
@@ -81,7 +71,13 @@ class ScatteringBackend(DeepSpeedBackend):
     """Stages 1 and 2. DeepSpeed slices, steps and gathers the weights, and we reduce gradients."""
 
     def __init__(
-        self, network: nn.Module, optimizer: torch.optim.Optimizer, world: World, stage: int
+        self,
+        network: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        world: World,
+        stage: int,
+        *,
+        overlaps: bool,
     ) -> None:
         super().__init__(network, optimizer, world, stage)
         zero = self._zero
@@ -90,8 +86,7 @@ class ScatteringBackend(DeepSpeedBackend):
         layouts = zero.round_robin_bit16_groups, zero.round_robin_bit16_offsets, zero.partition_size
         groups = [FlatGroup(p, offsets, int(n)) for p, offsets, n in zip(*layouts, strict=True)]
         order = [shard.holder for shard in self.shards]
-        # DeepSpeed's group is a connection of its own, so no norm waits behind a bucket.
-        self._reducer = GradientReducer(groups, order, zero.dp_process_group)
+        self._reducer = GradientReducer(groups, order, overlaps=overlaps)
         self.shards = [self._slice_of(shard.name, shard.holder) for shard in self.shards]
 
     def forward(self, *inputs: Any) -> Tensors:
@@ -104,9 +99,7 @@ class ScatteringBackend(DeepSpeedBackend):
     def step(self) -> None:
         for group, flat in enumerate(self._reducer.slices):
             self._zero.averaged_gradients[group] = SimpleNamespace(flat_partition=flat)
-        by_broadcasts = patch.object(stage_1_and_2, "all_gather_dp_groups", _gather_by_broadcasts)
-        with by_broadcasts if self._engine.device.type == "cpu" else nullcontext():
-            self._zero.step()
+        self._zero.step()
         self._reducer.end_step()
 
     def close(self) -> None:
@@ -125,15 +118,6 @@ class ScatteringBackend(DeepSpeedBackend):
         return SlicedShard(
             name, holder, parameter.shape, lambda: gradient, start, start_in_parameter, count
         )
-
-
-def _gather_by_broadcasts(
-    partitioned_param_groups: list[list[Tensor]], dp_process_group: list[Any], **_: Any
-) -> None:
-    """gloo's all-gather goes through a new copy of all the weights, and takes six times as long."""
-    for slices, group in zip(partitioned_param_groups, dp_process_group, strict=True):
-        for owner, weights in enumerate(slices):
-            dist.broadcast(weights.detach(), owner, group)
 
 
 def _settings(network: nn.Module, stage: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -18,6 +19,7 @@ from dcfast.data import open_data
 from dcfast.engine.loop import train
 from dcfast.engine.profile import PARTS, time_by_part
 from dcfast.engine.reporter import StepResult
+from dcfast.engine.speed import Autocast
 from dcfast.engine.trainer import Trainer
 from dcfast.loading import GrowingViews, training_loader
 from dcfast.methods import METHODS
@@ -25,6 +27,7 @@ from dcfast.runtime.world import World
 from dcfast.targets import build
 from dcfast_kernels import ColoringTarget
 from dcfast_kernels.augment import triton_views
+from support.needs import needs_gpu
 from support.ranks import run_ranks
 from support.runs import (
     endless_plan,
@@ -38,7 +41,6 @@ from support.runs import (
 )
 from support.toy import ToyBatches, ToyTask, toy_plan
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PLAIN = {"train.precision": "fp32", "engine.compile": False, "engine.cuda_graph": False}
 FASTER = {
     "bf16": {"train.precision": "bf16"},
@@ -52,6 +54,22 @@ FASTER = {
 def base(finished_run):
     settings = {"coloring.target": finished_run / "target.safetensors", "optimizer.name": "lars"}
     return PLAIN | settings | {"eval.knn": False}
+
+
+@contextmanager
+def passes_taken():
+    """For each step, the dtype of the networks' outputs, and whether compiled code made them."""
+    passes, forward = [], Autocast.forward
+
+    def noted(network, *inputs):
+        outputs = forward(network, *inputs)
+        made = outputs["embeddings"]
+        if made.requires_grad and not made.is_meta:
+            passes.append((made.dtype, made.grad_fn.name() == "CompiledFunctionBackward"))
+        return outputs
+
+    with patch.object(Autocast, "forward", noted):
+        yield passes
 
 
 def losses(folder):
@@ -74,7 +92,11 @@ def test_a_speed_setting_gives_the_plain_losses_and_resumes(images, base, tmp_pa
         ("parts", faster | {"run.stop_after_steps": 3}),
         ("parts", faster),
     ]:
-        train_tiny(images, tmp_path / folder, settings)
+        with passes_taken() as passes:
+            log = train_tiny(images, tmp_path / folder, settings).out
+        precision = torch.bfloat16 if settings["train.precision"] == "bf16" else torch.float32
+        assert passes[0] == (precision, settings["engine.compile"])
+    assert ("replay its graph" in log) == faster["engine.cuda_graph"]
     assert losses(tmp_path / "whole")[:5] == pytest.approx(losses(tmp_path / "plain")[:5], rel=0.02)
     plain, whole, parts = (last_checkpoint(tmp_path / n) for n in ("plain", "whole", "parts"))
     for key in (key for key in plain if key.endswith("num_batches_tracked")):
@@ -85,12 +107,18 @@ def test_a_speed_setting_gives_the_plain_losses_and_resumes(images, base, tmp_pa
         assert largest_gap(whole, parts) == 0
 
 
+def compiled_steps(images, jobs):
+    with passes_taken() as passes:
+        run_jobs(images, jobs, False)
+    return [is_compiled for _, is_compiled in passes]
+
+
 @pytest.mark.parametrize("name", ["barlow", pytest.param("dino", marks=pytest.mark.long)])
 def test_compiling_gives_the_same_losses_under_zero(images, base, tmp_path, name):
     settings = base | {"method.name": name, "optimizer.lr": 0.03, "run.stop_after_steps": 3}
     settings |= {"method.hidden_width": 24, "engine.zero_stage": 2}
     jobs = [(tmp_path / str(on), settings | {"engine.compile": on}) for on in (False, True)]
-    run_ranks(run_jobs, 1, images, jobs, False)
+    assert run_ranks(compiled_steps, 1, images, jobs) == [[False] * 3 + [True] * 3]
     assert losses(tmp_path / "True") == pytest.approx(losses(tmp_path / "False"), rel=1e-3)
 
 

@@ -6,10 +6,12 @@ from unittest.mock import MagicMock, patch
 import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
+from torch import nn
 
 from dcfast.config import load_config
 from dcfast.engine.trainer import Trainer
 from dcfast.methods import METHODS
+from dcfast.models.custom import using_module
 from dcfast_kernels import ColoringTarget
 from support.ranks import run_ranks
 from support.runs import endless_plan, flags, task_and_batch, this_world
@@ -80,3 +82,41 @@ def test_no_method_waits_on_several_ranks():
     variants.append(small | {"method.name": "distill", "coloring.weight": 0.01})
     steps = run_ranks(count_steps, 2, "small_cpu", variants)[0]
     assert [step["waits"] for step in steps] == [0] * len(variants)
+
+
+class Branching(nn.Module):
+    """On the first rank, its last layer is never called."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1))
+        self.tail = nn.Conv2d(4, 4, 9, padding=4)
+
+    def forward(self, images):
+        maps = self.body(images)
+        return (self.tail(maps) if this_world().rank else maps).mean((2, 3))
+
+
+def collectives_in_order():
+    """Those of a step, in every stage, and then for a module that branches."""
+    small = {"train.batch_size": 8, "method.width": 4, "coloring.weight": 0}
+    orders = []
+    with using_module(Branching()) as branching:
+        for stage, backbone in [*((stage, "small") for stage in range(4)), (2, branching)]:
+            settings = small | {"engine.zero_stage": stage, "model.backbone": backbone}
+            config = load_config("small_cpu", flags(settings))
+            task, batch = task_and_batch(config, None, this_world())
+            with Trainer(task, endless_plan(config), this_world(), None) as trainer:
+                with count_traffic(order := []):
+                    trainer.train_step(batch)
+                orders.append(order)
+    return orders
+
+
+def test_every_rank_starts_the_same_collectives_in_one_order_on_one_group():
+    """That is NCCL's condition for not deadlocking."""
+    first, second = run_ranks(collectives_in_order, 2)
+    assert first == second
+    assert len({group for order in first for group, _, _ in order}) == 1
+    gathers = [[name for _, name, _ in order if "allgather" in name] for order in first]
+    assert "_allgather_base_" in gathers[1]

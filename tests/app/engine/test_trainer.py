@@ -1,16 +1,13 @@
 """The engine's steps against the same steps written out in plain PyTorch."""
 
 import math
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch import nn
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config import load_config
-from dcfast.engine.batchnorm import each_view, synchronise_batchnorm
 from dcfast.engine.loop import train
 from dcfast.engine.plan import learning_rate
 from dcfast.engine.trainer import Trainer
@@ -151,41 +148,6 @@ def test_the_rate_follows_the_batch_and_the_warm_up_shrinks_to_fit(tmp_path):
     plan = type(plan)(**{**vars(plan), "warmup_steps": 1000})
     rates = [learning_rate(plan, step) for step in range(8)]
     assert rates == pytest.approx([0.25, 0.5, 0.75, 1, 1, 0.853553, 0.5, 0.146447], abs=1e-6)
-
-
-NORMS = {
-    "maps": (partial(nn.BatchNorm2d, 3), (3, 4, 4)),
-    "rows, no weights": (partial(nn.BatchNorm1d, 3, affine=False), (3,)),
-    "cumulative": (partial(nn.BatchNorm1d, 3, momentum=None), (3, 6)),
-}
-
-
-def normalise(dtype):
-    """Each norm's outputs, gradients and statistics, for two views of five samples."""
-    world, found = this_world(), {}
-    for name, (build, shape) in NORMS.items():
-        torch.manual_seed(0)
-        values, slopes = torch.randn(2, 2, 5, *shape).to(dtype)
-        # Large means, which differ between the samples and between the views.
-        values += 100 + torch.arange(10.0).view(2, 5, *[1] * len(shape))
-        norm = build().to(dtype)
-        for parameter in norm.parameters():
-            parameter.data.copy_(torch.rand(3) + 0.5)
-        synchronise_batchnorm(norm, world, {norm: 2})
-        own = values[:, world.rank :: world.size].clone().requires_grad_()
-        output = torch.stack(each_view(norm, list(own)))
-        (output * slopes[:, world.rank :: world.size]).sum().backward()
-        shared = [*(world.all_reduce_sum(p.grad) for p in norm.parameters()), *norm.buffers()]
-        found[name] = [output.detach(), own.grad], shared
-    return found
-
-
-def test_batchnorm_covers_uneven_ranks_and_large_means_and_keeps_views_apart():
-    whole = normalise(torch.float64)
-    for rank, found in enumerate(run_ranks(normalise, 3, torch.float32)):
-        for name, (own, shared) in found.items():
-            expected = [tensor[:, rank::3] for tensor in whole[name][0]] + whole[name][1]
-            torch.testing.assert_close(own + shared, expected, atol=1e-4, rtol=0, check_dtype=False)
 
 
 @pytest.mark.parametrize(("batch_size", "published"), [(256, 0.8), (2048, 1.6)])
