@@ -21,7 +21,7 @@ bench: .venv/installed-dev
 	$(BIN)/pytest bench --benchmark-only
 
 gpu-check: .venv/installed-dev
-	$(BIN)/python bench/gpu_check.py
+	$(BIN)/python bench/gpu_check.py $(ARGS)
 
 docs: .venv/installed
 	$(BIN)/python -m dcfast.config.reference > docs/settings.md

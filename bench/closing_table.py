@@ -58,29 +58,42 @@ def environment():
     }
 
 
-def render(rows):
-    table = Table("subject", "implementation", box=box.MARKDOWN)
-    for heading in ("median ms", "IQR ms", "throughput", "peak MiB"):
-        table.add_column(heading, justify="right")
-    table.add_column("speed against each peer")
-    table.add_column("note")
+def markdown(headings, lines, numbers=()):
+    """A table, in which the columns of `numbers` are set to the right."""
+    table = Table(box=box.MARKDOWN)
+    for heading in headings:
+        table.add_column(heading, justify="right" if heading in numbers else "left")
+    for line in lines:
+        table.add_row(*map(str, line))
+    text = io.StringIO()
+    Console(file=text, width=1000, markup=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines() if line.strip())
+
+
+def figures(rows):
+    lines = []
     for subject in dict.fromkeys(row.subject for row in rows):
         alike = [row for row in rows if row.subject == subject]
         for row in alike:
             peers = [] if row.peer else [other for other in alike if other.peer]
-            table.add_row(
-                subject,
-                row.implementation,
-                f"{row.seconds * 1e3:,.3f}",
-                f"{row.spread * 1e3:,.3f}",
-                f"{row.throughput:,.0f} {row.unit}/s",
-                "" if row.peak_bytes is None else f"{row.peak_bytes / 2**20:,.1f}",
-                ", ".join(
-                    f"{row.throughput / p.throughput:.2f}× {p.implementation}" for p in peers
-                ),
-                row.note,
+            ratios = (f"{row.throughput / p.throughput:.2f}× {p.implementation}" for p in peers)
+            lines.append(
+                [
+                    subject,
+                    row.implementation,
+                    f"{row.seconds * 1e3:,.3f}",
+                    f"{row.spread * 1e3:,.3f}",
+                    f"{row.throughput:,.0f} {row.unit}/s",
+                    "" if row.peak_bytes is None else f"{row.peak_bytes / 2**20:,.1f}",
+                    ", ".join(ratios),
+                    row.note,
+                ]
             )
-    text = io.StringIO()
-    Console(file=text, width=400, markup=False).print(table)
-    lines = [line.rstrip() for line in text.getvalue().splitlines() if line.strip()]
-    return "\n".join([*lines, "", *(f"{key}: {value}" for key, value in environment().items()), ""])
+    numbers = ["median ms", "IQR ms", "throughput", "peak MiB"]
+    headings = ["subject", "implementation", *numbers, "speed against each peer", "note"]
+    return markdown(headings, lines, numbers)
+
+
+def render(rows):
+    machine = (f"{key}: {value}" for key, value in environment().items())
+    return "\n".join([figures(rows), "", *machine, ""])

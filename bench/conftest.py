@@ -24,6 +24,7 @@ MOST_ROUNDS = 2000
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the long sweeps")
+    parser.addoption("--rehearse", action="store_true", help="one cold round of each, to try them")
     parser.addoption("--threads", type=int, default=1, help="torch's CPU threads (default: 1)")
 
 
@@ -76,6 +77,8 @@ def measure(benchmark, device, request):
                 torch.cuda.synchronize()
 
         rounds = min_rounds
+        if request.config.getoption("--rehearse", False):
+            rounds, seconds, warm_up, note = 1, 0, False, "a rehearsal, and no measurement"
         if warm_up:
             run()
         peak = peak_bytes(run, device) if memory else peak

@@ -1,6 +1,7 @@
-"""`make gpu-check`: parity, benchmarks and a resumed training run on a GPU, in under 10 minutes.
+"""Check dcfast on a GPU: the main command first, then the goals for speed, then the rest.
 
-Each part's log and result are saved as it ends, so a machine that is taken away loses one part.
+It leaves gpu-check.md, a table for the docs, and gpu-check.tar.gz, with each part's log and
+figures. Both are written again as each part ends, and a later check adds its parts to them.
 """
 
 import argparse
@@ -9,6 +10,8 @@ import os
 import signal
 import subprocess
 import sys
+import tarfile
+import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,75 +20,92 @@ from xml.etree import ElementTree
 
 import torch
 
-REPOSITORY = Path(__file__).parents[1]
+from closing_table import environment
+from gpu_report import report
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+ARCHIVE, TABLE = "gpu-check.tar.gz", "gpu-check.md"
 TOTAL_SECONDS = 570
 GRACE_SECONDS = 5
+# A part that hangs leaves the rest of the time to the parts after it.
+SHARE_OF_TIME_LEFT = 0.7
 
 
 class Part(NamedTuple):
     name: str
-    commands: list[list[str]]
-    """The arguments to Python. `{out}` is the folder for results."""
-    share: float
-    """Its weight in the time that is left. What one part does not use passes to the rest."""
+    words: list[str]
+    """The arguments to pytest. `{work}` is the folder that the archive is made of."""
     needs: tuple[str, ...] = ()
+    must_pass: str = ""
+    """A test whose skipping fails the part."""
 
 
-def pytest_part(name, words, share, needs=()):
-    report = f"--junitxml={{out}}/{name}.xml"
-    return Part(name, [["-m", "pytest", "-q", report, *words]], share, needs)
+def standard_parts(rehearses=False):
+    def benchmarks(name, files, chosen, needs):
+        words = [f"bench/test_{file}.py" for file in files]
+        words += ["-k", chosen, "--benchmark-only", f"--benchmark-json={{work}}/{name}.json"]
+        return Part(name, words + ["--rehearse"] * rehearses, needs)
 
-
-def bench_part(name, share, needs=(), chosen=""):
-    words = [f"bench/test_{name}.py", "--benchmark-only", f"--benchmark-json={{out}}/{name}.json"]
-    return pytest_part(f"bench-{name}", [*words, "-k", chosen], share, needs)
-
-
-def standard_parts():
     side_by_side = ["-n", str(min(8, os.cpu_count()))] if find_spec("xdist") else []
-    parity = ["loss_parity", "loss_precision", "loss_inputs", "loss_operators", "accumulator"]
-    parity = [*(f"tests/kernels/test_{name}.py" for name in parity), "tests/kernels/augment"]
-    command = ["tests/gpu/test_main_command.py", "-m", "long", "-v"]
-    pixels = [
-        "tests/loaders/test_every_loader.py",
-        "-k",
-        "folder_loader or ranks_share or captured",
-    ]
-    graphs = ["tests/app/engine/test_speed_settings.py", "-k", "cuda_graph"]
+    kernels = ["loss_parity", "loss_precision", "loss_inputs", "loss_operators", "accumulator"]
+    kernels = [*(f"tests/kernels/test_{name}.py" for name in kernels), "tests/kernels/augment"]
+    engine = ["eager_fallback", "global_norm", "speed_settings"]
+    engine = [f"tests/app/engine/test_{name}.py" for name in engine]
+    on_a_card = "card or cuda_graph or edgenext"
+    pixels = "folder_loader or ranks_share or captured"
+    headline = "(batch_256 or in_a_graph) and 4096 and not vicreg"
+    of_the_host = "host_ or large_photos or training_thread"
     return [
-        pytest_part("parity", [*parity, *side_by_side], 3, ("hypothesis",)),
-        pytest_part("main-command", command, 6, ("deepspeed", "pydantic")),
-        pytest_part("loaders", [*pixels, *side_by_side], 1),
-        pytest_part("methods-in-a-graph", [*graphs, *side_by_side], 1.5, ("pydantic",)),
-        bench_part("losses", 2.5, ("lightly",)),
-        bench_part("target_correlation", 0.3),
-        bench_part("augment", 0.7, ("kornia",)),
-        bench_part("loaders", 1, chosen="not (host_part or large_photos or training_thread)"),
-        bench_part("step", 3, ("lightly", "pydantic"), "r18_cifar10"),
+        Part(
+            "main-command",
+            ["tests/gpu/test_main_command.py", "-m", "long", "-v"],
+            ("deepspeed", "pydantic"),
+            must_pass="one rank",
+        ),
+        benchmarks("losses", ["losses"], headline, ("lightly", "pydantic")),
+        benchmarks("step", ["step"], "r18_cifar10", ("lightly", "pydantic")),
+        benchmarks("vit", ["step"], "vit_s16", ("lightly", "pydantic")),
+        Part("parity", [*kernels, *side_by_side], ("hypothesis",)),
+        Part("engine", [*engine, "-k", on_a_card, *side_by_side], ("pydantic",)),
+        Part("evaluations", ["tests/gpu/test_evaluations.py", "-m", "long"], ("pydantic",)),
+        Part("loaders", ["tests/loaders/test_every_loader.py", "-k", pixels, *side_by_side]),
+        benchmarks(
+            "other-benchmarks",
+            ["augment", "target_correlation", "loaders", "losses"],
+            f"not ({headline}) and not ({of_the_host})",
+            ("kornia", "lightly", "pydantic"),
+        ),
     ]
 
 
-def run_part(part, out, seconds):
+def run_part(part, work, seconds):
+    for stale in work.glob(f"{part.name}.*"):
+        stale.unlink()
+    started, junit = time.monotonic(), work / f"{part.name}.xml"
     if missing := [module for module in part.needs if not find_spec(module)]:
-        return {"status": "skipped", "skipped": [f"{name} is not installed" for name in missing]}
-    started, status = time.monotonic(), "passed"
-    with (out / f"{part.name}.log").open("wb") as log:
-        for command in part.commands:
-            words = [sys.executable, *(word.replace("{out}", str(out)) for word in command)]
-            status = run_command(words, log, started + seconds - time.monotonic())
-            if status != "passed":
-                break
-    return {
-        "status": status,
-        "seconds": round(time.monotonic() - started, 1),
-        "skipped": skipped_tests(out / f"{part.name}.xml"),
-    }
+        status, passed, skipped = "skipped", [], [f"{name} is not installed" for name in missing]
+    else:
+        words = [word.replace("{work}", str(work)) for word in part.words]
+        words = [sys.executable, "-m", "pytest", "-q", f"--junitxml={junit}", *words]
+        with (work / f"{part.name}.log").open("wb") as log:
+            status = run_command(words, log, seconds)
+        passed, skipped = read_junit(junit)
+    if status == "passed" and not passed:
+        status = "skipped"
+    is_missing = part.must_pass and not any(part.must_pass in name for name in passed)
+    if is_missing and status in ("passed", "skipped"):
+        status = "failed"
+    seconds = round(time.monotonic() - started)
+    return {"status": status, "seconds": seconds, "passed": len(passed), "skipped": skipped}
 
 
 def run_command(words, log, seconds):
+    # The checkout comes first, so dcfast need not be installed.
+    paths = [REPOSITORY, REPOSITORY / "kernels", REPOSITORY / "loaders", os.getenv("PYTHONPATH")]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
     # In a session of its own, so that its workers can be stopped with it.
     with subprocess.Popen(
-        words, cwd=REPOSITORY, stdout=log, stderr=log, start_new_session=True
+        words, cwd=REPOSITORY, env=variables, stdout=log, stderr=log, start_new_session=True
     ) as process:
         try:
             return "failed" if process.wait(seconds) else "passed"
@@ -105,39 +125,97 @@ def stop(process):
             time.sleep(0.05)
 
 
-def skipped_tests(report):
-    if not report.exists():
-        return []
-    return sorted({skip.get("message") for skip in ElementTree.parse(report).iter("skipped")})
+def read_junit(path):
+    """The names of the tests that passed, and the reasons why others were skipped."""
+    cases = list(ElementTree.parse(path).iter("testcase")) if path.exists() else []
+    passed = [case.get("name") for case in cases if case.get("name") and not len(case)]
+    return passed, sorted({skip.get("message") for case in cases for skip in case.iter("skipped")})
+
+
+def save(work, out, results):
+    (work / "results.json").write_text(json.dumps(results, indent=2))
+    draft = out / f".{ARCHIVE}.partial"
+    with tarfile.open(draft, "w:gz") as archive:
+        for path in sorted(work.iterdir()):
+            archive.add(path, path.name)
+    draft.replace(out / ARCHIVE)
+    (out / TABLE).write_text(report(results, work), encoding="utf-8")
 
 
 def check(parts, out, machine, seconds=TOTAL_SECONDS):
-    """Run every part, and return whether none failed or ran out of time."""
-    out.mkdir(parents=True)
-    deadline, results = time.monotonic() + seconds, {}
-    for number, part in enumerate(parts):
-        share = part.share / sum(later.share for later in parts[number:])
-        # Most parts end early, so each may take up to twice its share.
-        allowed = (deadline - time.monotonic()) * min(2 * share, (1 + share) / 2)
-        result = results[part.name] = run_part(part, out, allowed)
-        (out / "results.json").write_text(json.dumps({**machine, "parts": results}, indent=2))
-        print(f"{part.name}: {result['status']}", flush=True)
-        for reason in result["skipped"]:
-            print(f"  skipped: {reason}", flush=True)
-    print(f"The logs and figures are in {out}.")
-    return all(result["status"] in ("passed", "skipped") for result in results.values())
+    """Run the parts in order, and return the names of those that failed or ran out of time."""
+    out.mkdir(parents=True, exist_ok=True)
+    deadline, unfinished, results = time.monotonic() + seconds, [], {}
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        if (out / ARCHIVE).exists():
+            with tarfile.open(out / ARCHIVE) as archive:
+                archive.extractall(work, filter="data")
+            results = json.loads((work / "results.json").read_text())
+        for part in parts:
+            left = deadline - time.monotonic() - GRACE_SECONDS
+            if left < GRACE_SECONDS:  # What an earlier check found for this part is kept.
+                print(f"{part.name}: no time is left")
+                unfinished.append(part.name)
+                continue
+            allowed = left if part is parts[-1] else SHARE_OF_TIME_LEFT * left
+            result = results[part.name] = run_part(part, work, allowed) | {"machine": machine}
+            save(work, out, results)
+            print(f"{part.name}: {result['status']} in {result['seconds']} s", flush=True)
+            for reason in result["skipped"]:
+                print(f"  skipped: {reason}", flush=True)
+            if result["status"] not in ("passed", "skipped"):
+                unfinished.append(part.name)
+                print_end_of_log(work / f"{part.name}.log")
+    return unfinished
+
+
+def print_end_of_log(log):
+    if log.exists():
+        lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
+        print("".join(f"  | {line[:200]}\n" for line in lines[-15:]), end="", flush=True)
 
 
 def main():
+    names = [part.name for part in standard_parts()]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=time.strftime("runs/gpu-check-%Y%m%d-%H%M%S"))
-    out = parser.parse_args().out.absolute()
-    if not torch.cuda.is_available():
-        sys.exit("error: torch finds no GPU here. `dcfast doctor` says what is missing.")
-    if out.exists():
-        sys.exit(f"error: {out} exists. Name another folder with --out.")
-    machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-    sys.exit(not check(standard_parts(), out, machine))
+    parser.add_argument(
+        "--only",
+        action="extend",
+        nargs="+",
+        metavar="PART",
+        help=f"run just these, of: {', '.join(names)}",
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=TOTAL_SECONDS, help="stop by then (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--out", type=Path, default="runs/gpu-check", help="the folder (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--rehearse", action="store_true", help="run on a CPU at small sizes, to try the set-up"
+    )
+    asked = parser.parse_args()
+    wanted = [name for word in asked.only or names for name in word.split(",")]
+    if unknown := [name for name in wanted if name not in names]:
+        parser.error(f"there is no part {unknown[0]!r}. The parts are {', '.join(names)}")
+    if not asked.seconds >= 3 * GRACE_SECONDS:
+        parser.error(f"--seconds must be at least {3 * GRACE_SECONDS}")
+    if asked.out.is_file():
+        parser.error(f"{asked.out} is a file. Name a folder with --out")
+    if asked.rehearse:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        sys.exit(
+            "error: torch finds no GPU here. `dcfast doctor` says what is missing, and "
+            "--rehearse runs the check on the CPU."
+        )
+    parts = [part for part in standard_parts(asked.rehearse) if part.name in wanted]
+    machine = "; ".join(environment().values())
+    unfinished = check(parts, asked.out, machine, asked.seconds)
+    print(f"The table is {asked.out / TABLE}, and the logs are in {asked.out / ARCHIVE}.")
+    if unfinished:
+        sys.exit(f"error: not every part passed. To run those again: --only {' '.join(unfinished)}")
 
 
 if __name__ == "__main__":

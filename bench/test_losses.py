@@ -7,12 +7,15 @@ import subprocess
 import sys
 from functools import partial
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
 from lightly.loss import BarlowTwinsLoss, VICRegLoss
 
+from dcfast.engine.capture import EAGER_STEPS, GraphedStep
 from dcfast_kernels import ColoringTarget, coloring_loss, reference, vicreg_loss, whitening_loss
+from support.needs import needs_gpu
 from support.triton_compile import stubbed_launches
 
 PEERS = {
@@ -32,7 +35,6 @@ def built_target(tmp_path_factory):
 
     The batch is a quarter of the recipe's, so that the VAEs' 84 steps take seconds.
     """
-    pytest.importorskip("pydantic")
     from dcfast.demo import DIGIT_VIEWS, digit_pictures, write_pictures
 
     folder = tmp_path_factory.mktemp("target")
@@ -66,7 +68,7 @@ def build(loss, implementation, width, device, target=None):
 
 
 def measure_loss(
-    measure, device, loss, implementation, rows, width, prefix="", target=None, **options
+    measure, device, loss, implementation, rows, width, prefix="", target=None, wrap=None, **options
 ):
     torch.manual_seed(0)
     on_gpu = device.type == "cuda"
@@ -75,8 +77,12 @@ def measure_loss(
     function = build(loss, implementation, width, device, target)
     if on_gpu:
         function = torch.autocast("cuda", torch.bfloat16)(function)
+
+    def run():
+        return torch.autograd.grad(function(*inputs), inputs)
+
     measure(
-        lambda: torch.autograd.grad(function(*inputs), inputs),
+        wrap(run) if wrap else run,
         subject=f"{prefix}{loss} {rows}×{width}",
         implementation=implementation,
         items=rows,
@@ -96,6 +102,23 @@ def measure_loss(
 )
 def test_batch_256(measure, device, loss, width, implementation):
     measure_loss(measure, device, loss, implementation, 256, width)
+
+
+def in_a_graph(run):
+    step = GraphedStep(lambda _: run(), SimpleNamespace(param_groups=[]), required=True)
+    for _ in range(EAGER_STEPS + 1):
+        step([])
+    return partial(step, [])
+
+
+@needs_gpu
+@pytest.mark.parametrize("ours", [True, False], ids=["dcfast", "peer"])
+@pytest.mark.parametrize("loss", ["whitening", "coloring-dense"])
+def test_4096_wide_in_a_graph(measure, device, loss, ours):
+    """As in a training step, where the host's time does not count."""
+    implementation = "dcfast" if ours else PEERS[loss]
+    options = {"prefix": "in a graph: ", "wrap": in_a_graph, "memory": False}
+    measure_loss(measure, device, loss, implementation, 256, 4096, **options)
 
 
 @pytest.mark.parametrize("implementation", ["dcfast", "formula", "formula-compiled"])

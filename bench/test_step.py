@@ -41,15 +41,40 @@ CORES = default_workers()
 STEPS_A_ROUND, ROUNDS = CORES * math.ceil(8 / CORES), 5
 STEPS_A_TURN, TURNS = 3, 25
 TARGET_RANK = 40
+# The row that stable-pretraining publishes. The head is as wide as that library's default.
+VIT_S16 = {
+    "run.dir": "vit_s16",
+    "model.backbone": "vit_small_patch16_224",
+    "method.width": 8192,
+    "coloring.weight": 0,
+    "optimizer.name": "adamw",
+}
+
+
+@pytest.fixture(scope="module")
+def make_config(request, device, tmp_path_factory):
+    def make_config(recipe, settings=None):
+        root = tmp_path_factory.mktemp("images")
+        settings = {"data.root": root, "data.classes": "", "engine.zero_stage": 0} | (
+            settings or {}
+        )
+        if request.config.getoption("--rehearse"):
+            settings |= {"train.batch_size": 4, "data.image_size": 32, "method.width": 256}
+        elif device.type == "cpu" and recipe != "small_cpu":
+            pytest.skip("this network's step is measured only on a GPU")
+        config = load_config(recipe, flags(settings))
+        write_jpegs(root, config)
+        return config
+
+    return make_config
 
 
 @pytest.fixture(scope="module", params=RECIPES)
-def config(request, device, tmp_path_factory):
-    if device.type == "cpu" and request.param != "small_cpu":
-        pytest.skip("a ResNet's step is measured only on a GPU")
-    root = tmp_path_factory.mktemp("images")
-    settings = {"data.root": root, "data.classes": "", "engine.zero_stage": 0}
-    config = load_config(request.param, flags(settings))
+def config(request, make_config):
+    return make_config(request.param)
+
+
+def write_jpegs(root, config):
     size = (32, 32) if config.data.image_size == 32 else (500, 375)
     random, folder = np.random.default_rng(0), root / "class"
     folder.mkdir()
@@ -59,7 +84,6 @@ def config(request, device, tmp_path_factory):
     # One long epoch, so that no loader is timed while it starts the next.
     for number in range(256, (ROUNDS + 3) * STEPS_A_ROUND * config.train.batch_size):
         os.link(folder / f"{number % 256}.jpg", folder / f"{number}.jpg")
-    return config
 
 
 @pytest.fixture
@@ -73,6 +97,8 @@ def all_cores():
 
 def networks(config, world):
     torch.manual_seed(0)
+    if not config.coloring.weight:
+        return PretrainTask(config, None, world).to(world.device), None
     width = config.coloring.width
     # Of a low rank, as the targets that recipes build are, and stored as they store them.
     matrix = torch.randn(width, TARGET_RANK) @ torch.randn(TARGET_RANK, width) / 20
@@ -180,6 +206,15 @@ def measure_steps(measure, config, step, implementation, **options):
 def test_step_dcfast(measure, device, config):
     with ExitStack() as stack:
         measure_steps(measure, config, dcfast(config, World(device=device), stack), "dcfast")
+
+
+@pytest.mark.usefixtures("all_cores")
+def test_step_vit_s16(measure, device, make_config):
+    config = make_config("r18_in1k", VIT_S16)
+    with ExitStack() as stack:
+        step = dcfast(config, World(device=device), stack)
+        note = "stable-pretraining publishes 871 images/s on an H200"
+        measure_steps(measure, config, step, "dcfast", note=note)
 
 
 @pytest.mark.usefixtures("all_cores")

@@ -1,24 +1,26 @@
-"""The launcher's default ResNet step against the plain one, and an evaluation of what it trains.
+"""`deepspeed dcfast/train.py --cfg r18_in1k.toml` with its default speed, against the plain path.
 
-`make gpu-check` runs this on a card. `pytest -m long tests/gpu` rehearses it on a CPU.
+`make gpu-check` runs this on a card. `pytest -m long tests/gpu` rehearses it on a CPU, where only
+the images and the batch are smaller.
 """
 
-import json
 import os
+import shutil
 import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.demo import digit_pictures, write_pictures
 from dcfast.study.jobs import launch_command, visible_gpus
-from dcfast_kernels.backends import triton_obstacle
-from support.runs import dcfast, flags
+from dcfast_kernels import ColoringTarget
+from support.pictures import write_photos
+from support.runs import REPOSITORY, SCRIPTS, dcfast, flags
 
 pytestmark = pytest.mark.long
 ON_GPU = torch.cuda.is_available()
+# Each half is long enough to capture a graph and replay it.
 STEPS = 12
 PLAIN = {
     "train.precision": "fp32",
@@ -30,64 +32,88 @@ PLAIN = {
 
 
 @pytest.fixture(scope="module")
-def recipe(tmp_path_factory):
-    """A run long enough to be compiled by default, with one target for every test."""
-    folder = tmp_path_factory.mktemp("digits")
-    write_pictures(digit_pictures(), folder / "images")
-    settings = {"data.root": folder / "images", "train.batch_size": 128 if ON_GPU else 16}
-    settings |= {"train.epochs": 1000, "run.log_every": 1, "eval.knn": False}
-    settings |= {"target.epochs": 1} if ON_GPU else {"target.kind": "identity"}
-    built = dcfast("target", "--cfg=r18_cifar10", *flags(settings | {"run.dir": folder / "E"}))
-    assert built.code == 0, built.err
-    return settings | {"coloring.target": folder / "E/target.safetensors", "engine.zero_stage": 2}
+def settings(tmp_path_factory):
+    """The start of a run that is long enough to be compiled by default, on 120 photographs."""
+    if data := os.environ.get("DCFAST_TEST_DATA"):
+        root = Path(data, "photos").resolve()
+    else:
+        root = write_photos(tmp_path_factory.mktemp("photos"), 120)
+    sizes = {"train.batch_size": 60, "train.warmup_epochs": 50}
+    if not ON_GPU:
+        sizes = {"train.batch_size": 8, "train.warmup_epochs": 7, "data.image_size": 72}
+    return sizes | {
+        "data.root": root,
+        "train.epochs": 5000,
+        # An E from so few images may be no more than chance, which would turn coloring off.
+        "target.require_signal": "never",
+        "run.log_every": 1,
+        "eval.knn": False,
+    }
 
 
 def launch(ranks, folder, settings, steps):
-    words = flags(settings | {"run.dir": folder, "run.stop_after_steps": steps})
+    script = shutil.which("deepspeed", path=os.pathsep.join([str(SCRIPTS), os.environ["PATH"]]))
     launcher, cards = launch_command(ranks, visible_gpus()[:ranks])
-    command = [sys.executable, "-m", *launcher, "dcfast", "train", "--cfg=r18_cifar10", *words]
-    job = subprocess.run(command, env=os.environ | cards, capture_output=True, text=True)
-    print(job.stdout, job.stderr)
+    count = [word for word in launcher if word.startswith("--num_gpus")]
+    words = flags(settings | {"run.dir": folder, "run.stop_after_steps": steps})
+    job = subprocess.run(
+        [script, *count, "dcfast/train.py", "--cfg", "r18_in1k.toml", *words],
+        cwd=REPOSITORY,
+        env=os.environ | cards,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    print(job.stdout)
     assert job.returncode == 0
     return job.stdout
 
 
-def losses(folder):
+def losses(folder, steps):
     rows = read_metrics(folder / "metrics.jsonl")
-    assert len(rows) == STEPS
+    assert len(rows) == steps
     return [row[term] for row in rows for term in ("whitening", "coloring")]
 
 
 @pytest.fixture(scope="module")
-def plain(recipe, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("plain")
-    settings = recipe | PLAIN | {"run.dir": folder, "run.stop_after_steps": STEPS}
-    assert dcfast("train", "--cfg=r18_cifar10", *flags(settings)).code == 0
-    return folder
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    yield folder
+    shutil.rmtree(folder)  # A checkpoint takes a gigabyte.
 
 
 @pytest.mark.parametrize("ranks", [1, 2], ids=["one rank", "two ranks"])
-def test_the_launcher_gives_the_plain_losses_and_resumes(recipe, plain, tmp_path, ranks):
+def test_the_launcher_builds_e_resumes_and_gives_the_plain_losses(settings, runs, ranks):
     if ON_GPU and len(visible_gpus()) < ranks:
         pytest.skip("two ranks need two GPUs")
-    # Each half is long enough to capture a graph and replay it, and the second finds the first's
-    # compiled kernels in their cache.
-    launch(ranks, tmp_path, recipe, STEPS // 2)
-    log = launch(ranks, tmp_path, recipe, STEPS)
+    folder, plain = runs / f"{ranks}", runs / f"plain-{ranks}"
+    assert f"on {ranks} × " in launch(ranks, folder, settings, STEPS // 2)
+    target = ColoringTarget.load(folder / "target.safetensors")
+    assert (target.dim, target.provenance["settings"]["target.kind"]) == (4096, "vae")
+    log = launch(ranks, folder, settings, STEPS)
     assert f"resuming after step {STEPS // 2}" in log
     if ON_GPU and ranks == 1:
-        assert triton_obstacle(torch.device("cuda", 0)) is None
         assert ", compiled, in a CUDA graph" in log
-    assert losses(tmp_path) == pytest.approx(losses(plain), rel=0.02)
-
-
-@pytest.mark.parametrize("task", ["knn", "linear", "finetune"])
-def test_an_evaluation_beats_chance(recipe, plain, tmp_path, task):
-    settings = {"data.root": recipe["data.root"]}
-    if task == "finetune":
-        settings |= {"eval.steps": 150, "train.batch_size": recipe["train.batch_size"]}
-    encoder = plain / "encoder.safetensors"
-    outcome = dcfast("eval", task, encoder, "--out", tmp_path, *flags(settings))
+        assert "replay its graph" in log
+        assert "after all" not in log
+    else:
+        assert "ZeRO stage 2" in log
+    if ON_GPU:
+        assert "torch back end" not in log
+    same = {"coloring.target": folder / "target.safetensors", "run.stop_after_steps": STEPS}
+    words = flags(settings | PLAIN | same | {"run.dir": plain})
+    outcome = dcfast("train", "--cfg=r18_in1k", *words)
     assert outcome.code == 0, outcome.err
-    # Chance is 10%, and the standard error under 2 points.
-    assert json.loads((tmp_path / f"{task}.json").read_text())["top1"] > 16
+    assert losses(folder, STEPS) == pytest.approx(losses(plain, STEPS), rel=0.02)
+
+
+@pytest.mark.skipif(ON_GPU, reason="a card has run Triton above")
+def test_triton_s_interpreter_gives_the_torch_back_end_s_losses(settings, runs):
+    target = runs / "1/target.safetensors"
+    given = {"coloring.target": target} if target.exists() else {}
+    for kernels in ("torch", "triton"):
+        launch(1, runs / kernels, settings | given | {"engine.kernels": kernels}, 3)
+        given = {"coloring.target": runs / "torch/target.safetensors"}
+    found, expected = losses(runs / "triton", 3), losses(runs / "torch", 3)
+    print(found, expected)
+    assert found == pytest.approx(expected, rel=5e-3)

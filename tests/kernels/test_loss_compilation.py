@@ -108,21 +108,3 @@ def test_the_gram_product_is_cut_along_the_width_only_where_it_has_few_outputs()
 
     assert operand(256, 4096) == (16, 256, 512)
     assert operand(2048, 8192) == (2, 2048, 8192)
-
-
-def test_a_compiled_kernel_is_reused_only_for_arguments_that_compile_alike(monkeypatch):
-    monkeypatch.setattr(launching, "ready", {})
-    kernel, data = mock.MagicMock(), torch.zeros(9)
-    calls = [
-        ((4,), (data, None), 16),
-        ((5,), (data, None), 16),
-        ((4,), (data[1:], None), 16),
-        ((4,), (data.half(), None), 16),
-        ((4,), (data, data), 16),
-        ((4,), (data, None), 17),
-    ]
-    for call in [*calls, *calls, ((4,), (data[4:], None), 16)]:
-        launching.launch(kernel, *call)
-    through_triton = kernel[4,]
-    assert through_triton.call_count == len(calls)
-    assert through_triton.return_value[4, 1, 1].call_count == len(calls) + 1

@@ -15,6 +15,7 @@ compile. The child takes a few seconds to start, so pass many launches in one ca
 """
 
 import importlib
+import itertools
 import os
 import pickle
 import re
@@ -110,6 +111,26 @@ def recorded_launches():
         yield launches
 
 
+def stand_in_card(launcher):
+    """Triton compiles for an H100, and calls `launcher` where it would call the driver."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    handles = itertools.count(1)
+    card = SimpleNamespace(
+        utils=SimpleNamespace(
+            get_device_properties=lambda _: {"max_shared_mem": TARGETS["sm_90"].shared_limit},
+            load_binary=lambda *_: (1, next(handles), 0, 0, 1024),
+            unload_module=lambda _: None,
+        ),
+        launcher_cls=lambda *_: launcher,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget(*TARGETS["sm_90"][:3]),
+    )
+    return mock.patch.object(driver, "_active", card)
+
+
 @contextmanager
 def stubbed_launches():
     """Do the host's work for the losses as for an H100, on CPU tensors, and none of the card's.
@@ -117,22 +138,8 @@ def stubbed_launches():
     Triton binds arguments and finds its compiled kernel, and only the driver's call is left out.
     Each torch operator that would launch a kernel is called on a single value.
     """
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
-
     from dcfast_kernels import backends, triton_steps
 
-    card = SimpleNamespace(
-        utils=SimpleNamespace(
-            get_device_properties=lambda _: {"max_shared_mem": TARGETS["sm_90"].shared_limit},
-            load_binary=lambda *_: (1, 1, 0, 0, 1024),
-            unload_module=lambda _: None,
-        ),
-        launcher_cls=lambda *_: lambda *_: None,
-        get_current_device=lambda: 0,
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget(*TARGETS["sm_90"][:3]),
-    )
     one, result = torch.ones(2, 1, 1, 1)
     baddbmm, mul = torch.baddbmm, torch.mul
 
@@ -145,7 +152,7 @@ def stubbed_launches():
 
     backends.steps_for.cache_clear()
     with (
-        mock.patch.object(driver, "_active", card),
+        stand_in_card(lambda *_: None),
         mock.patch.multiple(torch, baddbmm=stub_product, mul=stub_mul),
         mock.patch.object(triton_steps, "check_can_run"),
         mock.patch.multiple(triton_steps.products, sums_halves_in_fp32=lambda _: True),
