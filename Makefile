@@ -1,15 +1,24 @@
 # Each target sets up .venv by itself. `make demo DATA=folder` trains on your own images.
 PYTHON ?= python3
+NEWER_PYTHON ?= 3.12
 BIN := .venv/bin
+SIDE_BY_SIDE := --numprocesses auto --maxprocesses 8 --dist loadfile
+DECODERS := $(addprefix tests/loaders/test_,decode.py scientific_files.py)
+SHORT_RUNS := tests/app/test_versions.py
 
-.PHONY: demo test lint bench gpu-check docs
+.PHONY: demo test test-versions lint bench gpu-check docs
 
 demo: .venv/installed
 	$(BIN)/dcfast demo $(if $(value DATA),--data "$$DATA")
 
 # The tests of several ranks are written for CPUs. `make gpu-check` runs those for a GPU.
 test: .venv/installed-dev
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(SIDE_BY_SIDE)
+
+# The oldest torch: on a newer Python beside the newest of the rest, and beside the oldest of it.
+test-versions: .venv-newer/installed .venv-oldest/installed
+	CUDA_VISIBLE_DEVICES= .venv-newer/bin/pytest $(SIDE_BY_SIDE) tests/kernels $(DECODERS) $(SHORT_RUNS)
+	CUDA_VISIBLE_DEVICES= .venv-oldest/bin/pytest $(SIDE_BY_SIDE) $(DECODERS) $(SHORT_RUNS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -36,3 +45,13 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[dev]"
 	touch $@ .venv/installed
+
+.venv-newer/installed: pyproject.toml | .venv/installed-dev
+	$(BIN)/uv venv --clear --python $(NEWER_PYTHON) .venv-newer
+	$(BIN)/uv pip install --python .venv-newer --editable ".[test]" lightly "torch==2.11.*"
+	touch $@
+
+.venv-oldest/installed: pyproject.toml | .venv/installed-dev
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install --python .venv-oldest --resolution lowest-direct --editable ".[test]"
+	touch $@

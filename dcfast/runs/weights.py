@@ -49,8 +49,8 @@ def architecture_of(source: str | Path, image_size: int) -> Backbone:
     """The network that `source` names, to ask about its shape. Nothing is downloaded."""
     if not isinstance(source, str):
         return open_weights(source, image_size).network
-    with torch.device("meta"):
-        return _spec(source.partition(".")[0], image_size, ORDINARY.channels, **IMAGENET).build()
+    # Not on the meta device, since some of timm's models compute their widths with tensors.
+    return _spec(source.partition(".")[0], image_size, ORDINARY.channels, **IMAGENET).build()
 
 
 def needs_download(source: str | Path) -> bool:

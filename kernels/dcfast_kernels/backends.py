@@ -17,6 +17,8 @@ from dcfast_kernels.steps import Steps
 Backend = Literal["auto", "triton", "torch", "reference"]
 BACKENDS = get_args(Backend)
 OLDEST_CARD = (8, 0)
+# Cached launches call a compiled kernel directly, which is no public part of Triton.
+TRITON_RELEASES = ("3.6", "3.7", "3.8")
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +38,12 @@ def triton_obstacle(device: torch.device) -> str | None:
         return f"Triton needs a GPU of compute capability 8.0 or more, and this is {major}.{minor}"
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed: pip install triton"
+    release = importlib.import_module("triton").__version__
+    if ".".join(release.split(".")[:2]) not in TRITON_RELEASES:
+        known = f"{TRITON_RELEASES[0]} to {TRITON_RELEASES[-1]}"
+        return (
+            f"dcfast knows Triton {known}, and this is {release}: install the one that torch names"
+        )
     return _launcher_obstacle()
 
 

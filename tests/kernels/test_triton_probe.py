@@ -38,13 +38,18 @@ def no_headers(patch, folder):
     return f"python{sysconfig.get_python_version()}-dev"
 
 
+def unknown_triton(patch, folder):
+    patch.setattr("triton.__version__", "4.0.1")
+    return "and this is 4.0.1"
+
+
 def test_with_a_card_a_compiler_and_the_headers_auto_takes_triton():
     assert backends.triton_obstacle(CARD) is None
     assert backends.uses_triton("auto", CARD, "Augmentation")
     assert not backends.uses_triton("torch", CARD, "Augmentation")
 
 
-@pytest.mark.parametrize("fault", [old_card, no_compiler, no_headers])
+@pytest.mark.parametrize("fault", [old_card, no_compiler, no_headers, unknown_triton])
 def test_auto_steps_aside_and_triton_refuses_with_the_remedy(monkeypatch, tmp_path, caplog, fault):
     remedy = fault(monkeypatch, tmp_path)
     with caplog.at_level(logging.INFO):

@@ -118,7 +118,7 @@ def test_sixteen_bit_colour_keeps_its_low_bits(tmp_path, suffix):
     if suffix == "ppm":
         path.write_bytes(b"P6 40 32 65535\n" + values.astype(">u2").tobytes())
     else:
-        imagecodecs.imwrite(path, values)
+        (tifffile if suffix == "tif" else imagecodecs).imwrite(path, values)
     assert open_images(path).format.is_rgb
     assert np.array_equal(read(path, range=(0, 255)), values)
 

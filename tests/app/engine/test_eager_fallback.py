@@ -96,7 +96,7 @@ class Scaled(nn.Module):
 
 
 ON_A_CARD = {
-    "item": (lambda x: 1 / x.abs().max().item(), "reads a tensor's value"),
+    "item": (lambda x: 1 / (1 + x.abs().max().item()), "reads a tensor's value"),
     "mask": (lambda x: x[x > 0].mean(), "reads a tensor's value"),
     "list": (lambda x: x.abs().flatten()[:1].tolist()[0], "copies from the GPU"),
     "constant": (lambda x: torch.tensor([0.5], device=x.device), "copies from the CPU"),
@@ -110,12 +110,13 @@ ON_A_CARD = {
 @pytest.mark.parametrize("name", ON_A_CARD)
 def test_any_encoder_trains_on_a_card_with_default_settings(images, tmp_path, caplog, name):
     scale, logged = ON_A_CARD[name]
-    settings = TINY | {"target.kind": "identity", "eval.knn": False}
+    settings = TINY | {"target.kind": "identity", "eval.knn": False, "model.stem": "standard"}
+    settings |= {"train.batch_size": 4, "run.stop_after_steps": 6}
     settings |= {} if scale else {"model.backbone": name}
     model = Scaled(scale) if scale else None
     with caplog.at_level(logging.INFO, "dcfast"):
         dcfast.pretrain(images, tmp_path, recipe="small_cpu", model=model, settings=settings)
-    assert json.loads((tmp_path / "summary.json").read_text())["finished"]
+    assert json.loads((tmp_path / "summary.json").read_text())["step"] == 6
     assert logged in caplog.text
 
 
