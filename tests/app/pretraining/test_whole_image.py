@@ -43,12 +43,12 @@ def test_on_strips_the_default_scores_as_on_copies_made_square_by_hand(tmp_path)
     """The default for training from nothing, which needs no download. Chance is 25."""
 
     def score(name, by_hand=None, **more):
-        images = write_strips(tmp_path / name, val=16, by_hand=by_hand)
+        images = write_strips(tmp_path / name, train=48, val=16, shape=(24, 96), by_hand=by_hand)
         settings = {"train.epochs": 2, "coloring.weight": 0, "data.workers": 0, **more}
         return api.pretrain(images, tmp_path / f"{name}-run", model="small", settings=settings)
 
     default = score("strips")
-    square = score("squares", lambda image: image.resize((64, 64), Image.Resampling.BICUBIC))
+    square = score("squares", lambda image: image.resize((48, 48), Image.Resampling.BICUBIC))
     cropped = score("cropped", **{"data.fit": "crop"})
     assert square["knn_top1"] > 90
     assert default["knn_top1"] >= square["knn_top1"] - 2
