@@ -39,7 +39,7 @@ def read_list(path: Path, reading: Reading) -> Dataset:
         )
     else:
         groups = grouped(names)
-    meaning = understand(Samples(path, names, groups, "splits", table), reading)
+    meaning = understand(Samples(path, names, path.parent, groups, "splits", table), reading)
     every = np.array(names, object)
     return build_dataset(meaning, lambda _, rows: _split(path, every[rows].tolist()), reading)
 

@@ -119,7 +119,7 @@ class _Shelf:
         names = list(map(self._finder(path), found.names))
         if is_read and None in names:
             logger.warning(
-                "%s names images that are not in the folder (%s in all), such as %s.",
+                "%s names files that are not among the folder's images (%s in all), such as %s.",
                 *(path, f"{names.count(None):,}", found.names[names.index(None)]),
             )
         rows = np.array([self._index.rows[name] if name else -1 for name in names], np.int64)

@@ -36,7 +36,7 @@ def read_folder(root: Path, listing: Listing, reading: Reading) -> Dataset:
     """`listing` is that of the root's `images_folder`."""
     base, (names, groups) = listing.root, _listed(listing)
     tables = partial(tables_in, listing, names, reading, known=TINY_IMAGENET_LABELS)
-    samples = Samples(base, names, groups, "splits and classes", tables_beside=tables)
+    samples = Samples(base, names, base, groups, "splits and classes", tables_beside=tables)
     meaning = understand(samples, reading)
     for folder, side in meaning.split_folders.items():
         if reading.labels and side == "val":

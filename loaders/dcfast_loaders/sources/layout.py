@@ -155,7 +155,8 @@ def class_folders(root: Path, groups: list[Group], splits: dict[Folder, str]) ->
         # A held-out split may have a single class, whose folder all its images then share.
         level = next((n for n, name in enumerate(shared) if name in known), len(shared))
         if known.classes and level == len(shared) and set(paths.values()) == {shared} != {()}:
-            level -= bool(qualifiers(shared[-1]) - {"unknown"})
+            is_numbered = not (words(shared[-1]) or words(known.classes[0]))
+            level -= is_numbered or bool(qualifiers(shared[-1]) - {"unknown"})
         found = {group: path[level] for group, path in paths.items() if len(path) > level}
         if strays := [group for group in own if group not in found]:
             if len(set(found.values())) > 1:

@@ -142,13 +142,18 @@ def _at_full_depth(image: Any, file: str, items: Any) -> Any:
     """Pillow's `convert`, which ImageFolder calls, clips 16 bits at 255. So the file is read."""
     try:
         header = _header(file)
-        if not header.is_deep or as_raster(image, file).header.is_deep:
+        if not header.is_deep:
+            return image
+        given = as_raster(image, file, revision=1)
+        if given.header.is_deep and not given.header.fractions:
             return image
         with decode.blame(file), Image.open(file) as opened:
             clipped = np.array(opened.convert("RGB"))
     except BadImageError:  # Its own loader knows more, or its list holds no real paths.
         return image
-    if np.array_equal(as_pixels(image, file), clipped):
+    if np.array_equal(
+        given.values.repeat(3, 2) if given.header.bands == 1 else given.values, clipped
+    ):
         return file
     if getattr(getattr(items, "loader", None), "__module__", "") == "torchvision.datasets.folder":
         top = np.iinfo(header.dtype).max if header.dtype.kind in "ui" else "any"

@@ -53,7 +53,7 @@ def wrap_dataset(
     for side, store, start in zip(sides, stores, joined.starts, strict=True):
         groups += grouped(list(store.names), side, start)
     table = Table(source, _columns(stores), joined.names.__getitem__)
-    meaning = understand(Samples(source, joined.names, groups, "nothing", table), reading)
+    meaning = understand(Samples(source, joined.names, Path(), groups, "nothing", table), reading)
     meaning.classes = ()  # Each data set has an order of its own, so they go by name.
 
     def place(side: str, rows: Rows) -> Split:

@@ -47,8 +47,11 @@ class Meaning:
 
 def understand(samples: Samples, reading: Reading) -> Meaning:
     """Set masks aside, let the paths give splits, let the columns speak, and then find classes."""
-    root, own, chosen = samples.source, samples.table, reading.label_column
-    groups = without_masks(root, without_notes(root, samples.groups))
+    root, own, chosen = samples.base, samples.table, reading.label_column
+    has_layout = samples.folders_give == "splits and classes"
+    # An array that someone has listed is meant as an image.
+    groups = without_notes(root, samples.groups) if has_layout else samples.groups
+    groups = without_masks(root, groups)
     own_split = own and columns.split_column(own, chosen, is_needed=not _holds_out(groups))
     folders = {} if own_split else _split_by_folders(samples, groups)
     used = [group for group in groups if group.side != layout.OUTSIDE]
@@ -66,18 +69,20 @@ def understand(samples: Samples, reading: Reading) -> Meaning:
     if chosen and not said.has_labels:
         names = [column.name for table in said.silent for column in table.columns]
         there = f"Its columns are {[*dict.fromkeys(names)][:30]}" if names else "It has none"
-        raise DataError(f"{root} has no column {chosen!r}, which data.label_column names. {there}.")
+        raise DataError(
+            f"{samples.source} has no column {chosen!r}, which data.label_column names. {there}."
+        )
 
     sides, labels = said.settled_sides(), said.labels
     # Samples that bring labels of their own may lie in any folders.
-    if samples.folders_give == "splits and classes" and reading.labels:
+    if has_layout and reading.labels:
         if not (own and said.has_labels):
             labels = _with_class_folders(said, layout.class_folders(root, used, folders))
     elif reading.labels:
         _report_silent(said.silent, logging.WARNING)
     if TRAIN not in sides:
         raise DataError(
-            f"{root} has no image whose split is train. Add a training split, or name the one "
+            f"{samples.source} has no image whose split is train. Add a training split, or name the one "
             "folder to train on."
         )
     return Meaning(sides, labels, said.classes, folders)
@@ -133,7 +138,7 @@ def _holds_out(groups: list[Group]) -> bool:
 
 def _split_by_folders(samples: Samples, groups: list[Group]) -> dict[Folder, str]:
     """Give a side to the groups that their source has not set apart. Return the split folders."""
-    root, own = samples.source, [group for group in groups if group.side in ("", TRAIN)]
+    root, own = samples.base, [group for group in groups if group.side in ("", TRAIN)]
     folders = dict.fromkeys(group.folder for group in own)
     splits = {} if samples.folders_give == "nothing" else layout.split_folders(root, folders)
     # A sample that has a row was meant to be used, so only a held-out folder sets it aside.

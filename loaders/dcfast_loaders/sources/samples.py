@@ -1,6 +1,7 @@
 """What every source hands over: its samples' paths and columns, with no meaning given to them."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -123,7 +124,9 @@ class Group:
 class Samples:
     source: Path
     names: Sequence[str]
-    """What messages call each sample, after `source`."""
+    """What messages call each sample."""
+    base: Path
+    """Where the paths start from."""
     groups: list[Group]
     folders_give: Literal["nothing", "splits", "splits and classes"]
     table: Table | None = None
@@ -155,7 +158,7 @@ def grouped(paths: Sequence[str], side: str = "", start: int = 0) -> list[Group]
     groups, every = [], np.array(paths, object)
     for folder, rows in zip(numbers, members, strict=False):
         files = list(map(str.removeprefix, every[rows].tolist(), repeat(f"{folder}/")))
-        parts = tuple(part for part in folder.split("/") if part not in ("", "."))
+        parts = tuple(part for part in re.findall(r"^/?[^/]+|[^/]+", folder) if part != ".")
         groups.append(Group(parts, rows + start, files, side))
     return groups
 

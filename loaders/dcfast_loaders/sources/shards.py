@@ -135,7 +135,7 @@ def read_shards(shards: Shards, reading: Reading) -> Dataset:
     table = _table(shards, indexes, reading)
     names = Names(_image_names(indexes, f"{shards.folder}/"))
     gives = "nothing" if reading.is_earlier else "splits and classes"
-    meaning = understand(Samples(shards.root, names, groups, gives, table), reading)
+    meaning = understand(Samples(shards.root, names, shards.root, groups, gives, table), reading)
     order = _name_and_order(shards, indexes, meaning, reading)
     return build_dataset(meaning, lambda _, rows: _split(shards, indexes, rows), reading, order)
 

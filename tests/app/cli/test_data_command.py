@@ -91,3 +91,27 @@ def test_only_labelled_images_are_held_out_and_none_of_them_pre_trains(images, h
     assert list(joined.val.names) == list(alone.val.names)
     assert joined.val.labels.min() >= 0
     assert not set(joined.val.names) & set(joined.train.names)
+
+
+def test_each_command_takes_the_column_of_labels(tmp_path):
+    root = write_pictures(tmp_path / "data", [f"part{n // 2}/{n}.png" for n in range(4)])
+    rows = "".join(f"{n}.png,{'xy'[n % 2]},60\n" for n in range(4))
+    (root / "scans.csv").write_text(f"file,dx,age\n{rows}")
+    shown = dcfast("data", root).out
+    assert "none with labels" in shown
+    assert "scans.csv names the images" in shown
+    for command in [
+        ["data", root, "--label-column"],
+        ["pack", root, "--out", tmp_path / "packed", "--data.label_column"],
+        [
+            "preview",
+            "--cfg",
+            "small_cpu",
+            "--out",
+            tmp_path / "a.png",
+            "--data.root",
+            root,
+            "--label-column",
+        ],
+    ]:
+        assert "2 classes: x, y" in dcfast(*command, "dx").out
