@@ -16,6 +16,7 @@ from dcfast.engine.task import Tensors, Update
 from dcfast.models.backbone import Backbone
 from dcfast.models.heads import HeadSettings, projection_head
 from dcfast.runtime.world import World
+from dcfast.settings import WeightsSource, setting
 from dcfast_kernels import Backend
 
 Temperature = Annotated[
@@ -57,6 +58,24 @@ class MethodSettings(HeadSettings):
         return self
 
 
+class TeacherSettings(MethodSettings):
+    """The settings of a method that learns from a frozen encoder, by `run.teacher_features()`."""
+
+    teacher: WeightsSource = setting(
+        "vit_small_patch14_dinov2.lvd142m", "The frozen encoder, named as `model.weights` is."
+    )
+    teacher_size: int | None = setting(
+        None,
+        "The side of the teacher's images. Unset, the size that dcfast trained it at, or else 224.",
+        ge=16,
+        le=2048,
+    )
+
+
+def _no_teacher() -> Tensor:
+    raise TypeError("Only a method whose settings are TeacherSettings has a teacher.")
+
+
 @dataclass(frozen=True)
 class RunContext:
     """What a loss needs to know of the run that it is in."""
@@ -64,8 +83,8 @@ class RunContext:
     train: TrainSettings
     kernels: Backend
     world: World
-    teacher_features: Tensor | None = None
-    """A row for each training image. The outputs then hold the batch's rows as `teacher`."""
+    teacher_features: Callable[[], Tensor] = _no_teacher
+    """Gives the teacher's standardised features, with a row for each training image."""
 
     @property
     def loss_options(self) -> dict[str, Any]:
@@ -78,10 +97,13 @@ class Method(nn.Module, ABC):
     """Its outputs are shaped (samples, views, width), and `embeddings` is always among them."""
 
     settings: MethodSettings
+    rows: Tensors
+    """Tables with a row for each training image. The outputs hold the batch's rows, by name."""
 
     def __init__(self, encoder: Backbone, settings: MethodSettings, run: RunContext) -> None:
         super().__init__()
         self.settings, self.run, self.world = settings, run, run.world
+        self.rows = {}
         self.head = self.build_head(encoder)
         self.build(encoder)
 

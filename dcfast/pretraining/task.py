@@ -32,9 +32,9 @@ class PretrainTask(Task):
         torch.manual_seed(config.run.seed)
         spec = config.encoder_spec
         self.encoder = spec.build(weights)
-        run = RunContext(config.train, config.engine.kernels, world, teacher_features)
+        run = RunContext(config.train, config.engine.kernels, world, lambda: teacher_features)
         self.method = METHODS[config.method.name](self.encoder, config.method, run)
-        self._teacher = None if teacher_features is None else teacher_features.to(world.device)
+        self._rows = {name: rows.to(world.device) for name, rows in self.method.rows.items()}
         self._frozen_batchnorm = config.train.frozen_batchnorm
         twinned = config.has_twin_encoders
         self.second_encoder = spec.build(weights) if twinned else None
@@ -59,15 +59,13 @@ class PretrainTask(Task):
         return dict.fromkeys([self.encoder, self.method], self._stacked_views)
 
     def inputs(self, batch: Batch, step: int) -> list[Tensor]:
-        if self._teacher is None:
-            return list(batch.views)
-        rows = self._teacher.index_select(0, to_device(batch.indices, self._teacher.device))
-        return [*batch.views, rows.float()]
+        tables = self._rows.values()
+        rows = [table.index_select(0, to_device(batch.indices, table.device)) for table in tables]
+        return [*batch.views, *(own.float() if own.is_floating_point() else own for own in rows)]
 
-    def forward(self, *views: Tensor) -> Tensors:
-        given: Tensors = {}
-        if self._teacher is not None:
-            views, given = views[:-1], {"teacher": views[-1]}
+    def forward(self, *inputs: Tensor) -> Tensors:
+        view_count = len(inputs) - len(self._rows)
+        views, given = inputs[:view_count], dict(zip(self._rows, inputs[view_count:], strict=True))
         features: list[Tensor] = []
         tapped: list[Tensor] = []
         count = getattr(self.encoder, "stacked_views", 1)
