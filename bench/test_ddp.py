@@ -18,6 +18,7 @@ from lightly.utils.lars import LARS
 from torch.nn.parallel import DistributedDataParallel
 
 from dcfast.config import load_config
+from dcfast.config.parts import Networks
 from dcfast.engine.batchnorm import synchronise_batchnorm
 from dcfast.engine.trainer import Trainer
 from dcfast.pretraining.task import PretrainTask
@@ -72,7 +73,7 @@ def serve_steps(width, orders, reports):
     steps, traffic = {}, {}
     for name, make in STEPS.items():
         steps[name] = make(
-            config, PretrainTask(config, ColoringTarget(target), world), target, views
+            config, PretrainTask(Networks.of(config), ColoringTarget(target), world), target, views
         )
         for _ in range(2):  # DDP arranges its buckets anew in the second step.
             steps[name]()

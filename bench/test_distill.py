@@ -17,6 +17,7 @@ import torch.nn.functional as F
 
 import dcfast
 from dcfast.config import load_config
+from dcfast.config.parts import Feeding
 from dcfast.data import open_data
 from dcfast.evaluation.features import extract_features
 from dcfast.evaluation.knn import knn_predictions
@@ -51,7 +52,7 @@ def reached():
 
 
 def knn(encoder, config, world):
-    data = scoring_splits(open_data(config), config)
+    data = scoring_splits(open_data(config.data), held_out=config.data.hold_out)
     splits = (data.train, data.test)
     features = [extract_features(encoder, config.encoder_spec, split, world) for split in splits]
     return knn_predictions(*features, data, world).top1
@@ -71,7 +72,9 @@ def plain_loop(student, config, world):
     peak = config.optimizer.lr * config.train.batch_size / 256
     weights = [*student.parameters(), *head.parameters()]
     optimizer = torch.optim.AdamW(weights, peak, weight_decay=config.optimizer.weight_decay)
-    with training_loader(config, open_data(config).train, world, views=1) as loader:
+    with training_loader(
+        Feeding.of(config), open_data(config.data).train, world, views=1
+    ) as loader:
         warmup, steps = loader.steps_per_epoch, config.train.epochs * loader.steps_per_epoch
         batches = (batch for epoch in range(config.train.epochs) for batch in loader.epoch(epoch))
         for step, batch in enumerate(batches):

@@ -22,6 +22,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from dcfast.config import load_config
+from dcfast.config.parts import Feeding, Networks
 from dcfast.data import open_data
 from dcfast.engine.capture import GraphedStep
 from dcfast.engine.speed import Autocast, choose_speed, compile_networks
@@ -98,16 +99,20 @@ def all_cores():
 def networks(config, world):
     torch.manual_seed(0)
     if not config.coloring.weight:
-        return PretrainTask(config, None, world).to(world.device), None
+        return PretrainTask(Networks.of(config), None, world).to(world.device), None
     width = config.coloring.width
     # Of a low rank, as the targets that recipes build are, and stored as they store them.
     matrix = torch.randn(width, TARGET_RANK) @ torch.randn(TARGET_RANK, width) / 20
     target = ColoringTarget(matrix).compressed(config.train.batch_size)
-    return PretrainTask(config, target, world).to(world.device), target.dense().to(world.device)
+    return PretrainTask(Networks.of(config), target, world).to(world.device), target.dense().to(
+        world.device
+    )
 
 
 def dcfast(config, world, stack):
-    loader = stack.enter_context(training_loader(config, open_data(config).train, world, views=2))
+    loader = stack.enter_context(
+        training_loader(Feeding.of(config), open_data(config.data).train, world, views=2)
+    )
     trainer = Trainer(networks(config, world)[0], endless_plan(config), world, None)
     stack.enter_context(trainer)
     batches = (batch for epoch in count() for batch in loader.epoch(epoch))

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from dcfast.config import load_config
+from dcfast.config.parts import Networks
 from dcfast.engine.trainer import Trainer
 from dcfast.pretraining.task import PretrainTask
 from dcfast_kernels import ColoringTarget
@@ -56,7 +57,7 @@ def serve_steps(width, stage, turn, reports):
     config = load_config("small_cpu", flags(settings))
     torch.manual_seed(0)
     target = ColoringTarget.from_factors(*torch.randn(2, width, 16) / 8)
-    task = PretrainTask(config, target, world)
+    task = PretrainTask(Networks.of(config), target, world)
     plan = endless_plan(config)
     views = torch.randn(2, config.train.batch_size, 32, 32, 3)[:, world.rank :: world.size]
     batch = SimpleNamespace(views=list(views.clone().movedim(-1, -3)))

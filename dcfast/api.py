@@ -1,7 +1,7 @@
 """The Python interface, which the commands call too."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,25 +9,23 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
-from dcfast.config import build_config
-from dcfast.config.loading import read_recipe, typed_settings
-from dcfast.config.recipes import find_recipe
+from dcfast.config.loading import typed_settings
+from dcfast.data import Images
 from dcfast.engine.loggers import Logger
 from dcfast.errors import UserError, nearest
 from dcfast.evaluation import evaluate as evaluations
 from dcfast.evaluation.embedding import Preprocess, embed_split, encoder_for
 from dcfast.evaluation.encoders import open_eval_encoder
 from dcfast.evaluation.settings import reading_settings
-from dcfast.models.custom import using_module
+from dcfast.models.custom import PREFIX, using_module
 from dcfast.pretraining import run
-from dcfast.pretraining.defaults import default_recipe
+from dcfast.pretraining.resolve import Program, joined_run
 from dcfast.runs.encoder_file import load_encoder_file
-from dcfast.runs.folder import RunFolder
-from dcfast.runtime.launch import join_world
+from dcfast.runtime.launch import join_by_flags, join_world
 from dcfast.runtime.process import borrowed_process
-from dcfast_loaders import DataError, Dataset, Split, open_images, wrap_dataset
+from dcfast_loaders import DataError, Split, open_images, wrap_dataset
 
 
 class MapDataset(Protocol):
@@ -51,12 +49,18 @@ def pretrain(
     model: str | nn.Module | None = None,
     settings: Mapping[str, Any] | None = None,
     loggers: Sequence[Logger] = (),
+    transform: Callable[[Tensor], Tensor] | None = None,
+    optimizer: Callable[..., torch.optim.Optimizer] | None = None,
+    teacher: Encoder | None = None,
 ) -> dict[str, Any]:
     """Pre-train an encoder in the run folder `out`, or resume doing so, and return the summary.
 
     `data` and `out` may be None where the recipe names them. `model` is a backbone's name, or a
     module that maps images to one row of features each, which then holds the trained weights.
     Each logger is called with a stage's name, its step and a dict of metrics.
+
+    `transform` maps a batch of finished views to another. `optimizer` is called with parameter
+    groups and `lr`. `teacher` is a module, or whatever `method.teacher` takes.
     """
     flags = typed_settings(settings or {})
     if out is not None:
@@ -65,27 +69,32 @@ def pretrain(
         raise UserError(
             "A logger is a function of (stage, step, metrics). Names go in run.loggers."
         )
+    for name, given in {"transform": transform, "optimizer": optimizer}.items():
+        if given is not None and not callable(given):
+            raise UserError(f"`{name}` must be a function or a class, not {type(given).__name__}.")
+    if optimizer is not None:  # A LARS recipe's learning rate would be a trap for it.
+        flags.setdefault("optimizer.name", "adamw")
+    if isinstance(teacher, nn.Module):
+        _give(flags, "method.teacher", PREFIX + type(teacher).__qualname__, "teacher")
+    elif teacher is not None:
+        _give(flags, "method.teacher", os.fspath(teacher), "teacher")
+    program = Program(
+        images=Images(_given_data(data, flags)),
+        module=model if isinstance(model, nn.Module) else None,
+        teacher=teacher if isinstance(teacher, nn.Module) else None,
+        transform=transform,
+        optimizer=optimizer,
+        loggers=loggers,
+    )
     with _session(), ExitStack() as stack:
-        held = _given_data(data, flags)
         if isinstance(model, nn.Module):
             _give(flags, "model.backbone", stack.enter_context(using_module(model)), "model")
         elif model is not None:
             _give(flags, "model.backbone", model, "model")
-        if recipe is None:
-            world = stack.enter_context(_join(flags))
-            folder = Path(flags.get("run.dir", "runs/default")).expanduser()
-            dataset = _wrapped(held, flags.get("data.label_column"), folder)
-            config = build_config(default_recipe(flags, dataset, world), flags)
-        else:
-            config = build_config(read_recipe(find_recipe(os.fspath(recipe))), flags)
-            dataset = _wrapped(held, config.data.label_column, config.run.dir)
-            engine = config.engine
-            world = stack.enter_context(
-                join_world(rendezvous=engine.rendezvous, zero_stage=engine.zero_stage)
-            )
-        summary = run.pretrain(config, world, flags, data=dataset, loggers=loggers)
+        resolved, world = stack.enter_context(joined_run(recipe, flags, program))
+        summary = run.pretrain(resolved, world)
         if isinstance(model, nn.Module):
-            trained = load_encoder_file(RunFolder(config.run.dir).encoder)
+            trained = load_encoder_file(resolved.folder.encoder)
             model.load_state_dict(trained.network.state_dict())
             # So that `evaluate` and `embed` feed the module as it was trained.
             vars(model)["preprocess"] = Preprocess(trained.spec)
@@ -110,11 +119,11 @@ def evaluate(
         guess = nearest(task, evaluations.PROTOCOLS)
         raise UserError(f"There is no evaluation '{task}'. Did you mean '{guess}'?")
     flags = typed_settings(settings or {})
-    with _session(), _join(flags) as world:
-        dataset = _wrapped(_given_data(data, flags), flags.get("data.label_column"))
+    with _session(), join_by_flags(flags) as world:
+        held = _given_data(data, flags)
         folder = None if out is None else Path(out)
         return evaluations.evaluate(
-            task, encoder, flags, world, out=folder, dataset=dataset, loggers=loggers
+            task, encoder, flags, world, out=folder, held=held, loggers=loggers
         )
 
 
@@ -162,11 +171,6 @@ def _session() -> Iterator[None]:
         raise UserError(str(error)) from None
 
 
-def _join(flags: Mapping[str, Any]) -> Any:
-    folder, stage = flags.get("engine.rendezvous"), flags.get("engine.zero_stage", 0)
-    return join_world(rendezvous=Path(folder) if folder else None, zero_stage=stage)
-
-
 def _given_images(images: PathLike | MapDataset) -> Split:
     if isinstance(images, str | os.PathLike):
         return open_images(Path(images))
@@ -180,16 +184,6 @@ def _given_data(data: Data | None, flags: dict[str, Any]) -> Data | None:
     is_path = isinstance(data, str | os.PathLike)
     _give(flags, "data.root", os.fspath(data) if is_path else "", "data")  # type: ignore[arg-type]
     return None if is_path else data
-
-
-def _wrapped(
-    held: Data | None, label_column: str | None, out: Path | None = None
-) -> Dataset | None:
-    """A run in `out` that an earlier release began gets the samples that it had."""
-    if held is None:
-        return None
-    began = RunFolder(out).began_in_format() if out else None
-    return wrap_dataset(held, label_column=label_column, began_in_format=began)
 
 
 def _give(flags: dict[str, Any], key: str, value: str, argument: str) -> None:

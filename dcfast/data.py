@@ -3,78 +3,88 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast.config import Config
+from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
-from dcfast_loaders import Dataset, Split, check_overlap, open_dataset
+from dcfast_loaders import Dataset, Split, check_overlap, open_dataset, wrap_dataset
 
 log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.2
 SHOWN_CLASSES = 8
-FIRST_FORMAT_BY_CLASS = 3
+LISTING_SETTINGS = ("root", "classes", "unlabelled", "label_column", "hold_out")
 
 
-class _EarlierData(Dataset):
-    """The images of a run that an earlier release began, whose fifth took no heed of classes."""
+class ListingRules(NamedTuple):
+    """A run keeps those that it began with, and so keeps its samples."""
+
+    revision: int | None = None
+    """Of the loaders' rules for files, splits and labels. None is the newest."""
+    stratifies: bool = True
+    """Whether the held-out fifth is a fifth of each class."""
 
 
-def open_data(
-    config: Config, given: Dataset | None = None, *, began_in_format: int | None = None
-) -> Dataset:
+TODAY = ListingRules()
+
+
+class _Unstratified(Dataset):
+    """Images whose held-out fifth takes no heed of classes."""
+
+
+class Images:
+    """Lists each set of images once. `held` are those of a program, in place of `data.root`."""
+
+    def __init__(self, held: Any = None) -> None:
+        self._held = held
+        self._listed: dict[tuple[Any, ...], Dataset] = {}
+
+    def listed(self, settings: DataSettings, rules: ListingRules = TODAY) -> Dataset:
+        key = rules, *(getattr(settings, name) for name in LISTING_SETTINGS)
+        if key not in self._listed:
+            self._listed[key] = list_data(settings, self._held, rules)
+        return self._listed[key]
+
+
+def open_data(settings: DataSettings, held: Any = None, rules: ListingRules = TODAY) -> Dataset:
     """The run's images, with their content read or checked against the cache of hashes."""
-    data = list_data(config, given, began_in_format=began_in_format)
+    data = list_data(settings, held, rules)
     check_overlap(data)
     return data
 
 
-def list_data(
-    config: Config,
-    given: Dataset | None = None,
-    *,
-    quiet: bool = False,
-    began_in_format: int | None = None,
-) -> Dataset:
-    """The run's images, unread. `given` are those of a program, in place of `data.root`.
-
-    A run that began in an earlier format gets the samples and the fifth that it had then.
-    """
-    settings = config.data
-    if given and (settings.classes or settings.unlabelled):
+def list_data(settings: DataSettings, held: Any = None, rules: ListingRules = TODAY) -> Dataset:
+    """The run's images, unread."""
+    reading: dict[str, Any] = {
+        "label_column": settings.label_column,
+        "began_in_format": rules.revision,
+    }
+    if held is not None and (settings.classes or settings.unlabelled):
         raise UserError("data.classes and data.unlabelled go with a path, and not with a Dataset.")
-    if given:
-        data = given
+    if held is not None:
+        data = wrap_dataset(held, **reading)
     elif settings.root is None:
         raise UserError(
             "data.root is not set. Name the images with --data.root FOLDER, or `data=`."
         )
     elif settings.root.exists():
         data = open_dataset(
-            settings.root,
-            classes=settings.classes,
-            unlabelled=settings.unlabelled,
-            label_column=settings.label_column,
-            began_in_format=began_in_format,
+            settings.root, classes=settings.classes, unlabelled=settings.unlabelled, **reading
         )
     else:
         raise UserError(
             f"There are no images at {settings.root}. Set data.root to your own, "
             "with --data.root FOLDER or under [data] in the recipe."
         )
-    if is_earlier(began_in_format):
-        data = _EarlierData(data.train, data.val, data.classes)
+    if not rules.stratifies:
+        data = _Unstratified(data.train, data.val, data.classes)
     if settings.hold_out:
         data = _with_held_out_fifth(data)
-    if not quiet:
-        log_summary(data, [settings.root or data.train.path, *settings.unlabelled])
+    log_summary(data, [settings.root or data.train.path, *settings.unlabelled])
     return data
-
-
-def is_earlier(began_in_format: int | None) -> bool:
-    return began_in_format is not None and began_in_format < FIRST_FORMAT_BY_CLASS
 
 
 def log_summary(data: Dataset, roots: Sequence[Path]) -> None:
@@ -107,7 +117,7 @@ def fifth_of(data: Dataset, images: int | None = None) -> tuple[Split, Split]:
     Where some have labels, only those are used, since the others could not be scored.
     """
     split = data.labelled or data.train
-    return hold_out(split, images or len(split), by_class=not isinstance(data, _EarlierData))
+    return hold_out(split, images or len(split), by_class=not isinstance(data, _Unstratified))
 
 
 def hold_out(split: Split, images: int, *, by_class: bool = True) -> tuple[Split, Split]:

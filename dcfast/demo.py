@@ -14,8 +14,9 @@ from dcfast.config import build_config, read_toml
 from dcfast.config.recipes import bundled_recipes
 from dcfast.errors import UserError
 from dcfast.evaluation.results import pretraining_note
+from dcfast.pretraining.resolve import resolve
 from dcfast.pretraining.run import pretrain
-from dcfast.pretraining.scores import fair_baseline, share_seen_in_pretraining
+from dcfast.pretraining.scores import share_seen_in_pretraining
 from dcfast.reports.matrices import draw_matrices, entry_correlation, run_correlations
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.console import track
@@ -135,15 +136,18 @@ def run_demo(data: Path | None, out: Path | None, steps: int, seed: int, world: 
     # Set in the recipe, since an override would also turn off `target.min_steps`.
     recipe["target"]["epochs"] = max(1, round(TARGET_SHARE * epochs))
     config = build_config(recipe, overrides)
-    summary = pretrain(config, world)
+    run = resolve(config)
+    pretrain(run, world)
+    summary = folder.read_summary()
 
     matrices = {"untrained C": run_correlations(folder, split, untrained=True)["C"]}
     matrices |= run_correlations(folder, split)
     drawing = folder.path / "matrices.png"
     write_bytes(drawing, draw_matrices(matrices))
     if summary["knn_top1"] is not None:
-        where = pretraining_note(share_seen_in_pretraining(summary, config))
-        before, after = fair_baseline(summary), summary["knn_top1"]
+        seen = share_seen_in_pretraining(summary, config.data, run.state.listing_rules)
+        where = pretraining_note(seen)
+        before, after = summary["knn_top1_untrained"], summary["knn_top1"]
         start = "" if before is None else f"{before:.1f}% before training, "
         log.info("\nkNN accuracy%s: %s%.1f%% after training.", where, start, after)
     log.info(

@@ -193,37 +193,20 @@ def preview(
         raise UserError(f"The sheet is a PNG file, so {out} should end in .png.")
 
     from dcfast.artifacts.files import write_bytes
-    from dcfast.config import build_config, load_config
-    from dcfast.data import list_data
-    from dcfast.loading import view_specs
     from dcfast.pixels import log_format
-    from dcfast.pretraining.defaults import default_recipe
-    from dcfast.pretraining.initial_weights import open_initial_weights
-    from dcfast.pretraining.resuming import with_new_format
+    from dcfast.pretraining.resolve import Program, choose_settings, resolve_for_preview
     from dcfast.runs.folder import prepare_output
     from dcfast.runtime.world import World
     from dcfast_loaders import draw_sheet
 
     context.args += ["--data.label_column", label_column] if label_column else []
-    if cfg:
-        config = load_config(cfg, context.args)
-    else:
-        flags = settings_of(context)
-        config = build_config(default_recipe(flags, None, World()), flags)
-    split = list_data(config).train
-    # Weights by a timm name bring no format, and so need not be downloaded.
-    weights = open_initial_weights(config) if isinstance(config.model.weights, Path) else None
-    spec = with_new_format(config, weights, split).encoder_spec
-    split = split.with_format(spec.format)
-    log_format(split.format)
+    program = Program()
+    config = choose_settings(cfg, settings_of(context), program, World())
+    feeding, data = resolve_for_preview(config, program)
+    log_format(feeding.spec.format)
     prepare_output(out, force=force)
-    sheet = draw_sheet(
-        split,
-        view_specs(config, config.view_count),
-        seed=config.run.seed,
-        count=count,
-        mean=spec.mean,
-    )
+    views, mean = feeding.view_specs(), feeding.spec.mean
+    sheet = draw_sheet(data.train, views, seed=feeding.seed, count=count, mean=mean)
     sheet.save(png := BytesIO(), "PNG")
     write_bytes(out, png.getvalue())
     console.print(f"Wrote {out}.")

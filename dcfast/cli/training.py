@@ -27,14 +27,11 @@ def target(context: typer.Context, cfg: Recipe) -> None:
 
     Settings are as for `train`. The target goes to `target.safetensors` in the run folder.
     """
-    from dcfast.config import load_config
+    from dcfast.pretraining.resolve import Program, joined_run
     from dcfast.pretraining.run import make_target
-    from dcfast.runtime.launch import join_world
 
-    config = load_config(cfg, context.args)
-    engine = config.engine
-    with join_world(rendezvous=engine.rendezvous, zero_stage=engine.zero_stage) as world:
-        make_target(config, world, settings_of(context))
+    with joined_run(cfg, settings_of(context), Program()) as (run, world):
+        make_target(run, world)
 
 
 def study(
@@ -81,13 +78,15 @@ def recipes(
     ] = None,
 ) -> None:
     """List the bundled recipes and studies, or print one to start your own from."""
-    from dcfast.config.loading import load_config, to_recipe
-    from dcfast.config.recipes import bundled_recipes, bundled_studies
+    from dcfast.config.loading import build_config, to_recipe
+    from dcfast.config.recipes import bundled_recipes, bundled_studies, find_recipe
+    from dcfast.runs.folder import read_recipe_or_run
 
     if name and (study := bundled_studies().get(name.removesuffix(".toml"))):
         typer.echo(study.read_text(encoding="utf-8"), nl=False)
     elif name:
-        typer.echo(to_recipe(load_config(name)), nl=False)
+        tables = read_recipe_or_run(find_recipe(name))
+        typer.echo(to_recipe(build_config(tables, {})), nl=False)
     else:
         for kind, bundled in [("recipe", bundled_recipes()), ("study", bundled_studies())]:
             table = Table(kind, "what it is", box=None)

@@ -12,8 +12,6 @@ from typing import Any
 import tomli_w
 from pydantic import TypeAdapter, ValidationError
 
-from dcfast.config.format_1 import implied_settings
-from dcfast.config.format_2 import IMPLIED_FIT
 from dcfast.config.keys import (
     FIELDS,
     SECTIONS,
@@ -47,25 +45,9 @@ def load_config(recipe: str, flags: Sequence[str] = ()) -> Config:
 
 
 def read_recipe(path: Path) -> Tables:
-    """A recipe's tables, with a run folder. For a run's `config.toml`, that is where it lies."""
+    """A recipe's tables, with a run folder that is named after it unless it names one."""
     tables = read_toml(path)
-    run = tables.setdefault("run", {})
-    real = path.resolve()
-    record = real.with_name("run.json")
-    if real.name != "config.toml" or not record.is_file():
-        run.setdefault("dir", f"runs/{path.stem}")
-        return tables
-    version = read_json(record).get("format_version")
-    if version in (1, 2):
-        tables.setdefault("data", {}).setdefault("fit", IMPLIED_FIT)
-    if version == 1:
-        # That format stored the folder's first location, and the flag that stopped the run.
-        for name in ("dir", "stop_after_steps"):
-            run.pop(name, None)
-        for key, value in implied_settings(dotted(tables)).items():
-            section, name = key.split(".")
-            tables.setdefault(section, {}).setdefault(name, value)
-    run.setdefault("dir", str(real.parent))
+    tables.setdefault("run", {}).setdefault("dir", f"runs/{path.stem}")
     return tables
 
 

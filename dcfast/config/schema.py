@@ -46,12 +46,6 @@ from dcfast_loaders import Fit, PixelFormat
 # shortest stage of the published studies, is just longer.
 MIN_TARGET_STEPS = 60
 PRETRAINED_LR_SCALE = 0.1
-# Local views are 96 pixels beside full ones of 224, as in SwAV and DINO.
-LOCAL_SIDE_SHARE = 3 / 7
-# Each size is compiled and tuned afresh, so there are few of them.
-SIZE_STAGES = 4
-SIZE_MULTIPLE = 8
-LARGEST_VIEW = 2048
 
 
 def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
@@ -385,29 +379,10 @@ class Config(Section):
         ).with_format(self.pixel_format)
 
     @property
-    def has_twin_encoders(self) -> bool:
-        return not self.method.shares_networks and self.view_count == 2
-
-    @property
     def view_count(self) -> int:
         """How many views of each image pre-training draws."""
         coloring = self.coloring.view_count if self.coloring.weight else 0
         return max(self.method.full_views + self.method.small_views, coloring)
-
-    def size_in_epoch(self, epoch: int) -> Size:
-        """The size of a full view. Counted from the end, so the last epoch is always full size."""
-        shape, epochs = sides(self.data.image_size), self.train.epochs
-        full = min(shape)
-        start = self.train.start_size or full
-        stages_left = (epochs - 1 - epoch) * SIZE_STAGES // epochs
-        short = full - (full - start) * stages_left / (SIZE_STAGES - 1)
-        short = full if short >= full else max(start, short // SIZE_MULTIPLE * SIZE_MULTIPLE)
-        return as_size([round(side * short / full) for side in shape])
-
-    def local_size(self, full_size: Size) -> Size:
-        shape = sides(full_size)
-        share = max(LOCAL_SIDE_SHARE, SMALLEST_VIEW / min(shape))
-        return as_size([round(share * side) for side in shape])
 
     @model_validator(mode="after")
     def _derive_and_check(self) -> Self:

@@ -1,7 +1,7 @@
 """One evaluation in progress, and how it trains what it needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,9 @@ from torch import nn
 
 from dcfast.artifacts.checkpoints import Checkpoints
 from dcfast.config import Config
+from dcfast.config.parts import Feeding, Stepping
 from dcfast.engine.loggers import Logger
 from dcfast.engine.loop import train
-from dcfast.engine.plan import Plan
 from dcfast.engine.task import Batches, Task, Tensors
 from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.export.classifier_file import Classifier
@@ -37,6 +37,10 @@ class Evaluation:
     def spec(self) -> EncoderSpec:
         return self.encoder.spec.model_copy(update=self.config.data.framing)
 
+    @property
+    def feeding(self) -> Feeding:
+        return Feeding.of(self.config)
+
     def classifier(self, head: nn.Linear, classes: tuple[str, ...]) -> Classifier:
         encoder = self.encoder
         return Classifier(encoder.network, head, classes, self.spec, encoder.spec.image_size)
@@ -46,23 +50,15 @@ class Evaluation:
 
     def train(self, task: Task, batches: Batches, **changes: Any) -> Tensors:
         """The weights after the last step. `changes` are fields of the plan."""
-        config = self.config
-        plan = Plan(
-            name=self.task,
-            total_steps=self.total_steps(batches),
-            warmup_steps=0,
-            train=config.train,
-            optimizer=config.optimizer,
-            checkpoints=Checkpoints(self.work, self.task),
-            metrics=self.work / "metrics.jsonl",
-            saving=config.checkpoint,
-            seed=config.run.seed,
-            log_every=config.run.log_every,
-            engine=config.engine,
-            stop_after_steps=config.run.stop_after_steps,
-            loggers=self.loggers,
-        )
-        plan = replace(plan, **changes)
+        own = {
+            "name": self.task,
+            "total_steps": self.total_steps(batches),
+            "warmup_steps": 0,
+            "checkpoints": Checkpoints(self.work, self.task),
+            "metrics": self.work / "metrics.jsonl",
+            "loggers": self.loggers,
+        }
+        plan = Stepping.of(self.config).plan(**own | changes)
         with train(task, batches, plan, self.world) as trainer:
             if trainer.step < plan.total_steps:
                 raise Paused(f"Stopped and saved at step {trainer.step} of {plan.total_steps}.")

@@ -12,9 +12,10 @@ from typing import Any
 from torch import nn
 
 from dcfast.artifacts.files import stamp
-from dcfast.config import Config
 from dcfast.config.loading import changed
+from dcfast.config.parts import Feeding
 from dcfast.engine.loggers import Logger, check_loggers, open_loggers
+from dcfast.engine.settings import TrainSettings
 from dcfast.engine.speed import check_speed
 from dcfast.errors import UserError
 from dcfast.evaluation.context import Evaluation, Paused
@@ -35,7 +36,6 @@ from dcfast.runs.folder import lock_folder
 from dcfast.runtime.launch import require_kernels
 from dcfast.runtime.world import World
 from dcfast.settings import DETECTORS, TRAINED_EVALUATIONS
-from dcfast_loaders import Dataset
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def evaluate(
     world: World,
     *,
     out: Path | None = None,
-    dataset: Dataset | None = None,
+    held: Any = None,
     loggers: Sequence[Logger] = (),
 ) -> dict[str, Any] | None:
     """The result, or None where `run.stop_after_steps` paused the work."""
@@ -79,7 +79,8 @@ def evaluate(
     else:
         config = evaluation_config(task, encoder, flags)
         other_root = "data.root" in flags and "data.classes" not in flags
-        data = open_labelled(config, encoder.run, dataset, other_root=other_root)
+        data = open_labelled(config.data, encoder.run, held, other_root=other_root, flagged=flags)
+        data = data.with_share(config.eval.label_fraction, config.run.seed)
     learnt = data.train.split if isinstance(data, Benchmark) else data.train
     scored = data.test.split if isinstance(data, Benchmark) else data.test
     format = encoder_format(encoder.spec, learnt, config.data, learns=True, scored=scored)
@@ -88,15 +89,16 @@ def evaluate(
     for pictures in (data.train, data.test) if isinstance(data, Benchmark) else ():
         pictures.split = pictures.split.with_format(encoder.spec.format)
     if task != "knn":
-        config = _fit_batch(config, len(data.train), world)
+        batch_size = _fitting_batch_size(config.train, len(data.train), world)
+        config = changed(config, {"train.batch_size": batch_size})
         check_speed(config.train, config.engine, world)
         check_loggers(config.run.loggers)
     if task not in FROZEN:
-        log_precision_for_depth(config)
+        log_precision_for_depth(Feeding.of(config))
     if task == "finetune" and config.engine.kernels == "triton":
         require_kernels("triton", world.device)
     if isinstance(data, Benchmark):
-        check_detector_memory(task, encoder, data, config, world)
+        check_detector_memory(task, encoder, data, Feeding.of(config), world)
 
     folder, settings = out or encoder.results, deciding_settings(task, config)
     identity = result_id(task, encoder.digest, data.digest, settings)
@@ -141,14 +143,14 @@ def evaluate(
     return json.loads(json.dumps(stamp("evaluation") | result))
 
 
-def _fit_batch(config: Config, images: int, world: World) -> Config:
-    size = min(config.train.batch_size, images)
-    if images < 2 or min(size, config.train.micro_batch_size or size) < world.size:
+def _fitting_batch_size(train: TrainSettings, images: int, world: World) -> int:
+    size = min(train.batch_size, images)
+    if images < 2 or min(size, train.micro_batch_size or size) < world.size:
         raise UserError(
             f"A batch needs 2 images, and one for each of {world.size} ranks. There are {images} "
-            f"to learn from, train.batch_size is {config.train.batch_size}, and "
-            f"train.micro_batch_size is {config.train.micro_batch_size}."
+            f"to learn from, train.batch_size is {train.batch_size}, and "
+            f"train.micro_batch_size is {train.micro_batch_size}."
         )
-    if size < config.train.batch_size:
+    if size < train.batch_size:
         log.info("There are only %d images to learn from, so a batch holds them all.", size)
-    return changed(config, {"train.batch_size": size})
+    return size

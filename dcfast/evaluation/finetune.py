@@ -42,7 +42,7 @@ def evaluate_finetune(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
     encoder = evaluation.encoder.network
     torch.manual_seed(config.run.seed)
     head = nn.Linear(feature_width(encoder, spec, world), len(data.classes))
-    with training_loader(config, data.train, world, views=1) as loader:
+    with training_loader(evaluation.feeding, data.train, world, views=1) as loader:
         steps = evaluation.total_steps(loader)
         # The loop may shard or wrap what it trains, so the original is the one that is scored.
         task = Finetuning(deepcopy(encoder), deepcopy(head), world)

@@ -4,17 +4,18 @@ import logging
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dcfast.artifacts.files import digest
-from dcfast.config import Config
-from dcfast.config.loading import changed
-from dcfast.data import each_class, fifth_of, is_earlier, open_data
+from dcfast.config.schema import DataSettings
+from dcfast.data import TODAY, each_class, fifth_of, open_data
 from dcfast.errors import UserError
 from dcfast.runs.folder import RunFolder
+from dcfast.runs.record import Record
 from dcfast_loaders import UNREADABLE, DataError, Dataset, Split
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,12 @@ class Labelled:
         splits = (self.train, self.test)
         labels = (split.labels for split in splits)
         return digest(*(split.fingerprint for split in splits), *labels, self.classes)
+
+    def with_share(self, share: float, seed: int) -> Self:
+        """With that share of each class's labels to learn from."""
+        assert self.train.labels is not None
+        kept = share_of_each_class(self.train.labels, share, seed)
+        return replace(self, train=self.train.subset(kept))
 
     @property
     def record(self) -> dict[str, Any]:
@@ -71,11 +78,11 @@ def why_unscorable(data: Dataset) -> str | None:
     return None
 
 
-def scoring_splits(data: Dataset, config: Config) -> Labelled:
+def scoring_splits(data: Dataset, *, held_out: bool) -> Labelled:
     """For an encoder that was pre-trained on `data.train`. `why_unscorable` must find nothing."""
     assert data.labelled is not None
     if (validation := _labelled_validation(data)) is not None:
-        name = A_FIFTH if config.data.hold_out else VALIDATION
+        name = A_FIFTH if held_out else VALIDATION
         seen = count_shared_images(validation, data.train)
         labelled = Labelled(data.labelled, validation, data.classes, name, seen, transfer=False)
     else:
@@ -92,38 +99,35 @@ def scoring_splits(data: Dataset, config: Config) -> Labelled:
 
 
 def open_labelled(
-    config: Config,
+    settings: DataSettings,
     run: RunFolder | None,
-    given: Dataset | None = None,
+    held: Any = None,
     *,
     other_root: bool,
     flagged: Collection[str] = (),
 ) -> Labelled:
     """An evaluation's images. `other_root`: the user named them, and no list of classes.
 
-    `flagged` are the settings that the user gave outright.
+    `held` are a program's, and `flagged` are the settings that the user gave outright.
     """
-    fingerprint = run.read_record()["data_fingerprint"] if run and run.record.exists() else None
-    began = run.began_in_format() if run else None
-    if given:
-        data = open_data(config, given, began_in_format=began)
+    record = run.read_record() if run else None
+    if held is not None:
+        data = open_data(settings, held, record.listing_rules if record else TODAY)
     else:
-        others = _for_other_images(config, run, flagged) if other_root else config
-        data = _own_or_other(config, others, fingerprint, began)
+        others = _for_other_images(settings, run, flagged) if other_root else settings
+        data = _own_or_other(settings, others, record)
     if cause := why_unscorable(data):
         raise UserError(
-            f"{config.data.root or data.train.path} cannot be scored, because {cause}. "
+            f"{settings.root or data.train.path} cannot be scored, because {cause}. "
             "Classification needs two classes or more: a folder for each, or a list with a column "
             "of labels."
         )
-    labelled = scoring_splits(data, config)
-    if run is None or fingerprint is None:
-        labelled = replace(labelled, seen_in_pretraining=None, transfer=None)
-    elif not _matches(data.train, fingerprint):
-        labelled = _compared_with_run(labelled, config, run, fingerprint)
-    assert labelled.train.labels is not None
-    kept = share_of_each_class(labelled.train.labels, config.eval.label_fraction, config.run.seed)
-    return replace(labelled, train=labelled.train.subset(kept))
+    labelled = scoring_splits(data, held_out=settings.hold_out)
+    if run is None or record is None:
+        return replace(labelled, seen_in_pretraining=None, transfer=None)
+    if record.trained_on(data.train):
+        return labelled
+    return _compared_with_run(labelled, settings.root, run, record)
 
 
 def share_of_each_class(labels: NDArray[np.int64], share: float, seed: int) -> NDArray[np.int64]:
@@ -142,45 +146,41 @@ def _labelled_validation(data: Dataset) -> Split | None:
     return None if data.val is None else Dataset(data.val, None, data.classes).labelled
 
 
-def _matches(split: Split, fingerprint: str | None) -> bool:
-    return fingerprint == split.fingerprint or fingerprint == split.format_1_fingerprint
-
-
-def _for_other_images(config: Config, run: RunFolder | None, flagged: Collection[str]) -> Config:
+def _for_other_images(
+    settings: DataSettings, run: RunFolder | None, flagged: Collection[str]
+) -> DataSettings:
     """A run's list of classes and its column of labels say nothing of other images."""
-    unset = {"data.classes": ""} if config.data.classes else {}
-    column = config.data.label_column
+    unset = {"classes": None}
+    column = settings.label_column
     if column and run and "data.label_column" not in flagged:
-        unset |= {"data.label_column": ""} if column == run.read_config().data.label_column else {}
-    return changed(config, unset) if unset else config
+        unset |= {"label_column": None} if column == run.read_config().data.label_column else {}
+    return settings.model_copy(update=unset)
 
 
-def _own_or_other(
-    own: Config, other: Config, fingerprint: str | None, began_in_format: int | None
-) -> Dataset:
+def _own_or_other(own: DataSettings, other: DataSettings, record: Record | None) -> Dataset:
     """A run's own images are read as the run read them, wherever they are now."""
-    if own is not other or is_earlier(began_in_format):
+    if record and (dict(own) != dict(other) or record.listing_rules != TODAY):
         with suppress(DataError):
-            data = open_data(own, began_in_format=began_in_format)
-            if _matches(data.train, fingerprint):
+            data = open_data(own, rules=record.listing_rules)
+            if record.trained_on(data.train):
                 return data
     return open_data(other)
 
 
 def _compared_with_run(
-    labelled: Labelled, config: Config, run: RunFolder, fingerprint: str
+    labelled: Labelled, root: Path | None, run: RunFolder, record: Record
 ) -> Labelled:
     """Another list, or another cut of the same folder, may still name the run's own images."""
-    own = run.read_config()
-    same_root = config.data.root == own.data.root
+    own = run.read_config().data
+    same_root = root == own.root
     log.info("Opening the run's own images, to see whether the scored ones are among them.")
     try:
-        pretraining = open_data(own, began_in_format=run.began_in_format()).train
+        pretraining = open_data(own, rules=record.listing_rules).train
     except (UserError, DataError):
         log.info("They cannot be opened, so that is not known.")
         return replace(labelled, seen_in_pretraining=None, transfer=None if same_root else True)
     return replace(
         labelled,
         seen_in_pretraining=count_shared_images(labelled.test, pretraining),
-        transfer=not (same_root and _matches(pretraining, fingerprint)),
+        transfer=not (same_root and record.trained_on(pretraining)),
     )

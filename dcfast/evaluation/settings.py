@@ -99,15 +99,15 @@ def reading_settings(flags: Mapping[str, Any]) -> DataSettings:
         raise UserError(
             f"{others[0]} has no effect here. Only data.bands, data.range and data.fit have."
         )
-    return _data_settings(flags)
+    return data_settings(flags)
 
 
 def asked_size(flags: Mapping[str, Any]) -> Size | None:
     """`data.image_size` if it is among the flags. An encoder is opened for it, before the rest."""
     if (size := flags.get("data.image_size")) is None:
         return None
-    return _data_settings({"data.image_size": size}).image_size
+    return data_settings({"data.image_size": size}).image_size
 
 
-def _data_settings(flags: Mapping[str, Any]) -> DataSettings:
+def data_settings(flags: Mapping[str, Any]) -> DataSettings:
     return build_config({"run": {"dir": "."}}, flags).data

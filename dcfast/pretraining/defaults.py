@@ -5,33 +5,23 @@ The choices depend on the kind of device and never on a timing, so they are repe
 
 import logging
 import math
-import time
-from collections.abc import Mapping
-from datetime import timedelta
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
-from dcfast.config import Config, build_config
-from dcfast.config.keys import flatten
 from dcfast.config.loading import Tables, read_recipe
 from dcfast.config.recipes import bundled_recipes
 from dcfast.config.schema import PRETRAINED_LR_SCALE
-from dcfast.data import list_data
-from dcfast.engine.speed import Autocast, resolve_precision
 from dcfast.errors import UserError
-from dcfast.methods.distill import DistillSettings
-from dcfast.models.sizes import area
-from dcfast.models.spec import EncoderSpec
-from dcfast.pretraining.scores import larger_own_size
-from dcfast.pretraining.teacher import USUAL_SIZE
-from dcfast.runs.folder import RunFolder
+from dcfast.methods.method import MethodSettings, TeacherSettings
+from dcfast.pretraining.given_module import USUAL_SIZE
 from dcfast.runs.weights import architecture_of
 from dcfast.runtime.world import World
-from dcfast_kernels.augment import sides
-from dcfast_loaders import Dataset, Fit
+from dcfast_loaders import Fit, Split
 
 log = logging.getLogger(__name__)
 
@@ -47,56 +37,64 @@ SMALLEST_SIZE = 96
 # Images that are new to it still move it far, since their gradients agree from step to step.
 IMAGES_FOR_FULL_RATE = 1000
 LARGEST_SIZE_FROM_NOTHING = {"cpu": 64, "cuda": USUAL_SIZE}
-TIMED_IMAGES = 16
-# A backward pass costs two forward ones, and the views and the update about one more.
-STEP_IN_FORWARD_PASSES = 4
+# With no weights to keep, a method may have a recipe of its own.
+FROM_NOTHING = {"distill": "small_distill"}
 
 
-def default_recipe(flags: Mapping[str, Any], dataset: Dataset | None, world: World) -> Tables:
-    """The choices are stored with the run, which then resumes with them on any machine."""
+class Asked(NamedTuple):
+    """What the user's own settings fix, before the rest is chosen."""
+
+    method: MethodSettings
+    fit: Fit
+    epochs: int | None
+    from_nothing: bool
+
+
+def folder_for(flags: Mapping[str, Any]) -> Path:
     root = Path(flags.get("data.root") or "default").expanduser().resolve()
-    name = root.stem if root.is_file() else root.name
-    folder = RunFolder(Path(flags.get("run.dir", Path("runs", name))).expanduser())
-    if folder.config.exists() and (folder.has_pretrained() or folder.has_target_work()):
-        log.info("Using the settings that %s began with.", folder.path)
-        tables = read_recipe(folder.config)
-        if tables["train"].get("precision") == "bf16":  # This may be another processor.
-            tables["train"]["precision"] = _precision(world)
-        return tables
+    return Path("runs", root.stem if root.is_file() else root.name)
 
+
+def for_this_machine(tables: Tables, world: World) -> Tables:
+    """A run's stored settings, which may have been chosen on another processor."""
+    if tables["train"].get("precision") == "bf16":
+        tables["train"]["precision"] = _precision(world)
+    return tables
+
+
+def base_recipe(flags: Mapping[str, Any]) -> Tables:
     # An encoder that is named without weights has nothing to keep, and is trained from nothing.
-    from_nothing = not flags.get("model.weights", "model.backbone" not in flags)
-    distils = flags.get("method.name") == "distill"
-    base = "own_images" if not from_nothing else "small_distill" if distils else "small_cpu"
-    tables = read_recipe(bundled_recipes()[base])
-    tables["run"]["dir"], tables["data"] = str(folder.path), {"eval_crop": 1.0}
-    asked = build_config(tables, flags)
-    train = list_data(asked, dataset, quiet=True).train
-    headers = list(train.probe(train.store.header))
-    side = _usual_side([(header.height, header.width) for header in headers], asked.data.fit)
-    epochs = asked.train.epochs if "train.epochs" in flags else None
-    # bf16 would round these to 8 bits.
-    is_deep = any(file.header.is_deep for file in train.sampled_files)
-    choices: dict[str, Any] = {"train.precision": "auto" if is_deep else _precision(world)}
-    choices |= _choose(len(train), side, epochs, from_nothing, world)
-    for key, value in choices.items():
-        section, name = key.split(".")
-        tables[section][name] = value
-    if isinstance(asked.method, DistillSettings):
-        size = _teacher_size(asked.method.teacher, len(train), side, world)
-        choices["method.teacher_size"] = tables["method"]["distill"]["teacher_size"] = size
+    has_weights = flags.get("model.weights", "model.backbone" not in flags)
+    method = flags.get("method.name", "distill" if "method.teacher" in flags else "")
+    name = "own_images" if has_weights else FROM_NOTHING.get(method, "small_cpu")
+    return read_recipe(bundled_recipes()[name]) | {"data": {"eval_crop": 1.0}}
 
-    chosen = flatten(build_config(tables, flags))
+
+def choose(train: Split, asked: Asked, teacher: nn.Module | None, world: World) -> dict[str, Any]:
+    """Settings by dotted key. `teacher` is a program's module."""
+    headers = train.probe(train.store.header)
+    side = _usual_side([(header.height, header.width) for header in headers], asked.fit)
     log.info(
         "For %d images of about %d pixels on a %s, dcfast uses:", len(train), side, _kind(world)
     )
-    if from_nothing:
+    if asked.from_nothing:
         log.info("  the recipe for training from nothing, because model.weights names no weights")
+    # bf16 would round these to 8 bits.
+    is_deep = any(file.header.is_deep for file in train.sampled_files)
+    choices: dict[str, Any] = {"train.precision": "auto" if is_deep else _precision(world)}
+    choices |= _choose(len(train), side, asked.epochs, asked.from_nothing, world)
+    # A module may take only the size that it was made for.
+    if isinstance(asked.method, TeacherSettings) and teacher is None:
+        size = _teacher_size(asked.method.teacher, len(train), side, world)
+        choices["method.teacher_size"] = size
+    return choices
+
+
+def log_choices(settings: Mapping[str, Any], chosen: Iterable[str], flags: Container[str]) -> None:
     first = ("model.weights", "method.name", "method.teacher")
-    for key in dict.fromkeys((*first, *choices, "train.epochs", "views.crop_scale")):
-        if chosen.get(key) is not None:
-            log.info("  %s = %s%s", key, chosen[key], " (as you asked)" if key in flags else "")
-    return tables
+    for key in dict.fromkeys((*first, *chosen, "train.epochs", "views.crop_scale")):
+        if settings.get(key) is not None:
+            log.info("  %s = %s%s", key, settings[key], " (as you asked)" if key in flags else "")
 
 
 def _usual_side(extents: list[tuple[int, int]], fit: Fit) -> int:
@@ -147,38 +145,3 @@ def _precision(world: World) -> str:
 
 def _kind(world: World) -> str:
     return "GPU" if world.device.type == "cuda" else "CPU"
-
-
-def log_expected_time(
-    config: Config, teacher: EncoderSpec | None, data: Dataset, world: World
-) -> None:
-    """From one small batch through each network, so it leaves out the time to read the images."""
-    images, size = len(data.train), config.data.image_size
-    # The scores see every image before and after, and again if the start knows a larger size.
-    scorings = 2 + area(larger_own_size(config) or 0) / area(size)
-    passes = scorings * (images + len(data.val or ())) * config.eval.knn
-    passes += STEP_IN_FORWARD_PASSES * config.train.epochs * config.view_count * images
-
-    def duration(spec: EncoderSpec, count: float) -> timedelta:
-        seconds = count * _seconds_per_image(spec, config, world) / world.size
-        return timedelta(seconds=round(seconds))
-
-    own = duration(config.encoder_spec, passes)
-    teaching = duration(teacher, images) if teacher else timedelta()
-    log.info("Expect this run to take about %s.", own + teaching)
-    if teaching:
-        log.info("Of that, %s is the teacher's pass, which skips images that it knows.", teaching)
-
-
-@torch.no_grad()
-def _seconds_per_image(spec: EncoderSpec, config: Config, world: World) -> float:
-    precision = resolve_precision(config.train.precision, world.device)
-    network = Autocast(spec.build(), world.device, precision).to(world.device).eval()
-    count = TIMED_IMAGES * (1 if world.device.type == "cpu" else 8)
-    batch = torch.zeros(count, *sides(spec.image_size), spec.channels, device=world.device)
-    times = []
-    for _ in range(4):  # The first call prepares its kernels, and others may be interrupted.
-        started = time.monotonic()
-        network(batch.permute(0, 3, 1, 2)).cpu()
-        times.append(time.monotonic() - started)
-    return min(times) / count

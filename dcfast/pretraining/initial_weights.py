@@ -2,109 +2,106 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from dcfast.artifacts.files import digest
-from dcfast.config import Config
-from dcfast.config.keys import SET_BY_WEIGHTS, flatten
-from dcfast.config.loading import changed
+from dcfast.config.keys import SET_BY_WEIGHTS
+from dcfast.config.schema import DataSettings, ModelSettings
 from dcfast.errors import UserError
 from dcfast.models.channels import adapt_channels
 from dcfast.models.sizes import as_flag, in_pixels
 from dcfast.models.spec import EncoderSpec
-from dcfast.runs.encoder_file import StoredEncoder, save_encoder
-from dcfast.runs.folder import RunFolder
+from dcfast.runs.encoder_file import StoredEncoder
+from dcfast.runs.folder import RunFolder, RunState
 from dcfast.runs.weights import is_plain_state_dict, open_weights
+from dcfast.settings import path_as_text
 
 
 @dataclass(frozen=True)
 class InitialWeights:
     encoder: StoredEncoder
+    source: str
     digest: str
 
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        return self.encoder.network.state_dict()
+    @classmethod
+    def of(cls, encoder: StoredEncoder, source: object) -> Self:
+        tensors = dict(sorted(encoder.network.state_dict().items()))
+        for name, tensor in tensors.items():
+            if tensor.isnan().any():
+                raise UserError(f"In {source}, {name} is not finite, so nothing can be learnt.")
+        return cls(encoder, str(source), digest(*(tensor.numpy() for tensor in tensors.values())))
 
-    def tensors_for(self, config: Config) -> dict[str, Tensor]:
+    def tensors_for(self, channels: int) -> dict[str, Tensor]:
         """Adapted to the run's channels. The digest and the run's copy are of the original."""
-        stored, channels = self.encoder, config.encoder_spec.channels
-        name = f"The encoder in model.weights, {config.model.weights},"
+        stored, name = self.encoder, f"The encoder in model.weights, {self.source},"
         return adapt_channels(stored.network, stored.spec, channels, name).state_dict()
 
-    def save(self, path: Path) -> None:
-        stored = self.encoder
-        save_encoder(
-            path, self.tensors, stored.spec, step=stored.step, total_steps=stored.total_steps
-        )
+    def implied_settings(self, model: ModelSettings, data: DataSettings) -> dict[str, Any]:
+        """The encoder's own backbone, stem and normalisation. One that was given must agree.
+
+        Unless `data.fit` is given, an encoder that squashed or padded its images goes on doing so.
+        """
+        spec, sections = self.encoder.spec, {"model": model, "data": data}
+        stem = "small" if spec.small_stem else "standard"
+        values = (spec.backbone, stem, list(spec.mean), list(spec.std))
+        implied: dict[str, Any] = dict(zip(SET_BY_WEIGHTS, values, strict=True))
+        for key, value in implied.items():
+            section, name = key.split(".")
+            given = sections[section].model_dump(mode="json", exclude_unset=True).get(name, value)
+            # `timm/resnet18` is `resnet18` built by another library.
+            if given not in (value, "auto", f"timm/{value}"):
+                raise UserError(
+                    f"{key} is {given}, but the encoder in model.weights, {self.source}, "
+                    f"has {value}. Leave {key} out: the weights imply it."
+                )
+        if "fit" not in data.model_fields_set and spec.fit != "crop":
+            implied["data.fit"] = spec.fit
+        return implied
+
+    def require_fit(self, wanted: EncoderSpec) -> None:
+        """A transformer's patches and position embeddings follow the size that it was built for."""
+        own = self.encoder.spec
+        if wanted.image_size == own.image_size:
+            return
+        with torch.device("meta"):
+            resized = wanted.with_format(own.format).build()
+        if _shapes(resized) != _shapes(self.encoder.network):
+            raise UserError(
+                f"data.image_size is {as_flag(wanted.image_size)}, but the {wanted.backbone} in "
+                f"model.weights is built for {in_pixels(own.image_size)}. "
+                f"Set --data.image_size {as_flag(own.image_size)}."
+            )
 
 
-def open_initial_weights(config: Config) -> InitialWeights | None:
+def open_initial_weights(
+    model: ModelSettings, data: DataSettings, state: RunState
+) -> InitialWeights:
     """Those of `model.weights`, or the run's own copy of them if that source has gone."""
-    source, folder = config.model.weights, RunFolder(config.run.dir)
-    if source is None:
-        return None
-    # A timm model counts as gone too, so that resuming needs no network.
-    is_there = isinstance(source, Path) and (
-        source.is_file() or RunFolder(source).encoder.is_file()
-    )
-    if not is_there and folder.initial_encoder.is_file() and folder.record.is_file():
-        began_with = folder.read_record().get("sources", {}).get("model.weights")
-        if began_with == flatten(config)["model.weights"] and (
-            folder.has_pretrained() or isinstance(source, Path)
-        ):
-            source = folder.initial_encoder
-    backbone = config.model.backbone if "backbone" in config.model.model_fields_set else None
+    assert model.weights is not None
+    source = state.folder.initial_encoder if _has_gone(model.weights, state) else model.weights
+    backbone = model.backbone if "backbone" in model.model_fields_set else None
     try:
-        encoder = open_weights(source, config.data.image_size, backbone)
+        encoder = open_weights(source, data.image_size, backbone)
     except UserError as error:
         raise UserError(f"model.weights cannot be used: {error}") from None
     if isinstance(source, Path) and is_plain_state_dict(source):  # It has no normalisation.
-        given = config.data.model_dump(include={"mean", "std"}, exclude_unset=True)
+        given = data.model_dump(include={"mean", "std"}, exclude_unset=True)
         encoder = replace(encoder, spec=encoder.spec.model_copy(update=given))
-    tensors = sorted(encoder.network.state_dict().items())
-    return InitialWeights(encoder, digest(*(tensor.numpy() for _, tensor in tensors)))
+    return InitialWeights.of(encoder, model.weights)
 
 
-def with_implied_settings(config: Config, weights: InitialWeights) -> Config:
-    """The encoder's own backbone, stem and normalisation. One that was given must agree.
-
-    Unless `data.fit` is given, an encoder that squashed or padded its images goes on doing so.
-    """
-    spec, wanted = weights.encoder.spec, flatten(config)
-    stem = "small" if spec.small_stem else "standard"
-    values = (spec.backbone, stem, list(spec.mean), list(spec.std))
-    implied: dict[str, Any] = dict(zip(SET_BY_WEIGHTS, values, strict=True))
-    for key, value in implied.items():
-        section, name = key.split(".")
-        if name in getattr(config, section).model_fields_set and not _agree(wanted[key], value):
-            raise UserError(
-                f"{key} is {wanted[key]}, but the encoder in model.weights, "
-                f"{config.model.weights}, has {value}. Leave {key} out: the weights imply it."
-            )
-    if "fit" not in config.data.model_fields_set and spec.fit != "crop":
-        implied["data.fit"] = spec.fit
-    config = changed(config, implied)
-    if config.data.image_size != spec.image_size:
-        _require_same_shapes(config.encoder_spec.with_format(spec.format), weights)
-    return config
+def _has_gone(source: str | Path, state: RunState) -> bool:
+    if state.record is None or not state.folder.initial_encoder.is_file():
+        return False
+    if state.record.sources.get("model.weights") != path_as_text(source):
+        return False
+    if isinstance(source, str):  # A download counts as gone, so that resuming needs no network.
+        return state.has_pretrained
+    return not (source.is_file() or RunFolder(source).encoder.is_file())
 
 
-def _agree(given: Any, implied: Any) -> bool:
-    """`timm/resnet18` is `resnet18` built by another library."""
-    return given in (implied, "auto", f"timm/{implied}")
-
-
-def _require_same_shapes(spec: EncoderSpec, weights: InitialWeights) -> None:
-    """A transformer's patches and position embeddings follow the size that it was built for."""
-    with torch.device("meta"):
-        wanted = {name: tensor.shape for name, tensor in spec.build().state_dict().items()}
-    if wanted != {name: tensor.shape for name, tensor in weights.tensors.items()}:
-        size = weights.encoder.spec.image_size
-        raise UserError(
-            f"data.image_size is {as_flag(spec.image_size)}, but the {spec.backbone} in "
-            f"model.weights is built for {in_pixels(size)}. Set --data.image_size {as_flag(size)}."
-        )
+def _shapes(network: torch.nn.Module) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in network.state_dict().items()}

@@ -7,6 +7,7 @@ what a step is certain to hold at one time is counted, so a run that would fit i
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dcfast.config import Config
-from dcfast.config.keys import flatten
+from dcfast.config.parts import Feeding, Networks, Stepping, TargetStage
 from dcfast.engine.optimizers import SLOTS
 from dcfast.engine.speed import resolve_precision
 from dcfast.engine.task import Task
 from dcfast.errors import UserError
-from dcfast.loading import view_specs
 from dcfast.models.recompute import recompute_blocks
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.sizes import as_flag
@@ -35,6 +34,7 @@ log = logging.getLogger(__name__)
 
 META = torch.device("meta")
 FLOAT_BYTES = 4
+PRETRAINING = "Pre-training"
 
 
 @dataclass(frozen=True)
@@ -57,69 +57,75 @@ class StageMemory:
         return max(self.weights + max(self.gradients, self.activations, saving), self.correlation)
 
 
-def check_memory(config: Config, world: World, *, builds_target: bool, pretrains: bool) -> None:
-    limit = memory_limit(world.device)
-    stages: dict[str, Callable[[Config, World], StageMemory]] = {}
+def check_memory(
+    networks: Networks, stage: TargetStage, world: World, *, builds_target: bool, pretrains: bool
+) -> None:
+    """`stage` gives the views and the loop's settings, which pre-training shares with it."""
+    limit, backbone = memory_limit(world.device), networks.spec.backbone
+    stages: dict[str, Callable[[], StageMemory]] = {}
     if pretrains:
-        stages["Pre-training"] = pretraining_memory
+        stages[PRETRAINING] = partial(
+            pretraining_memory, networks, stage.feeding, stage.stepping, world
+        )
     if builds_target:
-        stages["The target stage"] = target_memory
+        stages["The target stage"] = partial(target_memory, stage, world)
     for name, measure in stages.items():
         try:
-            needed = measure(config, world)
+            needed = measure()
         except RuntimeError as error:
             # A few of timm's models read their tensors' values, which that device does not have.
-            if config.model.backbone in ("small", *LAYOUTS):
+            if backbone in ("small", *LAYOUTS):
                 raise
             reason = str(error).strip().partition("\n")[0]
-            log.info("The memory that %s needs is not known: %s", config.model.backbone, reason)
+            log.info("The memory that %s needs is not known: %s", backbone, reason)
             return
         if (peak := needed.peak(world.device)) > limit:
             holder = "this GPU has" if world.device.type == "cuda" else "a process here may use"
-            advice = _advice(config, needed, peak, pretrains=measure is pretraining_memory)
+            advice = _advice(networks, needed, peak, pretrains=name == PRETRAINING)
             raise UserError(
                 f"{name} needs at least {peak / 1e9:,.1f} GB of memory, and {holder} "
                 f"{limit / 1e9:,.1f} GB. {advice}"
             )
 
 
-def pretraining_memory(config: Config, world: World) -> StageMemory:
-    # Only the loss reads E, so a small one serves here.
-    target = ColoringTarget(torch.eye(2)) if config.coloring.weight else None
+def pretraining_memory(
+    networks: Networks, feeding: Feeding, stepping: Stepping, world: World
+) -> StageMemory:
+    # Only the loss reads E, and no teacher has run yet. Small stand-ins keep this a lower bound.
+    target = ColoringTarget(torch.eye(2)) if networks.coloring.weight else None
     with META:
-        # The teacher is not open yet, and a narrow one keeps this a lower bound.
-        teacher = torch.empty(1, 2) if config.method.name == "distill" else None
-        task = PretrainTask(config, target, World(device=META), None, teacher)
-    views = _views(config, config.view_count, world)
-    views += [] if teacher is None else [teacher]
-    return _measure(task, views, len(SLOTS[config.optimizer.name]), config, world)
+        task = PretrainTask(
+            networks, target, World(device=META), teacher_features=lambda: torch.empty(1, 2)
+        )
+    inputs = [*_views(feeding, feeding.view_count, world), *task.method.rows.values()]
+    return _measure(task, inputs, len(SLOTS[stepping.optimizer.name]), stepping, world)
 
 
-def target_memory(config: Config, world: World) -> StageMemory:
-    width = config.coloring.width
+def target_memory(stage: TargetStage, world: World) -> StageMemory:
+    width = stage.coloring.width
     correlation = 2 * FLOAT_BYTES * width**2
-    if config.target.kind == "identity":
+    if stage.target.kind == "identity":
         return StageMemory(0, 0, 0, 0, correlation)
     with META:
-        task = VaeTask(config, World())
-    views = _views(config, config.coloring.view_count, world)
+        task = VaeTask(stage, World())
+    views = _views(stage.feeding, stage.coloring.view_count, world)
     noise = torch.empty(len(views[0]), len(views), width, device=META)
-    training = _measure(task, [noise, *views], len(SLOTS["adamw"]), config, world)
+    training = _measure(task, [noise, *views], len(SLOTS["adamw"]), stage.stepping, world)
     return replace(training, correlation=correlation)
 
 
-def _views(config: Config, count: int, world: World) -> list[Tensor]:
+def _views(feeding: Feeding, count: int, world: World) -> list[Tensor]:
     """One rank's share of a micro-batch. BatchNorm refuses a single row."""
-    rows = max(2, (config.train.micro_batch_size or config.train.batch_size) // world.size)
-    sizes = [spec.size for spec in view_specs(config, count)]
-    channels = config.encoder_spec.channels
+    rows = max(2, (feeding.train.micro_batch_size or feeding.train.batch_size) // world.size)
+    sizes = [spec.size for spec in feeding.view_specs(count)]
+    channels = feeding.spec.channels
     return [torch.empty(rows, channels, *sides(size), device=META) for size in sizes]
 
 
 def _measure(
-    task: Task, inputs: list[Tensor], slots: int, config: Config, world: World
+    task: Task, inputs: list[Tensor], slots: int, stepping: Stepping, world: World
 ) -> StageMemory:
-    if config.train.activation_checkpointing:
+    if stepping.train.activation_checkpointing:
         recompute_blocks(task)
     saved = list(inputs)
     with (
@@ -129,17 +135,17 @@ def _measure(
         task(*inputs)
     state = list(task.state_dict(keep_vars=True).values())
     activations = _bytes(saved + state) - _bytes(state)
-    if (config.train.micro_batch_size or config.train.batch_size) < 2 * world.size:
+    if (stepping.train.micro_batch_size or stepping.train.batch_size) < 2 * world.size:
         activations //= 2
-    if resolve_precision(config.train.precision, world.device) == "bf16":
+    if resolve_precision(stepping.train.precision, world.device) == "bf16":
         activations //= 2
-    if config.engine.compile or (config.engine.compile is None and world.device.type == "cuda"):
+    if stepping.engine.compile or (stepping.engine.compile is None and world.device.type == "cuda"):
         # The compiler may recompute norms and activations, which are two of three saved maps.
         activations //= 3
     trained = _bytes(tensor for tensor in state if tensor.requires_grad)
 
     def share(size: int, from_stage: int) -> int:
-        return size // world.size if config.engine.zero_stage >= from_stage else size
+        return size // world.size if stepping.engine.zero_stage >= from_stage else size
 
     return StageMemory(
         weights=_bytes(state) - trained + share(trained, 3) + share(slots * trained, 1),
@@ -166,21 +172,22 @@ class _FusedAttention(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _advice(config: Config, needed: StageMemory, peak: int, *, pretrains: bool) -> str:
+def _advice(networks: Networks, needed: StageMemory, peak: int, *, pretrains: bool) -> str:
     if needed.weights + needed.activations == peak and needed.activations > needed.weights:
-        rows = config.train.micro_batch_size or config.train.batch_size
+        rows = networks.train.micro_batch_size or networks.train.batch_size
         return (
             f"Most is the activations of {rows} images at data.image_size "
-            f"{as_flag(config.data.image_size)}. Lower that or train.batch_size, set "
+            f"{as_flag(networks.spec.image_size)}. Lower that or train.batch_size, set "
             "train.micro_batch_size, or turn on train.activation_checkpointing."
         )
     if needed.correlation == peak:
-        return f"Most is E itself. Lower coloring.width ({config.coloring.width})."
-    sections = ("method.", "coloring.") if pretrains else ("coloring.",)
+        return f"Most is E itself. Lower coloring.width ({networks.coloring.width})."
+    sections = {"method": networks.method} if pretrains else {}
     listed = ", ".join(
-        f"{key} ({value})"
-        for key, value in flatten(config).items()
-        if value and key.startswith(sections) and key.endswith(("width", "prototypes"))
+        f"{section}.{name} ({value})"
+        for section, settings in (sections | {"coloring": networks.coloring}).items()
+        for name, value in settings
+        if value and name.endswith(("width", "prototypes"))
     )
     return (
         f"Most is the networks' weights and the optimiser's state. Lower {listed}, "

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from dcfast.config import Config
 from dcfast.engine.plan import Plan
 from dcfast.engine.reporter import Measures, StepResult
 from dcfast.engine.trainer import Trainer
@@ -16,7 +15,6 @@ from dcfast.models.collapse import MOST_ROWS, collapse_signs, collapse_warning
 from dcfast.pretraining.online import OnlineProbes
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
-from dcfast_loaders import Dataset
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +22,8 @@ LEAST_SHARPNESS = 0.02
 
 
 class Monitor:
-    def __init__(self, config: Config, data: Dataset, plan: Plan, world: World) -> None:
-        self._plan, self._world = plan, world
-        self._probes = OnlineProbes(config, data, plan.total_steps, world)
+    def __init__(self, probes: OnlineProbes, plan: Plan, world: World) -> None:
+        self._probes, self._plan, self._world = probes, plan, world
         # A spectrum takes as long as several steps on a GPU, so one rank finds it in a thread.
         self._thread = ThreadPoolExecutor(1, "dcfast-monitor")
         self._collapsed = False

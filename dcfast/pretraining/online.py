@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dcfast.config import Config
+from dcfast.config.parts import Feeding
+from dcfast.config.schema import EvalSettings
 from dcfast.data import fifth_of
 from dcfast.engine.trainer import Trainer
 from dcfast.evaluation.accuracy import Predictions
@@ -33,14 +34,21 @@ RIDGE = 0.1
 class OnlineProbes:
     """The validation split is left alone, so that choosing a run by these cannot leak it."""
 
-    def __init__(self, config: Config, data: Dataset, total_steps: int, world: World) -> None:
-        every = config.eval.probe_every
+    def __init__(
+        self,
+        settings: EvalSettings,
+        feeding: Feeding,
+        data: Dataset,
+        total_steps: int,
+        world: World,
+    ) -> None:
+        every = settings.probe_every
         if every is None:
             every = max(SHORTEST_INTERVAL, total_steps // PROBES_IN_A_RUN)
-        self._every, self._config, self._world = every, config, world
+        self._every, self._feeding, self._world = every, feeding, world
         self._sample: Labelled | None = None
-        if config.eval.knn and data.labelled is not None and not why_unscorable(data):
-            images = round(SHARE_OF_IMAGES_SEEN * every * config.train.batch_size)
+        if settings.knn and data.labelled is not None and not why_unscorable(data):
+            images = round(SHARE_OF_IMAGES_SEEN * every * feeding.train.batch_size)
             train, test = fifth_of(data, min(max(FEWEST_IMAGES, images), MOST_IMAGES))
             self._sample = Labelled(train, test, data.classes)
 
@@ -49,9 +57,9 @@ class OnlineProbes:
 
     def score(self, trainer: Trainer) -> dict[str, float]:
         """Every rank must call it."""
-        world, workers, sample = self._world, self._config.data.workers, self._sample
+        world, workers, sample = self._world, self._feeding.workers, self._sample
         assert sample is not None
-        spec = self._config.encoder_spec
+        spec = self._feeding.spec
         encoder = spec.restore(trainer.weights("encoder."))
         bank, queries = (
             extract_features(

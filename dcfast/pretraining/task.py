@@ -1,12 +1,13 @@
 """Pre-training as a task for the loop: an encoder, a method, and coloring on top."""
 
 import math
+from collections.abc import Callable
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from dcfast.config import Config
+from dcfast.config.parts import Networks
 from dcfast.engine.batchnorm import batch_norms, each_view
 from dcfast.engine.task import Task, Tensors, Update
 from dcfast.methods import METHODS
@@ -21,31 +22,34 @@ from dcfast_loaders import Batch, to_device
 class PretrainTask(Task):
     def __init__(
         self,
-        config: Config,
+        networks: Networks,
         target: ColoringTarget | None,
         world: World,
+        *,
         weights: Tensors | None = None,
-        teacher_features: Tensor | None = None,
+        teacher_features: Callable[[], Tensor] = RunContext.teacher_features,
     ) -> None:
         super().__init__()
         # Coloring's heads come last, so one seed starts the rest alike with and without them.
-        torch.manual_seed(config.run.seed)
-        spec = config.encoder_spec
+        torch.manual_seed(networks.seed)
+        spec = networks.spec
         self.encoder = spec.build(weights)
-        run = RunContext(config.train, config.engine.kernels, world, lambda: teacher_features)
-        self.method = METHODS[config.method.name](self.encoder, config.method, run)
+        run = RunContext(networks.train, networks.kernels, world, teacher_features)
+        self.method = METHODS[networks.method.name](self.encoder, networks.method, run)
         self._rows = {name: rows.to(world.device) for name, rows in self.method.rows.items()}
-        self._frozen_batchnorm = config.train.frozen_batchnorm
-        twinned = config.has_twin_encoders
+        self._frozen_batchnorm = networks.train.frozen_batchnorm
+        twinned = networks.has_twin_encoders
         self.second_encoder = spec.build(weights) if twinned else None
         self._encoders = [self.encoder, *([self.second_encoder] if self.second_encoder else [])]
         # One count for every pass, since a recomputed block could not tell which pass it is in.
-        counts = config.view_count, config.method.full_views, config.method.small_views
+        counts = networks.view_count, networks.method.full_views, networks.method.small_views
         self._stacked_views = 1 if twinned else math.gcd(*counts)
         self.coloring, self._taps = None, []
         if target is not None:
-            layer = self.encoder.find_tap(config.coloring.tap)
-            self.coloring = Coloring(layer.channels, target, config.coloring, config.method, run)
+            layer = self.encoder.find_tap(networks.coloring.tap)
+            self.coloring = Coloring(
+                layer.channels, target, networks.coloring, networks.method, run
+            )
             self._taps = [Tap(encoder, layer) for encoder in self._encoders]
 
     def train(self, mode: bool = True) -> Self:

@@ -15,21 +15,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dcfast.artifacts.files import digest, load_tensors, save_tensors
-from dcfast.config import Config
-from dcfast.config.format_2 import without_implied
+from dcfast.config.parts import Feeding, Networks
 from dcfast.config.schema import DataSettings
 from dcfast.engine.speed import Autocast, resolve_precision
 from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.features import BLOCK_ROWS, Features, feature_batches, feature_width
-from dcfast.methods.distill import DistillSettings
+from dcfast.methods.method import TeacherSettings
 from dcfast.models.channels import adapt_channels
 from dcfast.models.sizes import as_flag, in_pixels, shaped_like, takes_one_size
+from dcfast.models.spec import EncoderSpec
 from dcfast.pixels import format_for_learning
+from dcfast.pretraining.given_module import USUAL_SIZE, as_teacher
 from dcfast.runs.encoder_file import StoredEncoder
-from dcfast.runs.folder import RunFolder
+from dcfast.runs.folder import RunFolder, RunState
+from dcfast.runs.upgrades import teacher_as_first_named
 from dcfast.runs.weights import open_weights
 from dcfast.runtime.world import World
 from dcfast_kernels.augment import Size
@@ -37,22 +39,27 @@ from dcfast_loaders import PixelFormat, Split, cache_folder
 
 log = logging.getLogger(__name__)
 
-USUAL_SIZE = 224
 SECONDS_BETWEEN_SAVES = 20
 
 
-def open_teacher(config: Config, split: Split) -> StoredEncoder | None:
-    """None where the run has no teacher, or has no more need of it."""
-    settings, folder = config.method, RunFolder(config.run.dir)
-    if not isinstance(settings, DistillSettings) or _has_own_copy(folder):
+def open_teacher(
+    networks: Networks, module: nn.Module | None, split: Split, state: RunState
+) -> StoredEncoder | None:
+    """None where the run has no teacher, or has no more need of it. `module` is a program's."""
+    settings, student = networks.method, networks.spec
+    has_features = state.has_pretrained and state.folder.teacher_features.exists()
+    if not isinstance(settings, TeacherSettings) or state.is_finished or has_features:
         return None
     try:
-        teacher = open_weights(settings.teacher, settings.teacher_size or USUAL_SIZE)
+        if module is None:
+            teacher = open_weights(settings.teacher, settings.teacher_size or USUAL_SIZE)
+        else:
+            teacher = as_teacher(module, settings.teacher_size, student)
     except UserError as error:
         raise UserError(f"method.teacher cannot be used: {error}") from None
     size = settings.teacher_size or teacher.spec.image_size
-    spec = teacher.spec.model_copy(update=_teacher_framing(teacher, size, config))
-    spec = spec.with_format(_teacher_format(teacher.spec.format, config, split))
+    spec = teacher.spec.model_copy(update=_teacher_framing(teacher, size, student))
+    spec = spec.with_format(_teacher_format(teacher.spec.format, student, split))
     network = adapt_channels(teacher.network, teacher.spec, spec.channels, "method.teacher")
     try:
         feature_width(network, spec, World())
@@ -63,21 +70,21 @@ def open_teacher(config: Config, split: Split) -> StoredEncoder | None:
     return StoredEncoder(network, spec, teacher.step, teacher.total_steps)
 
 
-def _teacher_framing(teacher: StoredEncoder, size: Size, config: Config) -> dict[str, Any]:
+def _teacher_framing(teacher: StoredEncoder, size: Size, student: EncoderSpec) -> dict[str, Any]:
     """The teacher sees all that its student sees of an image, with the pixels of `size`."""
-    own, fit = teacher.spec.fit, config.data.fit
+    own, fit = teacher.spec.fit, student.fit
     if not takes_one_size(teacher.network):
-        size = shaped_like(size, config.data.image_size, teacher.network.patch_side)
+        size = shaped_like(size, student.image_size, teacher.network.patch_side)
     # Of two ways to show the whole image, it gets the one that it was trained with.
     return {"image_size": size, "fit": fit if "crop" in (own, fit) else own, "eval_crop": 1.0}
 
 
-def _teacher_format(own: PixelFormat, config: Config, split: Split) -> PixelFormat:
+def _teacher_format(own: PixelFormat, student: EncoderSpec, split: Split) -> PixelFormat:
     """A teacher that knows bands and a range sees those, even where its student sees others."""
-    if own.is_ordinary or config.pixel_format is None:
-        return config.encoder_spec.format
-    if own.range is None and own.channels == config.pixel_format.channels:
-        return config.pixel_format
+    if own.is_ordinary or student.pixel_format is None:
+        return student.format
+    if own.range is None and own.channels == student.channels:
+        return student.format
     try:
         return format_for_learning(own, split, DataSettings())
     except UserError:  # Its advice is about data.bands, which are the student's alone.
@@ -87,31 +94,32 @@ def _teacher_format(own: PixelFormat, config: Config, split: Split) -> PixelForm
         ) from None
 
 
-def teacher_features(
-    config: Config, teacher: StoredEncoder | None, split: Split, world: World
-) -> Tensor | None:
-    """A standardised float16 row for each image, the same on every rank."""
-    if not isinstance(config.method, DistillSettings):
-        return None
-    folder = RunFolder(config.run.dir)
-    if teacher is not None:
-        weights = sorted(teacher.network.state_dict().items())
-        # Earlier releases left their ordinary format out of the names that their runs recorded.
-        is_implied = teacher.spec.format == PixelFormat(revision=1)
-        spec = teacher.spec.model_dump(exclude={"pixel_format"} if is_implied else None)
-        name = digest(without_implied(spec), *(tensor.numpy() for _, tensor in weights))
-        if folder.has_pretrained() and folder.read_record().get("teacher_digest") != name:
-            raise UserError(
-                f"{folder.teacher_features} is missing, and method.teacher holds other weights "
-                "than the run began with. Put either back."
-            )
-        rows, found = _features(config, teacher, name, split, world)
-        if world.is_main:
-            save_tensors(folder.teacher_features, "features", _standardised(rows, found), {})
-            folder.update_record({"teacher_digest": name, "teacher_features": _digest_of(rows)})
-        world.barrier()
-    rows = load_tensors(folder.teacher_features, "features")[0]["values"]
-    if folder.read_record().get("teacher_features") != _digest_of(rows):
+def store_features(
+    teacher: StoredEncoder, split: Split, feeding: Feeding, state: RunState, world: World
+) -> None:
+    """Write a standardised float16 row for each image into the run's folder."""
+    folder, weights = state.folder, sorted(teacher.network.state_dict().items())
+    name = digest(teacher_as_first_named(teacher.spec), *(tensor.numpy() for _, tensor in weights))
+    if state.has_pretrained and state.record and state.record.teacher_digest != name:
+        raise UserError(
+            f"{folder.teacher_features} is missing, and method.teacher holds other weights "
+            "than the run began with. Put either back."
+        )
+    rows, found = _features(feeding, teacher, name, split, world)
+    if world.is_main:
+        save_tensors(folder.teacher_features, "features", _standardised(rows, found), {})
+        folder.update_record(teacher_digest=name, teacher_features=_digest_of(rows))
+    world.barrier()
+
+
+def stored_features(folder: RunFolder) -> Tensor:
+    if not folder.teacher_features.exists():
+        raise UserError(f"{folder.teacher_features} is missing.")
+    rows, record = (
+        load_tensors(folder.teacher_features, "features")[0]["values"],
+        folder.read_record(),
+    )
+    if record is None or record.teacher_features != _digest_of(rows):
         raise UserError(
             f"{folder.teacher_features} is not the file that the run began with. Put that back, or "
             "remove this one to compute it again."
@@ -119,19 +127,15 @@ def teacher_features(
     return rows
 
 
-def _has_own_copy(folder: RunFolder) -> bool:
-    return folder.is_finished() or (folder.has_pretrained() and folder.teacher_features.exists())
-
-
 def _digest_of(rows: Tensor) -> str:
     return digest(*(block.numpy() for block in rows.split(BLOCK_ROWS)))
 
 
 def _features(
-    config: Config, teacher: StoredEncoder, name: str, split: Split, world: World
+    feeding: Feeding, teacher: StoredEncoder, name: str, split: Split, world: World
 ) -> tuple[Tensor, Tensor]:
     """Every image's row, and whether it has one: an unreadable image has none."""
-    precision = resolve_precision(config.train.precision, world.device)
+    precision = resolve_precision(feeding.train.precision, world.device)
     network = Autocast(teacher.network, world.device, precision)
     cache = cache_folder() / "teachers" / f"{name}-{precision}"
     rows = torch.zeros(len(split), teacher.network.feature_width, dtype=torch.float16)
@@ -152,7 +156,7 @@ def _features(
         len(share) - len(missing),
         len(missing),
     )
-    workers, started, done = config.data.workers, time.monotonic(), 0
+    workers, started, done = feeding.workers, time.monotonic(), 0
     batches = feature_batches(network, teacher.spec, split, missing, world.device, workers=workers)
     for indices in _filled(rows, batches):
         found[indices], done = True, done + len(indices)

@@ -1,22 +1,23 @@
 """A run's correlation matrices C, E and W, and their picture."""
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import islice
 
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from dcfast.artifacts.files import load_tensors
+from dcfast.config.parts import Feeding, Networks
 from dcfast.data import open_data
 from dcfast.engine.trainer import under
 from dcfast.errors import UserError
 from dcfast.loading import training_loader
 from dcfast.pretraining.task import PretrainTask
+from dcfast.pretraining.teacher import stored_features
 from dcfast.reports.plots import as_png
-from dcfast.runs.folder import RunFolder
+from dcfast.runs.folder import RunFolder, load_target
 from dcfast.runtime.world import World
-from dcfast.targets.stage import load_target
 from dcfast_kernels import CorrelationAccumulator
 from dcfast_loaders import Split
 
@@ -41,28 +42,25 @@ def run_correlations(
     if not steps:
         raise UserError(f"{folder.path} has no checkpoint to take C and W from.")
     target = load_target(folder.target) if config.coloring.weight else None
-    teacher = None
-    if config.method.name == "distill":
-        if not folder.teacher_features.exists():
-            raise UserError(f"{folder.teacher_features} is missing.")
-        teacher = load_tensors(folder.teacher_features, "features")[0]["values"]
-    task = PretrainTask(config, target, world, None, teacher)
+    features = partial(stored_features, folder)
+    task = PretrainTask(Networks.of(config), target, world, teacher_features=features)
     if not untrained:
         task.load_state_dict(under("model/", folder.checkpoints.load(steps[0]).tensors))
     # An untrained BatchNorm has no statistics yet, so it takes each batch's, as the first step did.
     task.to(world.device).train(untrained)
 
-    whitening = CorrelationAccumulator(config.method.width if teacher is None else teacher.shape[1])
-    coloring = CorrelationAccumulator(config.coloring.width)
-    split = split or open_data(config, began_in_format=folder.began_in_format()).train
-    with training_loader(config, split, world, views=config.view_count) as loader:
-        for batch in islice(
-            loader.epoch(config.train.epochs), -(-IMAGES // config.train.batch_size)
-        ):
+    whitening, coloring = None, CorrelationAccumulator(config.coloring.width)
+    split = split or open_data(config.data, rules=folder.read_state().listing_rules).train
+    with training_loader(Feeding.of(config), split, world) as loader:
+        steps = -(-IMAGES // config.train.batch_size)
+        for batch in islice(loader.epoch(config.train.epochs), steps):
             outputs = task(*task.inputs(batch, 0))
-            whitening.update(*outputs["embeddings"].unbind(1)[:2])
+            embeddings = outputs["embeddings"]
+            whitening = whitening or CorrelationAccumulator(embeddings.shape[2])
+            whitening.update(*embeddings.unbind(1)[:2])
             if task.coloring:
                 coloring.update(*outputs["colored"].unbind(1))
+    assert whitening is not None
     colored = {"C": coloring.compute(), "E": target.dense()} if target else {}
     return {name: matrix.cpu() for name, matrix in (colored | {"W": whitening.compute()}).items()}
 

@@ -14,7 +14,6 @@ import jinja2
 import torch
 
 from dcfast.artifacts.files import write_bytes
-from dcfast.config import Config
 from dcfast.config.keys import FIELDS, flatten
 from dcfast.data import log_summary
 from dcfast.evaluation.encoders import open_eval_encoder
@@ -99,8 +98,9 @@ def write_report(
     log.info("Wrote %s.", out)
 
 
-def used_settings(config: Config) -> dict[str, Any]:
+def used_settings(report: RunReport) -> dict[str, Any]:
     """Those that the run read, and the format that its images came to."""
+    config = report.config
     unused = () if config.coloring.weight else ("coloring.", "target.")
     settings = {
         key: value
@@ -111,7 +111,7 @@ def used_settings(config: Config) -> dict[str, Any]:
 
 
 def differing_settings(reports: Sequence[RunReport]) -> dict[str, list[Any]]:
-    used = [used_settings(report.config) for report in reports]
+    used = [used_settings(report) for report in reports]
     settings = [flatten(report.config) | own for report, own in zip(reports, used, strict=True)]
     # A method's own keys are absent from the settings of another.
     keys = [key for key in (*FIELDS, PIXELS) if key != "run.dir" and any(key in u for u in used)]

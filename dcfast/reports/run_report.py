@@ -8,7 +8,8 @@ from typing import Any
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config import Config
-from dcfast.config.loading import changed, read_json
+from dcfast.config.parts import Feeding
+from dcfast.config.schema import DataSettings
 from dcfast.data import open_data
 from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation import knn
@@ -24,18 +25,14 @@ from dcfast.reports.matrices import draw_matrices, run_correlations
 from dcfast.reports.plots import Curve, draw_spectra
 from dcfast.reports.samples import Tile, nearest_neighbours, sample_views
 from dcfast.runs.encoder_file import load_encoder_file
-from dcfast.runs.folder import RunFolder
+from dcfast.runs.folder import RunFolder, load_target
+from dcfast.runs.upgrades import UNFAIR_BASELINE
 from dcfast.runtime.world import World
-from dcfast.targets.stage import load_target
 from dcfast_loaders import DataError, Dataset
 
 log = logging.getLogger(__name__)
 
 NOT_CURVES = ("seconds", "step", "epoch", "skipped", online.SCORED_IMAGES)
-UNFAIR_BASELINE = (
-    "This is no baseline. Release 0.1 scored it before BatchNorm had seen any image, which alone "
-    "can cost tens of points"
-)
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ def read_run(path: Path) -> RunReport:
             if name not in NOT_CURVES and isinstance(value, int | float):
                 curves.setdefault(name, []).append((row["step"], value))
     config = folder.read_config()
-    scores = [*_run_scores(folder, config), *_gains(folder), *_online_scores(rows)]
+    scores = [*_run_scores(folder, config.data), *_gains(folder), *_online_scores(rows)]
     scores += _evaluation_scores(folder)
     report = RunReport(folder, config, curves, scores)
     if not folder.is_finished():
@@ -113,17 +110,17 @@ def add_pictures(report: RunReport, root: Path | None, world: World) -> None:
     if matrices:
         report.matrices = [draw_matrices(matrices), draw_spectra(matrices)]
     if data:
-        report.views = sample_views(config, data)
+        report.views = sample_views(Feeding.of(config), data)
     if data and encoder:
-        report.neighbours = nearest_neighbours(config, data, encoder, world)
+        report.neighbours = nearest_neighbours(data, encoder, world, config.data.workers)
 
 
 def _images(report: RunReport, root: Path | None) -> Dataset | None:
-    began = report.folder.began_in_format()
+    rules = report.folder.read_state().listing_rules
     if root:
-        return open_data(changed(report.config, {"data.root": str(root)}), began_in_format=began)
+        return open_data(report.config.data.model_copy(update={"root": root}), rules=rules)
     try:
-        return open_data(report.config, began_in_format=began)
+        return open_data(report.config.data, rules=rules)
     except (UserError, DataError):
         report.note(
             f"C, W, the views and the neighbours are left out, because the images cannot be "
@@ -132,31 +129,28 @@ def _images(report: RunReport, root: Path | None) -> Dataset | None:
         return None
 
 
-def _run_scores(folder: RunFolder, config: Config) -> Iterator[Score]:
-    summary = read_json(folder.summary) if folder.summary.exists() else {}
-    seen = share_seen_in_pretraining(summary, config)
-    for key, top1, when in (
-        ("knn_untrained", "knn_top1_untrained", "before training"),
-        ("knn", "knn_top1", "after training"),
-    ):
-        is_baseline = key == "knn_untrained"
+def _run_scores(folder: RunFolder, settings: DataSettings) -> Iterator[Score]:
+    summary = folder.read_summary()
+    for key, when in (("knn_untrained", "before training"), ("knn", "after training")):
         if found := summary.get(key):
             data = f"The run's own: scored on {found['images']} images of {found['scored_on']}"
-            yield Score(
-                when, scores_in_words(found), knn.PROTOCOL, data, _confusion(found), is_baseline
-            )
-        elif isinstance(summary.get(top1), int | float):
-            figures = scores_in_words({"top1": summary[top1], "seen_in_pretraining": seen})
-            data = "" if seen is not None else "The run's own, which pre-training may have seen"
-            if is_baseline:
-                yield Score(f"{when}, not comparable", figures, UNFAIR_BASELINE, data)
-            else:
-                yield Score(when, figures, knn.PROTOCOL, data)
+            figures, is_baseline = scores_in_words(found), key == "knn_untrained"
+            yield Score(when, figures, knn.PROTOCOL, data, _confusion(found), is_baseline)
+    if summary.get("knn"):
+        return
+    seen = share_seen_in_pretraining(summary, settings, folder.read_state().listing_rules)
+    data = "" if seen is not None else "The run's own, which pre-training may have seen"
+    for key, when, protocol in (
+        ("unfair_baseline", "before training, not comparable", UNFAIR_BASELINE),
+        ("knn_top1", "after training", knn.PROTOCOL),
+    ):
+        if isinstance(summary.get(key), int | float):
+            figures = scores_in_words({"top1": summary[key], "seen_in_pretraining": seen})
+            yield Score(when, figures, protocol, data)
 
 
 def _gains(folder: RunFolder) -> Iterator[Score]:
-    summary = read_json(folder.summary) if folder.summary.exists() else {}
-    comparison = summary.get("comparison") or {}
+    comparison = folder.read_summary().get("comparison") or {}
     for name, title in TITLES.items():
         if row := comparison.get(name):
             low, high = row["interval"]

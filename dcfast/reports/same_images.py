@@ -8,8 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dcfast.config import Config, build_config
-from dcfast.config.loading import read_json
 from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.evaluation import knn
@@ -17,6 +15,7 @@ from dcfast.evaluation.encoders import EvalEncoder, open_eval_encoder
 from dcfast.evaluation.evaluate import evaluate
 from dcfast.evaluation.labelled import Labelled, open_labelled
 from dcfast.evaluation.results import read_results, result_id
+from dcfast.evaluation.settings import data_settings
 from dcfast.models.custom import UnknownModule
 from dcfast.models.sizes import as_size
 from dcfast.reports.run_report import RunReport, Score, score_of
@@ -70,11 +69,10 @@ class SameImages:
 
     def _summary(self, run: RunReport) -> Iterator[dict[str, Any]]:
         """A run scores the same images before and after training, and records which they are."""
-        scores = read_json(run.folder.summary).get("knn")
+        scores, record = run.folder.read_summary().get("knn"), run.folder.read_record()
         settings = _feeding(run.config.data.image_size, run.config.data)
-        is_own = (run.folder.read_record().get("start_scores") or {}).get(
-            "data"
-        ) == self.data.digest
+        start_scores = record and record.start_scores
+        is_own = start_scores and start_scores["data"] == self.data.digest
         if scores and is_own and self._is_fed_alike(settings):
             about = {"task": "knn", "source": "after training", "protocol": knn.PROTOCOL}
             yield scores | about | {"settings": settings}
@@ -134,11 +132,11 @@ def choose_images(
         cut = flags | {"data.classes": str(own.classes or ""), "data.hold_out": own.hold_out}
         # The run's images may have moved to `root`, or those may be others altogether.
         with suppress(*((DataError,) if root else ())):
-            data = open_labelled(_config(cut), runs[0].folder, other_root=False)
+            data = open_labelled(data_settings(cut), runs[0].folder, other_root=False)
             if not root or data.transfer is False:
                 return SameImages(cut, data, feeding, reading)
     return SameImages(
-        flags, open_labelled(_config(flags), None, other_root=False), feeding, reading
+        flags, open_labelled(data_settings(flags), None, other_root=False), feeding, reading
     )
 
 
@@ -147,7 +145,3 @@ def _feeding(size: Size, own: DataSettings | None) -> dict[str, Any]:
     framing = own.framing if own else {}
     framing["image_size"] = size if isinstance(size, int) else list(size)
     return {f"data.{name}": value for name, value in framing.items()}
-
-
-def _config(flags: Mapping[str, Any]) -> Config:
-    return build_config({"run": {"dir": "."}}, flags)

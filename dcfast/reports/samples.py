@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
-from dcfast.config import Config
+from dcfast.config.parts import Feeding
 from dcfast.data import hold_out
 from dcfast.evaluation.features import extract_features
-from dcfast.loading import view_specs
 from dcfast.models.sizes import as_size
+from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runtime.world import World
 from dcfast_kernels.augment import sides
@@ -35,31 +35,27 @@ class Tile:
     """A neighbour of another class than its query's."""
 
 
-def sample_views(config: Config, data: Dataset) -> bytes:
-    views = view_specs(config, config.view_count)
-    return _png(
-        draw_sheet(
-            data.train, views, seed=config.run.seed, count=ROWS, mean=config.encoder_spec.mean
-        )
-    )
+def sample_views(feeding: Feeding, data: Dataset) -> bytes:
+    views, mean = feeding.view_specs(), feeding.spec.mean
+    return _png(draw_sheet(data.train, views, seed=feeding.seed, count=ROWS, mean=mean))
 
 
 def nearest_neighbours(
-    config: Config, data: Dataset, encoder: StoredEncoder, world: World
+    data: Dataset, encoder: StoredEncoder, world: World, workers: int | None = None
 ) -> list[list[Tile]]:
     """For a few images: the image, and then the training images nearest to it by cosine."""
     searched, asked = (data.train, data.val) if data.val else hold_out(data.train, len(data.train))
     splits = _some(searched, SEARCHED_IMAGES), _some(asked, ROWS)
     bank, queries = (
-        extract_features(encoder.network, encoder.spec, split, world, workers=config.data.workers)
+        extract_features(encoder.network, encoder.spec, split, world, workers=workers)
         for split in splits
     )
     similarities = F.normalize(queries.values) @ F.normalize(bank.values).T
     nearest = bank.indices[similarities.topk(min(NEIGHBOURS, len(bank))).indices]
     rows = []
     for query, found in zip(queries.indices.tolist(), nearest.tolist(), strict=True):
-        first = _tile(splits[1], query, data, config)
-        rows.append([first, *(_tile(splits[0], each, data, config, first) for each in found)])
+        first = _tile(splits[1], query, data, encoder.spec)
+        rows.append([first, *(_tile(splits[0], each, data, encoder.spec, first) for each in found)])
     return rows
 
 
@@ -68,12 +64,12 @@ def _some(split: Split, count: int) -> Split:
 
 
 def _tile(
-    split: Split, index: int, data: Dataset, config: Config, query: Tile | None = None
+    split: Split, index: int, data: Dataset, spec: EncoderSpec, query: Tile | None = None
 ) -> Tile:
-    shape = sides(config.data.image_size)
+    shape = sides(spec.image_size)
     scale = min(1, LARGEST_SIDE / max(shape))
     size = as_size([max(1, round(scale * side)) for side in shape])
-    small = replace(config.encoder_spec.preprocessing, size=size)
+    small = replace(spec.preprocessing, size=size)
     file = Path(split.names[index]).name
     label = -1 if split.labels is None else int(split.labels[index])
     caption = file if label < 0 else data.classes[label]

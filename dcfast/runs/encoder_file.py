@@ -21,6 +21,10 @@ class StoredEncoder:
     step: int
     total_steps: int
 
+    def save(self, path: Path) -> None:
+        weights = self.network.state_dict()
+        save_encoder(path, weights, self.spec, step=self.step, total_steps=self.total_steps)
+
 
 def save_encoder(
     path: Path, weights: Mapping[str, Tensor], spec: EncoderSpec, *, step: int, total_steps: int

@@ -1,7 +1,7 @@
 """The layout of a run folder, and its record of what the run was made from."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from dcfast.artifacts.checkpoints import Checkpoint, Checkpoints
-from dcfast.artifacts.files import FORMAT_VERSIONS, check_stamp, digest, write_json
+from dcfast.artifacts.files import write_json
 from dcfast.config import Config, build_config
-from dcfast.config.format_2 import IMPLIED_FIT, without_implied
-from dcfast.config.keys import FIELDS
-from dcfast.config.loading import read_json, read_recipe
-from dcfast.errors import DamagedFile, UserError
-from dcfast_loaders import PixelFormat, locked
+from dcfast.config.loading import Tables, read_json, read_recipe, read_toml
+from dcfast.data import TODAY, ListingRules
+from dcfast.errors import UserError
+from dcfast.runs import upgrades
+from dcfast.runs.record import Record, read_record
+from dcfast_kernels import ColoringTarget
+from dcfast_loaders import locked
 
-# The entries of `run.json` that say what a run is. Each is there from format 2 on.
-BINDING = ("settings", "data_fingerprint", "scoring_fingerprint", "weights_digest")
 # What dcfast keeps in a run folder. `*` also matches across folders.
 RUN_FILES = (
     *("run.json", "config.toml", "summary.json", "trace.json", ".lock"),
@@ -64,58 +64,57 @@ class RunFolder:
     def is_finished(self) -> bool:
         return self.summary.exists() and read_json(self.summary).get("finished") is True
 
-    def has_pretrained(self) -> bool:
-        """A run that failed before its first step, for want of memory say, has nothing to lose."""
-        has_logged = self.metrics.exists() and self.metrics.stat().st_size > 0
-        has_saved = self.checkpoints.steps() or self.checkpoints.recorded_step()
-        return has_logged or bool(has_saved) or self.encoder.exists() or self.summary.exists()
-
-    def has_target_work(self) -> bool:
-        """Whether the target, or a part of the stage that builds it, is stored here."""
-        return self.target.exists() or bool(self.target_checkpoints.steps())
-
-    def has_work(self) -> bool:
-        """Whether it holds anything that binds the run to its settings and its images."""
-        return self.record.exists() and (self.has_pretrained() or self.has_target_work())
-
-    def began_in_format(self) -> int:
-        """The format of the release that began the run. One with no work yet begins now."""
-        if not self.has_work():
-            return FORMAT_VERSIONS["run"]
+    def read_state(self) -> "RunState":
         record = self.read_record()
-        return int(record.get("began_in_format", record["format_version"]))
+        has_logged = self.metrics.exists() and self.metrics.stat().st_size > 0
+        has_saved = bool(self.checkpoints.steps() or (record and record.saved_step("pretrain")))
+        has_ended = self.encoder.exists() or self.summary.exists()
+        return RunState(
+            folder=self,
+            record=record,
+            is_finished=self.is_finished(),
+            has_pretrained=has_logged or has_saved or has_ended,
+            has_target_work=self.target.exists() or bool(self.target_checkpoints.steps()),
+        )
+
+    def read_record(self) -> Record | None:
+        return read_record(self.record, self.config) if self.record.exists() else None
+
+    def update_record(self, **entries: Any) -> None:
+        write_json(self.record, read_json(self.record) | entries)
 
     def read_config(self) -> Config:
         """The settings that the run was trained with, and the others of its `config.toml`."""
-        bound = self.read_record().get("settings", {}) if self.record.exists() else {}
-        config = build_config(read_recipe(self.config), bound | {"run.dir": self.path})
-        return config.with_format(self.read_format())
+        record = self.read_record()
+        bound = record.settings if record else {}
+        config = build_config(read_recipe_or_run(self.config), bound | {"run.dir": self.path})
+        return config.with_format(record.pixel_format if record else None)
 
-    def read_format(self) -> PixelFormat | None:
-        """How the run reads images. None if it began before formats were stored."""
-        stored = self.read_record().get("pixel_format") if self.record.exists() else None
-        try:
-            return None if stored is None else PixelFormat.from_record(stored)
-        except (TypeError, ValueError) as error:
-            raise DamagedFile(f"{self.record} has a damaged pixel_format ({error}).") from None
+    def read_summary(self) -> dict[str, Any]:
+        """Empty for a run that has written none."""
+        return upgrades.upgrade_summary(read_json(self.summary)) if self.summary.exists() else {}
 
-    def read_record(self) -> dict[str, Any]:
-        record = read_json(self.record)
-        check_stamp(self.record, record, "run")
-        needed = ["data_fingerprint"] if record["format_version"] == 1 else [*BINDING, "sources"]
-        if missing := [key for key in needed if key not in record]:
-            raise DamagedFile(f"{self.record} is damaged: it lacks '{missing[0]}'.")
-        if unknown := sorted(record.get("settings", {}).keys() - FIELDS.keys()):
-            raise UserError(
-                f"{self.record} has the setting {unknown[0]}, from {record.get('made_by')}, "
-                "which this release does not know: upgrade dcfast."
-            )
-        if record["format_version"] == 2:
-            record["settings"].setdefault("data.fit", IMPLIED_FIT)
-        return record
 
-    def update_record(self, entries: Mapping[str, Any]) -> None:
-        write_json(self.record, {**self.read_record(), **entries})
+@dataclass(frozen=True)
+class RunState:
+    """What a folder held at one moment."""
+
+    folder: RunFolder
+    record: Record | None
+    is_finished: bool
+    has_pretrained: bool
+    """A run that failed before its first step, for want of memory say, has nothing to lose."""
+    has_target_work: bool
+    """The target is there, or a part of the stage that builds it."""
+
+    @property
+    def binding_record(self) -> Record | None:
+        """The record, if there is work that holds the run to it."""
+        return self.record if self.has_pretrained or self.has_target_work else None
+
+    @property
+    def listing_rules(self) -> ListingRules:
+        return self.binding_record.listing_rules if self.binding_record else TODAY
 
 
 @dataclass(frozen=True)
@@ -124,36 +123,37 @@ class RunCheckpoints(Checkpoints):
 
     run: RunFolder
 
-    @property
-    def record_key(self) -> str:
-        return f"{self.stage}_checkpoint"
-
-    def recorded_step(self) -> int:
-        """The step of the latest checkpoint that was saved, whether or not it is still there."""
-        return int(self._record().get(self.record_key, {}).get("step", 0))
-
     def save(self, checkpoint: Checkpoint, *, keep: int) -> None:
         super().save(checkpoint, keep=keep)
         self.record_newest()
 
     def record_newest(self) -> None:
-        if (identity := self._identity()) and (steps := self.steps()):
-            self.run.update_record({self.record_key: {**identity, "step": steps[0]}})
+        identity, steps = self._identity(), self.steps()
+        if identity and steps:
+            self.run.update_record(**{f"{self.stage}_checkpoint": identity | {"step": steps[0]}})
 
     def _identity(self) -> dict[str, Any]:
-        record = self._record()
-        if self.record_key in record:
-            # Not worked out again: it would change with each setting that a release adds.
-            return {"run": record[self.record_key]["run"]}
-        if "settings" not in record:
-            return {}
-        if self.stage == "target":  # It outlives a change to the settings of pre-training.
-            return {"run": record["data_fingerprint"]}
-        record["settings"] = without_implied(record["settings"])
-        return {"run": digest(*(record.get(key) for key in (*BINDING, "target_digest")))}
+        record = self.run.read_record()
+        return {"run": record.checkpoint_name(self.stage)} if record else {}
 
-    def _record(self) -> dict[str, Any]:
-        return self.run.read_record() if self.run.record.exists() else {}
+
+def read_recipe_or_run(path: Path) -> Tables:
+    """A recipe's tables. A run's `config.toml` means the folder that it lies in."""
+    real = path.resolve()
+    folder = RunFolder(real.parent)
+    if real != folder.config or not folder.record.is_file():
+        return read_recipe(path)
+    tables = read_toml(path)
+    upgrades.upgrade_settings(tables, read_json(folder.record).get("format_version", 0))
+    tables.setdefault("run", {}).setdefault("dir", str(folder.path))
+    return tables
+
+
+def load_target(path: Path) -> ColoringTarget:
+    try:
+        return ColoringTarget.load(path)
+    except ValueError as error:
+        raise UserError(f"{str(error)[0].upper()}{str(error)[1:]}.") from None
 
 
 def prepare_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:

@@ -6,8 +6,8 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -54,6 +54,12 @@ def join_world(*, rendezvous: Path | None = None, zero_stage: int = 0) -> Iterat
         if watchdog:
             watchdog.close()
         dist.destroy_process_group()
+
+
+def join_by_flags(flags: Mapping[str, Any]) -> AbstractContextManager[World]:
+    """For a command whose other settings can be worked out only once it knows its world."""
+    folder, stage = flags.get("engine.rendezvous"), flags.get("engine.zero_stage", 0)
+    return join_world(rendezvous=Path(folder) if folder else None, zero_stage=stage)
 
 
 def uses_deepspeed(world: World, zero_stage: int) -> bool:

@@ -13,10 +13,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dcfast.config import Config, build_config
 from dcfast.config.keys import require_known
-from dcfast.config.loading import dotted, parse_toml, read_recipe
+from dcfast.config.loading import dotted, parse_toml
 from dcfast.config.recipes import find_recipe, find_study
 from dcfast.errors import UserError, nearest
-from dcfast.pretraining.defaults import default_recipe
+from dcfast.pretraining.resolve import Program, default_recipe
+from dcfast.runs.folder import RunFolder, read_recipe_or_run
 from dcfast.runtime.world import World
 
 MAX_RUNS = 10_000
@@ -77,10 +78,11 @@ def _design(path: Path, flags: dict[str, Any]) -> Study:
     )
     if file.recipe:
         beside = path.parent / file.recipe
-        tables = read_recipe(beside if beside.is_file() else find_recipe(file.recipe))
+        tables = read_recipe_or_run(beside if beside.is_file() else find_recipe(file.recipe))
     else:
         world = World(device=torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        tables = default_recipe(shared | flags | {"run.dir": str(folder)}, None, world)
+        settings, state = shared | flags | {"run.dir": str(folder)}, RunFolder(folder).read_state()
+        tables = default_recipe(settings, state, Program(), world)
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"In [grid], {key} needs a list of values.")

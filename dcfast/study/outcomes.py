@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from scipy import stats
 
 from dcfast.artifacts.metrics import read_metrics, seconds_spent
-from dcfast.config import Config
 from dcfast.config.loading import read_json
+from dcfast.config.schema import EvalSettings
 from dcfast.errors import UserError
-from dcfast.pretraining.resuming import RunInputs, differences
-from dcfast.pretraining.scores import fair_baseline, share_seen_in_pretraining
+from dcfast.methods.coloring import ColoringSettings
+from dcfast.pretraining.resolve import ResolvedRun
+from dcfast.pretraining.scores import share_seen_in_pretraining
+from dcfast.runs.binding import differences
 from dcfast.runs.folder import RunFolder
 from dcfast.targets.stage import given_target
 
@@ -22,43 +24,46 @@ Outcome = dict[str, float]
 SCORING_KEYS = ("protocol", "label_fraction", "steps")
 
 
-def read_outcome(run: RunInputs, evaluations: Sequence[str]) -> Outcome | None:
+def read_outcome(run: ResolvedRun, evaluations: Sequence[str]) -> Outcome | None:
     """None unless the run's folder holds this very run, finished and scored as it asks."""
-    config, folder = run.config, run.folder
+    folder = run.folder
     try:
-        if not folder.is_finished() or differences(run):
+        state = folder.read_state()  # A job may have finished it since it was resolved.
+        if not state.is_finished or differences(run.binding, state):
             return None
-        given_target(config, folder)  # Raises if the run had another.
-        summary = read_json(folder.summary)
+        given_target(run.target_stage, folder)  # Raises if the run had another.
+        summary = folder.read_summary()
         results = {task: read_json(folder.path / "eval" / f"{task}.json") for task in evaluations}
-        if not all(_is_as_asked(result, config) for result in results.values()):
+        if not all(_is_as_asked(result, run.config.eval) for result in results.values()):
             return None
         few_labels = (summary.get("comparison") or {}).get("few_labels", {})
+        seen = share_seen_in_pretraining(summary, run.config.data, state.listing_rules)
         figures = {
             "knn": summary["knn_top1"],
             **{task: result["top1"] for task, result in results.items()},
-            "untrained": fair_baseline(summary),
+            "untrained": summary["knn_top1_untrained"],
             "few_labels": few_labels.get("end"),
             "few_labels_untrained": few_labels.get("start"),
-            "share_seen_in_pretraining": share_seen_in_pretraining(summary, config) or None,
+            "share_seen_in_pretraining": seen or None,
             "rank": [{}, *read_metrics(folder.metrics)][-1].get("effective_rank"),
-            "minutes": (seconds_spent(folder.metrics) + _target_seconds(config)) / 60,
+            "minutes": (seconds_spent(folder.metrics) + _target_seconds(run.networks.coloring))
+            / 60,
         }
     except (UserError, FileNotFoundError):  # Running it again names the fault, or mends it.
         return None
     return {name: value for name, value in figures.items() if value is not None}
 
 
-def _is_as_asked(result: Mapping[str, Any], config: Config) -> bool:
+def _is_as_asked(result: Mapping[str, Any], settings: EvalSettings) -> bool:
     """The user may since have scored the run on other images, or in another way."""
-    asked = {f"eval.{key}": getattr(config.eval, key) for key in SCORING_KEYS}
+    asked = {f"eval.{key}": getattr(settings, key) for key in SCORING_KEYS}
     same = all(result["settings"].get(key, value) == value for key, value in asked.items())
     return same and not result["transfer"]
 
 
-def _target_seconds(config: Config) -> float:
+def _target_seconds(coloring: ColoringSettings) -> float:
     """Counted for every run that shares the target, since each would pay for it alone."""
-    target = config.coloring.target if config.coloring.weight else None
+    target = coloring.target if coloring.weight else None
     return seconds_spent(RunFolder(target.parent).target_metrics) if target else 0.0
 
 

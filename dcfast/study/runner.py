@@ -6,22 +6,19 @@ from dataclasses import replace
 from itertools import product
 
 from dcfast.artifacts.files import digest, write_bytes
-from dcfast.config import Config, to_toml
-from dcfast.config.format_2 import without_implied
-from dcfast.config.keys import decides, flatten
-from dcfast.config.loading import changed
-from dcfast.config.schema import DataSettings
-from dcfast.data import open_data
+from dcfast.config import changed, to_toml
 from dcfast.errors import UserError
-from dcfast.pretraining.fit import check_encoder
-from dcfast.pretraining.resuming import RunInputs, differences, resolve_format, resolve_settings
+from dcfast.pretraining.checks import check_encoder
+from dcfast.pretraining.initial_weights import InitialWeights
+from dcfast.pretraining.resolve import Program, ResolvedRun, resolve
+from dcfast.runs.binding import differences
 from dcfast.runs.folder import RunFolder, lock_folder
+from dcfast.runs.upgrades import as_first_named
 from dcfast.runtime.console import console
 from dcfast.study.design import Study
 from dcfast.study.jobs import Job, run_jobs
 from dcfast.study.outcomes import SCORING_KEYS, Outcome, read_outcome
 from dcfast.study.tables import write_tables
-from dcfast_loaders import Dataset
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +31,13 @@ def run_study(study: Study, *, jobs: int = 1, ranks: int = 1) -> None:
     runs, targets = _plan(study)
     with lock_folder(study.folder):
         outcomes = {name: read_outcome(run, study.evaluations) for name, run in runs.items()}
-        missing = {name: runs[name].config for name, outcome in outcomes.items() if outcome is None}
+        missing = {name: runs[name] for name, outcome in outcomes.items() if outcome is None}
         log.info("%d runs, of which %d are left to do.", len(runs), len(missing))
-        wanted = {config.coloring.target for config in missing.values()}
+        wanted = {run.networks.coloring.target for run in missing.values()}
         building = [
-            _job(f"target {key}", config, "target", ())
-            for key, config in targets.items()
-            if (path := RunFolder(config.run.dir).target) in wanted and not path.exists()
+            _job(f"target {key}", run, "target", ())
+            for key, run in targets.items()
+            if run.folder.target in wanted and not run.folder.target.exists()
         ]
         training = [_job(name, run, "train", study.evaluations) for name, run in missing.items()]
         for job, fault in run_jobs(building, jobs, ranks):
@@ -58,52 +55,49 @@ def run_study(study: Study, *, jobs: int = 1, ranks: int = 1) -> None:
         )
 
 
-def _plan(study: Study) -> tuple[dict[str, RunInputs], dict[str, Config]]:
+def _plan(study: Study) -> tuple[dict[str, ResolvedRun], dict[str, ResolvedRun]]:
     """Every run by name, each pointed at the one target that serves all runs like it."""
-    images: dict[tuple[DataSettings, int], Dataset] = {}
-    runs = {}
+    runs, program = {}, Program()
+    starts: dict[str, InitialWeights] = {}
     # Seed by seed, so that a study that is stopped early has whole pairs to show.
     for seed, cell in product(study.seeds, study.cells):
-        config, weights = resolve_settings(cell.runs[seed])
-        began = RunFolder(config.run.dir).began_in_format()
-        if (config.data, began) not in images:
-            images[config.data, began] = open_data(config, began_in_format=began)
-        data = images[config.data, began]
-        config = resolve_format(config, weights, data)
+        run = resolve(cell.runs[seed], program=program)
         if seed == study.seeds[0]:
-            check_encoder(config)
-        digest_of_weights = weights.digest if weights else None
-        runs[cell.run_name(seed)] = RunInputs(config, data, digest_of_weights)
+            check_encoder(run.feeding, run.networks.coloring)
+        if run.start:  # One copy serves all the runs that start from the same weights.
+            run = replace(run, start=starts.setdefault(run.start.digest, run.start))
+        runs[cell.run_name(seed)] = run
 
     keys = {
         name: _target_key(run)
         for name, run in runs.items()
-        if run.config.coloring.weight and not run.config.coloring.target
+        if run.networks.coloring.weight and not run.networks.coloring.target
     }
-    in_use = {key: used for name, key in keys.items() if (used := _target_in_use(runs[name]))}
+    began_with = {name: _target_in_use(runs[name]) for name in keys}
+    in_use = {keys[name]: key for name, key in began_with.items() if key}
     targets = {}
     for name, key in keys.items():
-        config = runs[name].config
+        run, target = runs[name], runs[name].target_stage.target
         folder = RunFolder(study.folder / TARGETS / in_use.get(key, key))
-        targets[folder.path.name] = changed(config, {"run.dir": folder.path})
+        config = changed(run.config, {"run.dir": folder.path})
+        targets[folder.path.name] = replace(run, config=config, state=folder.read_state())
         shared: dict[str, object] = {"coloring.target": folder.target}
-        if config.target.require_signal == "auto" and config.target.min_steps:
+        if target.require_signal == "auto" and target.min_steps:
             shared["target.require_signal"] = "always"  # The user did not choose this file.
-        runs[name] = replace(runs[name], config=changed(config, shared))
+        runs[name] = replace(run, config=changed(run.config, shared))
     return runs, targets
 
 
-def _target_key(run: RunInputs) -> str:
-    shaping = {key: value for key, value in flatten(run.config).items() if decides(key, "target")}
+def _target_key(run: ResolvedRun) -> str:
     # Starting weights can bring a format that no setting shows.
-    format = run.config.encoder_spec.format.as_record()
-    return digest(run.data.train.fingerprint, without_implied(shaping), format)
+    shaping, format = as_first_named(run.target_stage.shaping), run.spec.format.as_record()
+    return digest(run.data.train.fingerprint, shaping, format)
 
 
-def _target_in_use(run: RunInputs) -> str | None:
-    """The key of the target that a run began with, which an earlier release made otherwise."""
+def _target_in_use(run: ResolvedRun) -> str | None:
+    """The key of the target that a run began with, which need not be today's."""
     try:
-        if not run.folder.target.exists() or differences(run):
+        if not run.folder.target.exists() or differences(run.binding, run.state):
             return None
         target = run.folder.read_config().coloring.target
     except (UserError, FileNotFoundError):  # Running it names the fault.
@@ -111,7 +105,8 @@ def _target_in_use(run: RunInputs) -> str | None:
     return target.parent.name if target and target.parent.parent.name == TARGETS else None
 
 
-def _job(name: str, config: Config, command: str, evaluations: Sequence[str]) -> Job:
+def _job(name: str, run: ResolvedRun, command: str, evaluations: Sequence[str]) -> Job:
+    config = run.config
     folder = config.run.dir
     folder.parent.mkdir(parents=True, exist_ok=True)
     settings = folder.with_suffix(".toml")

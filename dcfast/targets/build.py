@@ -9,12 +9,11 @@ from torch import Tensor
 
 from dcfast.artifacts.files import stamp
 from dcfast.artifacts.metrics import add_seconds
-from dcfast.config import Config
-from dcfast.config.keys import decides, flatten
+from dcfast.config.parts import TargetStage
 from dcfast.config.schema import TargetSettings
 from dcfast.engine.loggers import Logger
 from dcfast.engine.loop import train
-from dcfast.engine.plan import BASE_BATCH_SIZE, Plan
+from dcfast.engine.plan import BASE_BATCH_SIZE
 from dcfast.engine.settings import OptimizerSettings
 from dcfast.loading import training_loader
 from dcfast.runs.folder import RunFolder
@@ -29,7 +28,7 @@ WARMUP_SHARE = 0.1
 
 
 def build_target(
-    config: Config,
+    stage: TargetStage,
     split: Split,
     loader: Loader,
     folder: RunFolder,
@@ -37,43 +36,41 @@ def build_target(
     loggers: Sequence[Logger],
 ) -> ColoringTarget:
     standardize = False
-    if config.target.kind == "identity":
-        matrix = torch.eye(config.coloring.width)
+    if stage.target.kind == "identity":
+        matrix = torch.eye(stage.coloring.width)
     else:
-        standardize = should_standardize(config, loader, world)
-        matrix = _learn_matrix(config, split, loader, folder, world, standardize, loggers)
-    target = ColoringTarget(reshape(matrix, config.target, config.run.seed))
-    if config.target.rank is None:
-        target = target.compressed(config.train.batch_size)
-    elif config.target.rank:
-        target = target.truncated(config.target.rank)
+        standardize = should_standardize(stage, loader, world)
+        matrix = _learn_matrix(stage, split, loader, folder, world, standardize, loggers)
+    target = ColoringTarget(reshape(matrix, stage.target, stage.seed))
+    if stage.target.rank is None:
+        target = target.compressed(stage.batch_size)
+    elif stage.target.rank:
+        target = target.truncated(stage.target.rank)
     target.provenance = {
         **stamp("target"),
-        "settings": {
-            key: value for key, value in flatten(config).items() if decides(key, "target")
-        },
+        "settings": dict(stage.shaping),
         "standardized": standardize,
         "images": len(split),
         "data_fingerprint": split.fingerprint,
-        "statistics": describe(target, len(split), auto=config.coloring.correlation == "auto"),
+        "statistics": describe(target, len(split), auto=stage.coloring.correlation == "auto"),
     }
     return target
 
 
-def vae_epochs(config: Config, loader: Loader) -> int:
-    return max(config.target.epochs, -(-config.target.min_steps // loader.steps_per_epoch))
+def vae_epochs(stage: TargetStage, loader: Loader) -> int:
+    return max(stage.target.epochs, -(-stage.target.min_steps // loader.steps_per_epoch))
 
 
-def _vae_learning_rate(config: Config, loader: Loader) -> float:
+def _vae_learning_rate(stage: TargetStage, loader: Loader) -> float:
     """Many steps make up for a small batch's lower learning rate, and small data has few."""
-    target, batch_size = config.target, config.train.batch_size
+    target, batch_size = stage.target, stage.batch_size
     images = target.epochs * loader.steps_per_epoch * batch_size
     is_short = images < target.min_steps * BASE_BATCH_SIZE
     return target.lr * max(1, BASE_BATCH_SIZE / batch_size) if is_short else target.lr
 
 
 def _learn_matrix(
-    config: Config,
+    stage: TargetStage,
     split: Split,
     loader: Loader,
     folder: RunFolder,
@@ -81,59 +78,57 @@ def _learn_matrix(
     standardize: bool,
     loggers: Sequence[Logger],
 ) -> Tensor:
-    steps = vae_epochs(config, loader) * loader.steps_per_epoch
-    plan = Plan(
+    steps = vae_epochs(stage, loader) * loader.steps_per_epoch
+    plan = stage.stepping.plan(
         name="target",
         total_steps=steps,
         warmup_steps=round(WARMUP_SHARE * steps),
-        train=config.train,
         optimizer=OptimizerSettings(
-            name="adamw", lr=_vae_learning_rate(config, loader), weight_decay=0.0, loss_scale=1.0
+            name="adamw", lr=_vae_learning_rate(stage, loader), weight_decay=0.0, loss_scale=1.0
         ),
         checkpoints=folder.target_checkpoints,
         metrics=folder.target_metrics,
-        saving=config.checkpoint,
-        seed=config.run.seed,
-        log_every=config.run.log_every,
-        engine=config.engine,
+        stop_after_steps=0,
         static_shapes=True,
         loggers=loggers,
     )
-    with train(VaeTask(config, world, standardize=standardize), loader, plan, world) as trainer:
+    with train(VaeTask(stage, world, standardize=standardize), loader, plan, world) as trainer:
         weights = trainer.weights()
     started = time.monotonic()
-    vaes = VaeTask(config, world, standardize=standardize)
+    vaes = VaeTask(stage, world, standardize=standardize)
     vaes.load_state_dict(weights)
-    matrix = correlate(vaes.to(world.device).eval(), config, split, loader, world).cpu()
+    matrix = correlate(vaes.to(world.device).eval(), stage, split, loader, world).cpu()
     if world.is_main:
         add_seconds(plan.metrics, time.monotonic() - started)
     return matrix
 
 
 @torch.no_grad()
-def correlate(vaes: VaeTask, config: Config, split: Split, loader: Loader, world: World) -> Tensor:
-    accumulator = CorrelationAccumulator(config.coloring.width, backend=config.engine.kernels)
-    rows = -(-(config.train.micro_batch_size or config.train.batch_size) // world.size)
-    for views in _every_sample(config, split, loader, world):
+def correlate(
+    vaes: VaeTask, stage: TargetStage, split: Split, loader: Loader, world: World
+) -> Tensor:
+    accumulator = CorrelationAccumulator(stage.coloring.width, backend=stage.feeding.kernels)
+    rows = -(-(stage.feeding.train.micro_batch_size or stage.batch_size) // world.size)
+    for views in _every_sample(stage, split, loader, world):
         for part in zip(*(view.split(rows) for view in views), strict=True):
             accumulator.update(*vaes.latents(list(part)))
     return accumulator.compute(world.group)
 
 
 def _every_sample(
-    config: Config, split: Split, loader: Loader, world: World
+    stage: TargetStage, split: Split, loader: Loader, world: World
 ) -> Iterator[list[Tensor]]:
     """This rank's views of an epoch that the VAEs have not seen, the odd samples at its end too."""
-    epoch = vae_epochs(config, loader)
+    epoch = vae_epochs(stage, loader)
     seen = torch.zeros(len(split), dtype=torch.int32)
     for batch in track(loader.epoch(epoch), "E", loader.steps_per_epoch):
         seen[batch.indices] = 1
         yield batch.views
     order = np.argsort(world.all_reduce_sum(seen.to(world.device)).cpu().numpy() > 0, kind="stable")
-    if missing := len(split) % config.train.batch_size:
+    if missing := len(split) % stage.batch_size:
         # Loaders give only full batches, so samples already seen fill this one and are dropped.
-        filled = split.subset(order[: config.train.batch_size])
-        with training_loader(config, filled, world, views=config.coloring.view_count) as last:
+        filled = split.subset(order[: stage.batch_size])
+        with training_loader(stage.feeding, filled, world, views=stage.coloring.view_count) as last:
             for batch in last.epoch(epoch):
                 if (wanted := batch.indices < missing).any():
                     yield [view[wanted] for view in batch.views]

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dcfast.config import Config
+from dcfast.config.parts import TargetStage
 from dcfast.engine.task import Task, Tensors
 from dcfast.models.vae import Vae
 from dcfast.runtime.world import World, derive_seed
@@ -34,11 +34,11 @@ def standardize_channels(views: Tensor) -> Tensor:
     return centred * (centred.square().mean((2, 3), keepdim=True) + VARIANCE_FLOOR).rsqrt()
 
 
-def should_standardize(config: Config, loader: Loader, world: World) -> bool:
+def should_standardize(stage: TargetStage, loader: Loader, world: World) -> bool:
     """Settle `target.inputs`. The answer is the same on every rank, and when the stage resumes."""
-    if config.target.inputs != "auto" or config.coloring.correlation == "auto":
-        return config.target.inputs == "standardized"
-    batches = islice(loader.epoch(0), -(-SAMPLE_IMAGES // config.train.batch_size))
+    if stage.target.inputs != "auto" or stage.coloring.correlation == "auto":
+        return stage.target.inputs == "standardized"
+    batches = islice(loader.epoch(0), -(-SAMPLE_IMAGES // stage.batch_size))
     sample = world.all_gather_rows(torch.cat([_thumbnails(batch.views[:2]) for batch in batches]))
     plain, standardized = (shared_energy(*pair.unbind(1)) for pair in sample.cpu().unbind(1))
     if standardized <= CLEAR_GAIN * plain:
@@ -66,25 +66,25 @@ def _thumbnails(views: list[Tensor]) -> Tensor:
 class VaeTask(Task):
     """One VAE for each view. They share nothing, so summing their losses trains each apart."""
 
-    def __init__(self, config: Config, world: World, *, standardize: bool = False) -> None:
+    def __init__(self, stage: TargetStage, world: World, *, standardize: bool = False) -> None:
         super().__init__()
-        self._config, self._world, self._standardize = config, world, standardize
-        torch.manual_seed(derive_seed(config.run.seed, "vae"))
-        spec = config.encoder_spec
+        self._stage, self._world, self._standardize = stage, world, standardize
+        torch.manual_seed(derive_seed(stage.seed, "vae"))
+        spec = stage.feeding.spec
         self.vaes = nn.ModuleList()
-        for _ in range(config.coloring.view_count):
+        for _ in range(stage.coloring.view_count):
             backbone = spec.build()
-            tap = backbone.find_tap(config.coloring.tap)
-            self.vaes.append(Vae(backbone, tap, config.coloring.width, spec.image_shape))
+            tap = backbone.find_tap(stage.coloring.tap)
+            self.vaes.append(Vae(backbone, tap, stage.coloring.width, spec.image_shape))
 
     def inputs(self, batch: Batch, step: int) -> list[Tensor]:
         """The views, and each sample's noise, which is the same on any number of ranks."""
-        config, world = self._config, self._world
+        stage, world = self._stage, self._world
         generator = torch.Generator(world.device)
-        generator.manual_seed(derive_seed(config.run.seed, "noise", step))
-        shape = (config.train.batch_size, len(self.vaes), config.coloring.width)
+        generator.manual_seed(derive_seed(stage.seed, "noise", step))
+        shape = (stage.batch_size, len(self.vaes), stage.coloring.width)
         noise = torch.randn(shape, generator=generator, device=world.device)
-        if config.target.kind == "autoencoder":
+        if stage.target.kind == "autoencoder":
             noise.zero_()
         return [noise[world.rank :: world.size], *batch.views[: len(self.vaes)]]
 
@@ -95,9 +95,9 @@ class VaeTask(Task):
 
     def losses(self, outputs: Tensors) -> Tensors:
         terms = {name: self._world.mean_of_rows(rows) for name, rows in outputs.items()}
-        if self._config.target.kind == "autoencoder":
+        if self._stage.target.kind == "autoencoder":
             return {"loss": terms["reconstruction"]}
-        loss = terms["reconstruction"] + self._config.target.kl_weight * terms["kl"]
+        loss = terms["reconstruction"] + self._stage.target.kl_weight * terms["kl"]
         return {"loss": loss, **terms}
 
     def latents(self, views: list[Tensor]) -> list[Tensor]:

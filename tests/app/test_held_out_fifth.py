@@ -17,7 +17,7 @@ def listed(root, sizes, settings=None, **options):
     ]
     write_files(root / "data", {name: number for number, name in enumerate(names)})
     config = tiny_config(root / "data", root / "run", settings or {})
-    return config, list_data(config, **options)
+    return config, list_data(config.data, **options)
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def listed(root, sizes, settings=None, **options):
 )
 def test_it_is_a_fifth_of_each_class(tmp_path, caplog, sizes, held):
     config, data = listed(tmp_path, sizes)
-    scored = scoring_splits(data, config)
+    scored = scoring_splits(data, held_out=config.data.hold_out)
     assert np.bincount(scored.test.labels, minlength=len(sizes)).tolist() == held
     assert sorted([*scored.train.rows, *scored.test.rows]) == list(range(sum(sizes)))
     assert ("no image of 1 of the classes, such as 'b'" in caplog.text) == (0 in held)
@@ -43,7 +43,7 @@ def test_a_run_that_an_earlier_release_began_keeps_its_fifth(tmp_path, began_in_
     theirs = sorted(np.random.RandomState(0).permutation(58)[:12])
     config, data = listed(tmp_path, [50, 8], began_in_format=began_in_format)
     formatted = data.with_format(data.train.format)
-    assert scoring_splits(formatted, config).test.rows.tolist() == theirs
+    assert scoring_splits(formatted, held_out=config.data.hold_out).test.rows.tolist() == theirs
     _, data = listed(tmp_path, [50, 8], {"data.hold_out": "true"}, began_in_format=began_in_format)
     assert data.val.rows.tolist() == theirs
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -17,9 +18,10 @@ from safetensors.torch import load_file
 
 from dcfast.cli import main
 from dcfast.config import load_config
-from dcfast.engine.plan import Plan
-from dcfast.pretraining.fit import check_encoder
+from dcfast.config.parts import Networks, Stepping
+from dcfast.pretraining.checks import check_encoder
 from dcfast.pretraining.memory import check_memory
+from dcfast.pretraining.resolve import resolve
 from dcfast.pretraining.run import pretrain
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.process import keep_freed_memory
@@ -72,18 +74,12 @@ def tiny_config(images, folder, settings=None):
 
 def endless_plan(config):
     """For a `Trainer` that is stepped by hand, and never saves."""
-    return Plan(
+    return Stepping.of(config).plan(
         name="steps",
         total_steps=100_000,
         warmup_steps=10,
-        train=config.train,
-        optimizer=config.optimizer,
         checkpoints=None,
         metrics=None,
-        saving=config.checkpoint,
-        seed=config.run.seed,
-        log_every=config.run.log_every,
-        engine=config.engine,
         static_shapes=True,
     )
 
@@ -155,10 +151,10 @@ def once_for_each_config(check):
     """A check takes a fifth of a tiny run, and many runs differ only in their folder and stop."""
     passed = set()
 
-    def checked(config, *arguments, **options):
-        key = config.model_dump_json(exclude={"run"}), *options.items()
+    def checked(*arguments, **options):
+        key = re.sub(r"RunSettings\(.*?\)", "", repr((arguments, options)))
         if key not in passed:
-            check(config, *arguments, **options)
+            check(*arguments, **options)
             passed.add(key)
 
     return checked
@@ -180,14 +176,15 @@ def run_jobs(images, jobs, smooth=True, work=pretrain):
             stack.enter_context(patch.object(torch.Tensor, "relu", F.silu))
         if this_world().group:  # Or stage 3 would leave the smaller tensors whole.
             stack.enter_context(patch("dcfast.engine.zero.PERSISTENT_VALUES", 0))
-        return [work(tiny_config(images, *job), this_world()) for job in jobs]
+        return [work(resolve(tiny_config(images, *job)), this_world()) for job in jobs]
 
 
 def task_and_batch(config, target, world, side=32):
     """Pre-training for any method, and this rank's share of a random batch."""
     size = config.train.batch_size
-    teacher = torch.randn(size, 6).half() if config.method.name == "distill" else None
+    teacher = torch.randn(size, 6).half()
     indices = torch.arange(world.rank, size, world.size)
     views = list(torch.randn(config.view_count, len(indices), 3, side, side))
     target = target if config.coloring.weight else None
-    return PretrainTask(config, target, world, None, teacher), Batch(views, indices, None)
+    task = PretrainTask(Networks.of(config), target, world, teacher_features=lambda: teacher)
+    return task, Batch(views, indices, None)

@@ -16,7 +16,7 @@ from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 from torchvision.ops.poolers import LevelMapper
 
-from dcfast.config import Config
+from dcfast.config.parts import Feeding
 from dcfast.errors import UserError
 from dcfast.evaluation.detection.annotations import Benchmark
 from dcfast.evaluation.encoders import EvalEncoder
@@ -94,15 +94,15 @@ def build_detector(task: str, encoder: EvalEncoder, classes: int, short_side: in
 
 
 def check_detector_memory(
-    task: str, encoder: EvalEncoder, data: Benchmark, config: Config, world: World
+    task: str, encoder: EvalEncoder, data: Benchmark, feeding: Feeding, world: World
 ) -> None:
     """A GPU that runs out of memory says so, but Linux ends a process without a word."""
     if world.device.type != "cpu":
         return
-    train = config.train
+    train = feeding.train
     available = free_memory()
     images = train.micro_batch_size or train.batch_size
-    each = training_bytes_per_image(task, encoder, data, config)
+    each = training_bytes_per_image(task, encoder, data, feeding)
     on_node = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
     needed = each * -(-images // world.size) * on_node
     if needed > available:
@@ -111,19 +111,19 @@ def check_detector_memory(
         smaller = f"--train.micro_batch_size {fit[-1]}, " if fit else ""
         raise UserError(
             f"Training a detector on {images} images at once, with a short side of "
-            f"{config.data.image_size}, needs about {needed / 1e9:.1f} GB of memory, and "
+            f"{feeding.spec.image_size}, needs about {needed / 1e9:.1f} GB of memory, and "
             f"{available / 1e9:.1f} GB are free. Use {smaller}a smaller --data.image_size or a GPU."
         )
 
 
 def training_bytes_per_image(
-    task: str, encoder: EvalEncoder, data: Benchmark, config: Config
+    task: str, encoder: EvalEncoder, data: Benchmark, feeding: Feeding
 ) -> float:
     """Measured on a small image and two regions, and scaled to the real ones."""
-    short_side, split = min(sides(config.data.image_size)), data.train.split
+    short_side, split = min(sides(feeding.spec.image_size)), data.train.split
     trial = replace(encoder, network=deepcopy(encoder.network))
     detector = build_detector(task, trial, len(data.classes), short_side).train()
-    if config.train.activation_checkpointing:
+    if feeding.train.activation_checkpointing:
         recompute_blocks(detector)
     extents = torch.tensor([*split.probe(split.store.extent), (1, 1)])
     scales = torch.minimum(1 / extents.amin(1), LONG_TO_SHORT / extents.amax(1))

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from dcfast.config import Config
+from dcfast.config.parts import Feeding
 from dcfast.engine.task import Task, Tensors
 from dcfast.errors import UserError
 from dcfast.evaluation.context import Evaluation
@@ -49,17 +49,17 @@ DETECTORS = {"detect": "Faster R-CNN", "segment": "Mask R-CNN"}
 
 
 class TrainingBatches:
-    def __init__(self, pictures: Pictures, config: Config, world: World) -> None:
-        self._pictures, self._config, self._world = pictures, config, world
-        self.steps_per_epoch = len(pictures) // config.train.batch_size
+    def __init__(self, pictures: Pictures, feeding: Feeding, world: World) -> None:
+        self._pictures, self._feeding, self._world = pictures, feeding, world
+        self.steps_per_epoch = len(pictures) // feeding.train.batch_size
 
     def epoch(self, epoch: int, start_step: int = 0) -> Iterator[list[Sample]]:
-        world, size = self._world, self._config.train.batch_size
-        order = epoch_order(len(self._pictures), self._config.run.seed, epoch)
+        world, size = self._world, self._feeding.train.batch_size
+        order = epoch_order(len(self._pictures), self._feeding.seed, epoch)
         steps = order[: self.steps_per_epoch * size].reshape(-1, size)
         steps = steps[start_step:, world.rank :: world.size]
         # A worker is forked for each epoch, which one of a single step would not repay.
-        workers = min(_workers(self._config), steps.shape[1]) if len(steps) > 1 else 0
+        workers = min(_workers(self._feeding), steps.shape[1]) if len(steps) > 1 else 0
         per_task = -(-steps.shape[1] // max(1, workers))
         read = partial(self._read, epoch)
         with closing(parallel_map(read, steps.ravel().tolist(), workers, per_task)) as samples:
@@ -69,7 +69,7 @@ class TrainingBatches:
                 yield [sample for sample, _ in batch]
 
     def _read(self, epoch: int, asked: int) -> tuple[Sample, dict[int, str]]:
-        pictures, seed = self._pictures, self._config.run.seed
+        pictures, seed = self._pictures, self._feeding.seed
         faults: dict[int, str] = {}
         index, image = read_or_replace(pictures.pixels, asked, len(pictures), seed, epoch, faults)
         picture = pictures.items[index]
@@ -92,7 +92,7 @@ def mirrored(sample: Sample) -> Sample:
 
 
 def readable_images(
-    pictures: Pictures, share: range, config: Config
+    pictures: Pictures, share: range, feeding: Feeding
 ) -> Iterator[tuple[int, NDArray[Any]]]:
     """The pictures at these positions, less those that cannot be read, which are named."""
 
@@ -103,7 +103,7 @@ def readable_images(
             return str(error)
 
     # Detecting takes far longer than decoding, so one worker keeps ahead.
-    with closing(parallel_map(read, list(share), min(1, _workers(config)), 1)) as images:
+    with closing(parallel_map(read, list(share), min(1, _workers(feeding)), 1)) as images:
         for index, image in zip(share, images, strict=True):
             if isinstance(image, str):
                 pictures.split.report({index: image})
@@ -111,8 +111,8 @@ def readable_images(
                 yield index, image
 
 
-def _workers(config: Config) -> int:
-    return default_workers() if config.data.workers is None else config.data.workers
+def _workers(feeding: Feeding) -> int:
+    return default_workers() if feeding.workers is None else feeding.workers
 
 
 class DetectorTraining(Task):
@@ -151,7 +151,7 @@ def evaluate_detector(evaluation: Evaluation, data: Benchmark) -> dict[str, Any]
     short_side = min(sides(config.data.image_size))
     torch.manual_seed(config.run.seed)
     detector = build_detector(evaluation.task, evaluation.encoder, len(data.classes), short_side)
-    batches = TrainingBatches(data.train, config, world)
+    batches = TrainingBatches(data.train, evaluation.feeding, world)
     # The loop may shard or wrap what it trains, so the original is the one that is scored.
     task = DetectorTraining(deepcopy(detector), world)
     weights = evaluation.train(task, batches, warmup_steps=WARMUP_STEPS)
@@ -182,7 +182,7 @@ def _detect(
     detector.to(world.device).eval()
     share = range(world.rank, len(test), world.size)
     for index, image in track(
-        readable_images(test, share, evaluation.config), "detect", len(share)
+        readable_images(test, share, evaluation.feeding), "detect", len(share)
     ):
         (seen,) = detector([_as_input(image, world.device)])
         masks = encode_masks((seen["masks"][:, 0] > 0.5).cpu().numpy()) if "masks" in seen else None

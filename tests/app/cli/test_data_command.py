@@ -84,7 +84,7 @@ def test_a_run_on_a_root_that_is_not_utf_8_resumes_and_is_reported(images, tmp_p
 
 def test_only_labelled_images_are_held_out_and_none_of_them_pre_trains(images, heap, tmp_path):
     config = tiny_config(images, tmp_path, {"data.hold_out": "true"})
-    alone = open_data(config)
+    alone = open_data(config.data)
     settings = config.data.model_copy(update={"unlabelled": (heap, images / "train")})
     joined = open_data(config.model_copy(update={"data": settings}))
     assert (len(joined.train), len(joined.labelled), len(joined.val)) == (68, 52, 12)

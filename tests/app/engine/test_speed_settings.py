@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config import load_config
+from dcfast.config.parts import Feeding
 from dcfast.data import open_data
 from dcfast.engine.loop import train
 from dcfast.engine.profile import PARTS, time_by_part
@@ -201,17 +202,17 @@ def test_triton_s_losses_and_views_train_as_torch_s_do(images, base, tmp_path, r
 
 def test_views_grow_by_quarters_and_end_at_full_size():
     config = load_config("r18_in1k", ["--train.start_size", "128"])
-    sizes = [config.size_in_epoch(epoch) for epoch in range(100)]
+    sizes = [Feeding.of(config).size_in_epoch(epoch) for epoch in range(100)]
     assert sizes == [128] * 25 + [160] * 25 + [192] * 25 + [224] * 25
     short = load_config("r18_in1k", ["--train.start_size=128", "--train.epochs=1"])
-    assert short.size_in_epoch(0) == 224
+    assert Feeding.of(short).size_in_epoch(0) == 224
 
 
 def test_growing_views_keep_the_samples_and_resume_exactly(images, base, tmp_path):
     settings = base | {"train.start_size": 16, "train.epochs": 4}
     config = tiny_config(images, tmp_path, settings)
-    loader = training_loader(config, open_data(config).train, World(), views=2)
-    with loader, GrowingViews(config, loader, World()) as growing:
+    loader = training_loader(Feeding.of(config), open_data(config.data).train, World(), views=2)
+    with loader, GrowingViews(Feeding.of(config), loader, World()) as growing:
         for epoch, size in enumerate([16, 16, 24, 32]):
             batch = next(growing.epoch(epoch, 1))
             assert batch.views[1].shape[-1] == size

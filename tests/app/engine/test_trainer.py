@@ -8,6 +8,7 @@ import torch
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config import load_config
+from dcfast.config.parts import Networks
 from dcfast.engine.loop import train
 from dcfast.engine.plan import learning_rate
 from dcfast.engine.trainer import Trainer
@@ -164,7 +165,7 @@ def test_weight_decay_spares_what_timm_exempts(optimizer):
     for decay in (0, 0.5):
         config = load_config("small_cpu", flags(settings | {"optimizer.weight_decay": decay}))
         with Trainer(
-            PretrainTask(config, None, World()), endless_plan(config), World(), None
+            PretrainTask(Networks.of(config), None, World()), endless_plan(config), World(), None
         ) as it:
             it.train_step(SimpleNamespace(views=views))
             ends.append(it.weights("encoder."))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dcfast.config import load_config
+from dcfast.config.parts import Networks
 from dcfast.pretraining.run import make_target
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
@@ -63,7 +64,9 @@ def test_stages_reach_the_weights_of_one_process(images, base, tmp_path, ranks, 
 @pytest.mark.parametrize("optimizer", [LARS, SGD], ids=["lars", "sgd"])
 def test_five_steps_move_the_weights_far_more_than_the_tolerance(images, base, tmp_path, optimizer):
     run_jobs(images, [(tmp_path, base | optimizer)])
-    start = PretrainTask(tiny_config(images, tmp_path), None, World()).named_parameters()
+    start = PretrainTask(
+        Networks.of(tiny_config(images, tmp_path)), None, World()
+    ).named_parameters()
     end = stored(tmp_path)
     assert max((end[f"model/{name}"] - weight).abs().max() for name, weight in start) > 1e-3
 

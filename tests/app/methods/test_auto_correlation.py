@@ -8,6 +8,7 @@ import torch
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config import load_config
+from dcfast.config.parts import Networks
 from dcfast.engine.trainer import Trainer
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runs.folder import RunFolder
@@ -25,7 +26,7 @@ def variant(width):
     settings = {"method.width": width, "method.alpha": ALPHA, "train.batch_size": ROWS}
     settings |= {"method.correlation": "auto", "coloring.correlation": "auto", "coloring.width": 4}
     config = load_config("small_cpu", flags(settings))
-    return config, PretrainTask(config, ColoringTarget(torch.eye(4)), this_world())
+    return config, PretrainTask(Networks.of(config), ColoringTarget(torch.eye(4)), this_world())
 
 
 def embeddings(width):

@@ -7,6 +7,7 @@ import torch
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config import load_config, to_toml
+from dcfast.config.parts import Networks
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
@@ -24,7 +25,7 @@ def target_of(width, mean_square):
 def task_of(width, mean_square, settings=None):
     settings = {"coloring.width": width, "train.batch_size": 128, **(settings or {})}
     config = load_config("small_cpu", flags(settings))
-    return PretrainTask(config, target_of(width, mean_square), World())
+    return PretrainTask(Networks.of(config), target_of(width, mean_square), World())
 
 
 def first_shares(width, mean_square, settings=None):

@@ -12,6 +12,7 @@ from lightly.utils.scheduler import cosine_schedule
 from torch import nn
 
 from dcfast.config import load_config
+from dcfast.config.parts import Networks
 from dcfast.engine.task import Update
 from dcfast.methods.ema import EmaTeacher
 from dcfast.methods.wmse import whiten
@@ -25,7 +26,9 @@ ROWS, WIDTH, PROTOTYPES = 24, 6, 11
 def build(name, **settings):
     settings = {f"method.{key}": value for key, value in settings.items()}
     settings |= {"method.name": name, "method.width": WIDTH, "train.batch_size": ROWS}
-    return PretrainTask(load_config("small_cpu", flags(settings)), None, World()).method
+    return PretrainTask(
+        Networks.of(load_config("small_cpu", flags(settings))), None, World()
+    ).method
 
 
 def views_of(count, width, seed):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from dcfast.config.parts import Feeding, Networks, Stepping
 from dcfast.engine.trainer import Trainer
 from dcfast.methods import METHODS
 from dcfast.pretraining import memory
@@ -67,6 +68,8 @@ def test_the_estimate_is_under_a_real_step_s_peak_and_near_it(
     images, tmp_path, settings, least_share
 ):
     config = tiny_config(images, tmp_path, {"data.image_size": 128, "method.width": 8} | settings)
-    needed = memory.pretraining_memory(config, World())
+    needed = memory.pretraining_memory(
+        *(part.of(config) for part in (Networks, Feeding, Stepping)), World()
+    )
     estimate, peak = needed.weights + max(needed.gradients, needed.activations), real_peak(config)
     assert least_share * peak < estimate <= peak

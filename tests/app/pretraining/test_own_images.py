@@ -18,7 +18,7 @@ import dcfast as api
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.pretraining import teacher as teachers
 from dcfast.pretraining.comparison import compare
-from dcfast.pretraining.defaults import default_recipe
+from dcfast.pretraining.resolve import Program, choose_settings
 from dcfast.runs.weights import open_weights
 from dcfast.runtime.world import World
 from support.runs import (
@@ -218,29 +218,36 @@ def test_the_cache_keeps_each_precision_apart(images, distill, tmp_path):
         )
 
 
+def chosen(flags, world=None):
+    return choose_settings(None, flags, Program(), world or World()).model_dump()
+
+
 def test_the_default_follows_the_folder_s_whole_name_and_the_given_length(images, tmp_path):
     root = shutil.copytree(images, tmp_path / "photos.v2")
-    tables = default_recipe({"data.root": str(root), "train.epochs": 2}, None, World())
-    assert (tables["run"]["dir"], tables["train"]["warmup_epochs"]) == ("runs/photos.v2", 0.2)
+    tables = chosen({"data.root": str(root), "train.epochs": 2})
+    assert (tables["run"]["dir"], tables["train"]["warmup_epochs"]) == (
+        Path("runs/photos.v2").absolute(),
+        0.2,
+    )
 
 
 @pytest.mark.parametrize(("side", "size"), [(32, 96), (64, 128), (150, 224), (400, 224)])
 def test_large_images_keep_the_size_that_the_weights_know(tmp_path, side, size):
     root = write_images(tmp_path / "images", classes=2, train=2, val=1, size=side)
-    assert default_recipe({"data.root": str(root)}, None, World())["data"]["image_size"] == size
+    assert chosen({"data.root": str(root)})["data"]["image_size"] == size
 
 
 @pytest.mark.parametrize(("count", "scale"), [(120, 0.012), (1100, 0.1)])
 def test_few_images_move_the_encoder_more_slowly(tmp_path, count, scale):
     root = write_images(tmp_path / "images", classes=2, train=count // 2, val=1, size=8)
-    tables = default_recipe({"data.root": str(root)}, None, World())
+    tables = chosen({"data.root": str(root)})
     assert tables["optimizer"]["encoder_lr_scale"] == scale
 
 
 @pytest.mark.parametrize("ranks", [1, 8])
 def test_gpus_take_the_schedule_of_one_cpu(images, ranks):
     gpus = World(size=ranks, device=torch.device("cuda", 0))
-    cpu, gpu = (default_recipe({"data.root": str(images)}, None, w) for w in (World(), gpus))
+    cpu, gpu = (chosen({"data.root": str(images)}, w) for w in (World(), gpus))
     for tables in (cpu, gpu):
         del tables["train"]["precision"]
     assert (gpu["train"], gpu["optimizer"]) == (cpu["train"], cpu["optimizer"])
@@ -258,8 +265,8 @@ def test_gpus_take_the_schedule_of_one_cpu(images, ranks):
 )
 def test_the_teacher_s_size_is_a_whole_number_of_its_own_patches(tmp_path, teacher, side, size):
     root = write_images(tmp_path / "images", classes=2, train=2, val=1, size=side)
-    tables = default_recipe({"data.root": str(root), "method.teacher": teacher}, None, World())
-    assert tables["method"]["distill"]["teacher_size"] == size
+    tables = chosen({"data.root": str(root), "method.teacher": teacher})
+    assert tables["method"]["teacher_size"] == size
 
 
 @pytest.mark.parametrize(("right", "verdict"), [(55, "better"), (69, "no better"), (90, "worse")])

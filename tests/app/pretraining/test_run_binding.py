@@ -62,11 +62,11 @@ def test_an_edit_to_the_run_s_own_settings_is_refused_by_name(images, stopped):
 
 def test_a_copy_advances_and_its_original_does_not(stopped_once, stopped, finished_run):
     before = snapshot(stopped_once)
-    stopped.update_record({"mine": 7})
+    stopped.update_record(mine=7)
     assert "resuming after step 3" in dcfast("train", "--cfg", stopped.config).out
     assert_same_encoder(stopped.path, finished_run)
     assert snapshot(stopped_once) == before
-    assert stopped.read_record()["mine"] == 7
+    assert stopped.read_record().mine == 7
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ from scipy import stats
 
 import dcfast as api
 from dcfast.config import load_config
+from dcfast.config.parts import Feeding
 from dcfast.config.recipes import bundled_recipes
 from dcfast.errors import UserError
-from dcfast.loading import view_specs
 from dcfast.runs.encoder_file import open_encoder
 from dcfast_loaders import ORDINARY
 from support.evaluating import refusal, run_eval, scored, write_encoder
@@ -86,10 +86,10 @@ def test_growing_and_local_views_keep_a_rectangles_shape():
     settings = {"method.name": "dino", "method.local_views": 1, "train.epochs": 4}
     settings |= {"data.image_size": "56,280", "train.start_size": 32}
     config = load_config("small_cpu", flags(settings))
-    sizes = [config.size_in_epoch(epoch) for epoch in range(4)]
+    sizes = [Feeding.of(config).size_in_epoch(epoch) for epoch in range(4)]
     assert sizes == [(32, 160), (40, 200), (48, 240), (56, 280)]
-    assert view_specs(config, 3)[2].size == (24, 120)
-    assert view_specs(config, 3, sizes[0])[2].size == (16, 80)
+    assert Feeding.of(config).view_specs(3)[2].size == (24, 120)
+    assert Feeding.of(config).view_specs(3, sizes[0])[2].size == (16, 80)
 
 
 @pytest.mark.parametrize(

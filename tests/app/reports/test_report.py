@@ -13,9 +13,8 @@ from dcfast.evaluation.accuracy import Predictions, classification_scores
 from dcfast.reports.matrices import run_correlations
 from dcfast.reports.samples import nearest_neighbours
 from dcfast.runs.encoder_file import open_encoder
-from dcfast.runs.folder import RunFolder
+from dcfast.runs.folder import RunFolder, load_target
 from dcfast.runtime.world import World
-from dcfast.targets.stage import load_target
 from dcfast_loaders import Dataset, open_dataset
 from support.evaluating import refusal, scored
 from support.runs import REPOSITORY, dcfast, train_tiny, write_images

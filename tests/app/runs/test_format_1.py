@@ -14,18 +14,18 @@ from safetensors.torch import load_file
 
 import dcfast as api
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.config.format_1 import implied_settings
 from dcfast.config.keys import flatten
+from dcfast.config.parts import Feeding
 from dcfast.loading import training_loader
-from dcfast.pretraining.resuming import resolve_format
 from dcfast.runs.folder import RunFolder
+from dcfast.runs.upgrades import implied_settings
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import open_dataset
 from support.pictures import write_photos
 from support.runs import REPOSITORY, assert_refused, dcfast, snapshot, study_jobs_in_this_process
 
-IMPLIED = implied_settings({"method.correlation": "cross"})
+IMPLIED = implied_settings(1, {"method.correlation": "cross"})
 
 
 @pytest.fixture
@@ -156,7 +156,7 @@ def test_an_encoder_and_its_run_decode_large_images_whole_as_they_did_then(old):
     expected = encoder(encoder.preprocess(photo)[None]).detach().numpy()
     np.testing.assert_allclose(api.embed("finished", photo)[0], expected, rtol=1e-4, atol=1e-5)
     config, split = RunFolder(old / "stopped").read_config(), open_dataset("photos").train
-    with training_loader(resolve_format(config, None, split), split, World(), views=1) as loader:
+    with training_loader(Feeding.of(config), split, World(), views=1) as loader:
         assert loader.job.read(list(split.names).index("photos/class0/0.jpg")).shape[2] == 1803
 
 

@@ -5,9 +5,9 @@ import pytest
 from scipy import stats
 
 from dcfast.config.loading import changed, parse_flags
+from dcfast.config.parts import Feeding
 from dcfast.config.recipes import bundled_studies
-from dcfast.pretraining.fit import check_encoder
-from dcfast.pretraining.resuming import RunInputs
+from dcfast.pretraining.checks import check_encoder
 from dcfast.study.design import load_study
 from dcfast.study.outcomes import read_outcome
 from dcfast.study.tables import write_tables
@@ -26,7 +26,8 @@ def test_every_bundled_study_is_valid(name, images):
     study = load_study(name, {"data.root": str(images)})
     assert len(study.cells) * len(study.seeds) > 1
     for cell in study.cells:
-        check_encoder(cell.runs[study.seeds[0]])
+        config = cell.runs[study.seeds[0]]
+        check_encoder(Feeding.of(config), config.coloring)
 
 
 def test_a_grid_crosses_the_arms_and_pairs_within_each(tmp_path):

@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from dcfast.artifacts.metrics import read_metrics
+from dcfast.config.parts import Feeding, TargetStage
 from dcfast.data import open_data
 from dcfast.loading import training_loader
 from dcfast.runtime.world import World
@@ -101,8 +102,10 @@ def test_signal_is_found_under_colours_that_views_do_not_share(
 
 def test_views_that_share_their_colours_stay_plain(tmp_path):
     config = tiny_config(write_images(tmp_path / "images", train=64), tmp_path)
-    with training_loader(config, open_data(config).train, World(), views=2) as loader:
-        assert not should_standardize(config, loader, World())
+    with training_loader(
+        Feeding.of(config), open_data(config.data).train, World(), views=2
+    ) as loader:
+        assert not should_standardize(TargetStage.of(config), loader, World())
 
 
 def test_standardising_is_instance_normalisation():

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from dcfast.artifacts.metrics import read_metrics
+from dcfast.config.parts import Feeding, TargetStage
 from dcfast.data import open_data
 from dcfast.loading import training_loader
 from dcfast.models.collapse import effective_rank
@@ -78,11 +79,17 @@ def test_e_covers_every_image_once(images, tmp_path):
     plain = {"views.flip": 0, "views.jitter": 0, "views.gray": 0, "views.crop_scale": "1,1"}
     config = tiny_config(images, tmp_path, plain | {"train.batch_size": 24})
     whole = tiny_config(images, tmp_path, plain | {"train.batch_size": 64})
-    split, world = open_data(config).train, World()
-    vaes = VaeTask(config, world).eval()
-    (batch,) = training_loader(whole, split, world, views=2).epoch(config.target.epochs)
+    split, world = open_data(config.data).train, World()
+    vaes = VaeTask(TargetStage.of(config), world).eval()
+    (batch,) = training_loader(Feeding.of(whole), split, world, views=2).epoch(config.target.epochs)
     expected = reference.correlation(*(z.double() for z in vaes.latents(batch.views)))
-    found = correlate(vaes, config, split, training_loader(config, split, world, views=2), world)
+    found = correlate(
+        vaes,
+        TargetStage.of(config),
+        split,
+        training_loader(Feeding.of(config), split, world, views=2),
+        world,
+    )
     torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=0)
 
 

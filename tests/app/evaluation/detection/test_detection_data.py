@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from dcfast.config.parts import Feeding
 from dcfast.errors import UserError
 from dcfast.evaluation.detection.coco import open_coco
 from dcfast.evaluation.detection.protocol import TrainingBatches, open_benchmark
@@ -115,7 +116,7 @@ def test_a_malformed_coco_file_is_named(change, words, tmp_path):
 
 def batches(pictures, tmp_path, world, workers=0):
     config = tiny_config(tmp_path, tmp_path, {"train.batch_size": 3, "data.workers": workers})
-    return TrainingBatches(pictures, config, world)
+    return TrainingBatches(pictures, Feeding.of(config), world)
 
 
 def test_boxes_and_masks_stay_on_their_objects_when_flipped(tmp_path):

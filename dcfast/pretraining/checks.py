@@ -3,25 +3,25 @@
 import torch
 from torch import Tensor
 
-from dcfast.config import Config
+from dcfast.config.parts import Feeding, local_size
 from dcfast.errors import UserError
+from dcfast.methods.coloring import ColoringSettings
 from dcfast.models.backbone import Backbone, Layer, Tap
 from dcfast.models.recompute import recompute_blocks
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.sizes import area, as_flag
-from dcfast.runs.folder import RunFolder
+from dcfast.models.spec import EncoderSpec
 from dcfast_kernels.augment import sides
 
 
 @torch.no_grad()
-def check_encoder(config: Config) -> None:
-    _require_unit_scale(config)
-    spec = config.encoder_spec
+def check_encoder(feeding: Feeding, coloring: ColoringSettings) -> None:
+    spec, train = feeding.spec, feeding.train
     if spec.is_custom:  # Building it tries it.
         encoder = spec.build()
-        if config.coloring.weight:
-            encoder.find_tap(config.coloring.tap)
-        if config.train.activation_checkpointing:
+        if coloring.weight:
+            encoder.find_tap(coloring.tap)
+        if train.activation_checkpointing:
             raise UserError(
                 "dcfast does not know your module's blocks, so it cannot recompute them. Use "
                 "train.micro_batch_size in place of train.activation_checkpointing."
@@ -29,26 +29,26 @@ def check_encoder(config: Config) -> None:
         return
     if spec.backbone in ("small", *LAYOUTS):  # These take any size, so need not be tried.
         with torch.device("meta"):
-            spec.build().find_tap(config.coloring.tap)
+            spec.build().find_tap(coloring.tap)
         return
-    sizes = {config.size_in_epoch(epoch) for epoch in range(config.train.epochs)}
-    if config.method.small_views:
-        sizes |= {config.local_size(size) for size in sizes}
+    sizes = {feeding.size_in_epoch(epoch) for epoch in range(train.epochs)}
+    if feeding.local_views:
+        sizes |= {local_size(size) for size in sizes}
     try:
         encoder = spec.build().eval()
         for size in sizes:
             encoder(torch.zeros(1, spec.channels, *sides(size)))
-        if config.coloring.weight:
+        if coloring.weight:
             blank = torch.zeros(1, *spec.image_shape)
-            layer = encoder.find_tap(config.coloring.tap)
+            layer = encoder.find_tap(coloring.tap)
             cut = encoder.trunk_to(layer)(blank)
             tap = Tap(encoder, layer)
             encoder(blank)
             if not cut.shape[1] == tap.take().shape[1] == layer.channels:
                 raise ValueError(f"its stage {layer.name} cannot be tapped")
-        if config.train.activation_checkpointing:
+        if train.activation_checkpointing:
             recompute_blocks(encoder)
-            if config.coloring.weight:
+            if coloring.weight:
                 _require_tap_when_recomputed(encoder, layer, blank)
     # Each family of timm's models has its own way to refuse a size or an argument.
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
@@ -60,12 +60,9 @@ def check_encoder(config: Config) -> None:
         ) from None
 
 
-def _require_unit_scale(config: Config) -> None:
+def require_unit_scale(spec: EncoderSpec) -> None:
     """Only of a new encoder: one that has been trained needs the statistics that it has known."""
-    folder = RunFolder(config.run.dir)
-    if config.model.weights or folder.has_pretrained() or folder.has_target_work():
-        return
-    for key, statistics in {"data.mean": config.data.mean, "data.std": config.data.std}.items():
+    for key, statistics in {"data.mean": spec.mean, "data.std": spec.std}.items():
         if not all(0 <= value <= 1 for value in statistics):
             raise UserError(
                 f"{key} cannot be {list(statistics)}. Pixels run from 0 to 1 here, so divide "
