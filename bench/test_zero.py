@@ -65,7 +65,7 @@ def serve_steps(width, stage, turn, reports):
 
         def count_and_step():
             constants = [views, *batch.views, *target.operands]
-            reports.put(held_bytes(task, trainer._optimizer, trainer.backend.shards, constants))
+            reports.put(held_bytes(task, trainer.optimizer.inner, trainer.backend.shards, constants))
             step()
 
         trainer.train_step(batch)

@@ -61,11 +61,7 @@ class GradientPass:
 
     def _seed(self, part: int) -> None:
         """Whatever the networks draw at random is then the same in a replay, and after a resume."""
-        seed = derive_seed(self._plan.seed, self._step, part, self._world.rank)
-        # torch.manual_seed would also walk the Python stack for each kind of device that is absent.
-        torch.default_generator.manual_seed(seed)
-        if self._world.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        seed_torch(self._world, self._plan.seed, self._step, part, self._world.rank)
 
     def _forward(self, inputs: list[Any], part: int) -> Tensors:
         self._seed(part)
@@ -84,7 +80,7 @@ class GradientNorms:
     def __init__(
         self,
         shards: Mapping[str, Shard],
-        decayed: set[str],
+        for_lars: set[str],
         settings: OptimizerSettings,
         backend: StepBackend,
         world: World,
@@ -92,7 +88,7 @@ class GradientNorms:
         self._world = world if backend.zero_stage else World(device=world.device)
         parts = {name: shard.within(shard.holder) for name, shard in shards.items()}
         held = [name for name, part in parts.items() if part.numel()]
-        adapted = [name for name in held if name in decayed and settings.name == "lars"]
+        adapted = [name for name in held if name in for_lars]
         self._held = [shards[name] for name in held]
         self._adapted = [held.index(name) for name in adapted]
         self._weights = [parts[name] for name in adapted]
@@ -119,6 +115,14 @@ class GradientNorms:
             adapted = [gradients[n] for n in self._adapted]
             self._lars.apply(adapted, weight_norm, gradient_norm, learning_rate)
         return squares[: self._count]
+
+
+def seed_torch(world: World, *parts: int | str) -> None:
+    seed = derive_seed(*parts)
+    # torch.manual_seed would also walk the Python stack for each kind of device that is absent.
+    torch.default_generator.manual_seed(seed)
+    if world.device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 def micro_batch_slices(batch_size: int, micro_batch_size: int, world: World) -> list[slice]:

@@ -36,7 +36,12 @@ def train(
     """Train from the newest checkpoint to the plan's last step, which is then checkpointed."""
     with _explained(plan):
         trainer = Trainer(task, plan, world, _starting_point(plan, world))
-        if trainer.backend.zero_stage < plan.engine.zero_stage:
+        if plan.zero_stage < plan.engine.zero_stage:
+            log.info(
+                "ZeRO stage %d would hand your optimiser flat slices, so stage 0 is used.",
+                plan.engine.zero_stage,
+            )
+        elif trainer.backend.zero_stage < plan.zero_stage:
             log.info("One GPU has nothing to shard, so DeepSpeed's engine is left out.")
         log.info(
             "%s: %d steps of %d images on %d × %s, ZeRO stage %d, %s%s.",

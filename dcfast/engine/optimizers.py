@@ -11,7 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dcfast.artifacts.checkpoints import Checkpoint
+from dcfast.engine.backend import Shard, StepBackend
 from dcfast.engine.settings import OptimizerSettings
+from dcfast.engine.task import Tensors
+from dcfast.runtime.world import World
 
 SLOTS = {
     "lars": ("momentum_buffer",),
@@ -42,25 +46,90 @@ def decayed_names(network: nn.Module, settings: OptimizerSettings) -> set[str]:
     }
 
 
-def build_optimizer(
-    network: nn.Module, decayed: set[str], settings: OptimizerSettings, learning_rates: Tensor
-) -> torch.optim.Optimizer:
-    """At each step it reads `learning_rates` on the device: the heads', and then the encoder's."""
-    # LARS decays the gradients itself, so it needs one group, and ZeRO one gather of the weights.
-    decay = 0.0 if settings.name == "lars" else settings.weight_decay
-    alike: dict[tuple[int, float], list[Tensor]] = {}
+def encoder_parameters(network: nn.Module, settings: OptimizerSettings) -> set[Tensor]:
+    """The parameters that have the encoder's rate, where that is not the heads'."""
+    return {
+        parameter
+        for name, parameter in network.named_parameters()
+        if settings.encoder_lr_scale != 1 and name.partition(".")[0].endswith("encoder")
+    }
+
+
+def parameter_groups(
+    network: nn.Module, decayed: set[str], settings: OptimizerSettings
+) -> dict[tuple[bool, bool], list[Tensor]]:
+    """The trained parameters, by whether they have the encoder's rate and whether they decay."""
+    slower = encoder_parameters(network, settings)
+    groups: dict[tuple[bool, bool], list[Tensor]] = {}
     for name, parameter in network.named_parameters():
-        is_slower = settings.encoder_lr_scale != 1 and name.partition(".")[0].endswith("encoder")
         if parameter.requires_grad:
-            kind = int(is_slower), decay if name in decayed else 0.0
-            alike.setdefault(kind, []).append(parameter)
-    groups = [
-        {"params": parameters, "lr": learning_rates[which], "weight_decay": decay}
-        for (which, decay), parameters in alike.items()
-    ]
-    if settings.name == "adamw":
-        return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), fused=True)
-    return torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
+            groups.setdefault((parameter in slower, name in decayed), []).append(parameter)
+    return groups
+
+
+class FusedOptimizer:
+    """It reads its rates, and whether to step at all, on the device, and so never waits."""
+
+    def __init__(
+        self, network: nn.Module, decayed: set[str], settings: OptimizerSettings, world: World
+    ) -> None:
+        self._slots, self._world = SLOTS[settings.name], world
+        self._shards: dict[str, Shard] = {}
+        self._rates = torch.zeros(2, device=world.device)  # The heads', and the encoder's.
+        self._lr_scales = self._rates.new_tensor([1, settings.encoder_lr_scale])
+        # LARS decays the gradients itself, so it needs one group, and ZeRO one gather of weights.
+        if settings.name == "lars" or not settings.weight_decay:
+            decayed = set()
+        kinds = parameter_groups(network, decayed, settings)
+        groups = [
+            {
+                "params": parameters,
+                "lr": self._rates[int(is_slower)],
+                "weight_decay": settings.weight_decay if decays else 0.0,
+            }
+            for (is_slower, decays), parameters in kinds.items()
+        ]
+        self.inner: torch.optim.Optimizer
+        if settings.name == "adamw":
+            self.inner = torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), fused=True)
+        else:
+            self.inner = torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
+
+    @property
+    def rate(self) -> Tensor:
+        """The heads' learning rate in this step."""
+        return self._rates[0]
+
+    def load(self, shards: dict[str, Shard], start: Checkpoint | None) -> None:
+        """torch would make this state at the first step, which is too late to load it."""
+        self._shards = shards
+        for name, shard in shards.items():
+            state = self.inner.state[shard.holder]
+            state["step"] = self._rates.new_tensor(start.updates if start else 0)
+            for slot in self._slots:
+                if slot not in state:
+                    state[slot] = torch.zeros_like(shard.holder)
+                if start:
+                    shard.within(state[slot]).copy_(shard.share_of(start.tensors[f"{slot}/{name}"]))
+
+    def set_rate(self, lr: float) -> float:
+        """Return the rate to log."""
+        torch.mul(self._lr_scales, lr, out=self._rates)
+        return lr
+
+    def step(self, backend: StepBackend, taken: Tensor) -> None:
+        # torch's fused optimisers read this on the device, as they do for a gradient scaler.
+        self.inner.found_inf = (~taken).float()  # type: ignore[attr-defined]
+        backend.step()
+
+    def state(self) -> Tensors:
+        """A CPU copy, of whole tensors. Every rank must call it."""
+        tensors = {}
+        for slot in self._slots:
+            for name, shard in self._shards.items():
+                part = shard.within(self.inner.state[shard.holder][slot])
+                tensors[f"{slot}/{name}"] = shard.assemble(part, self._world).to("cpu", copy=True)
+        return tensors
 
 
 class Lars:

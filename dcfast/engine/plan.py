@@ -1,11 +1,15 @@
 """How one stage is trained, and where it keeps its work."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import Tensor
+from torch.optim import Optimizer
+
 from dcfast.artifacts.checkpoints import Checkpoints
+from dcfast.engine.callables import describe_callable as describe_callable
 from dcfast.engine.loggers import Logger
 from dcfast.engine.settings import (
     CheckpointSettings,
@@ -13,6 +17,11 @@ from dcfast.engine.settings import (
     OptimizerSettings,
     TrainSettings,
 )
+
+MakeOptimizer = Callable[..., Optimizer]
+"""Called as `torch.optim.RMSprop` would be, with parameter groups and `lr`."""
+Transform = Callable[[Tensor], Tensor]
+"""Maps a batch of finished views, on the device, to another of the same shape."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,14 @@ class Plan:
     trace: Path | None = None
     """Where a profile of a few steps goes, if one is wanted."""
     loggers: Sequence[Logger] = ()
+    make_optimizer: MakeOptimizer | None = None
+    """Takes the place of the optimiser that `optimizer` names."""
+    transform: Transform | None = None
+
+    @property
+    def zero_stage(self) -> int:
+        """ZeRO's flat slices would mislead a user's optimiser that takes norms or shapes."""
+        return self.engine.zero_stage if self.make_optimizer is None else 0
 
     def logs(self, step: int) -> bool:
         return step % self.log_every == 0 or step in (1, self.total_steps)
@@ -54,11 +71,14 @@ class Plan:
 BASE_BATCH_SIZE = 256
 
 
+def peak_learning_rate(plan: Plan) -> float:
+    batches = plan.train.batch_size / BASE_BATCH_SIZE
+    return plan.optimizer.lr * batches**plan.optimizer.batch_power
+
+
 def learning_rate(plan: Plan, step: int) -> float:
     """A linear rise, then half a cosine towards zero. `step` counts from 0."""
-    batches = plan.train.batch_size / BASE_BATCH_SIZE
-    peak = plan.optimizer.lr * batches**plan.optimizer.batch_power
-    warmup = plan.effective_warmup_steps
+    peak, warmup = peak_learning_rate(plan), plan.effective_warmup_steps
     if step < warmup:
         return peak * (step + 1) / warmup
     if plan.decay_to:

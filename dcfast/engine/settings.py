@@ -56,7 +56,10 @@ class TrainSettings(Section):
         resumable=True,
     )
     precision: Literal["auto", "fp32", "bf16"] = setting(
-        "auto", "`auto` is bf16 autocast on a GPU that has it, and fp32 elsewhere.", resumable=True
+        "auto",
+        "`auto` is bf16 autocast on a GPU that has it. It is fp32 elsewhere, and for images of "
+        "more than 8 bits.",
+        resumable=True,
     )
 
     @model_validator(mode="after")

@@ -58,6 +58,10 @@ def choose_speed(plan: Plan, world: World) -> Speed:
     engine = plan.engine
     not_compiled = _reason(engine.compile, _compiling_loses(plan, world) or _no_compiler(world))
     not_graphed = _reason(engine.cuda_graph, _no_graph(plan.train, engine, world))
+    if plan.make_optimizer is not None and not not_graphed:
+        not_graphed = "a graph would freeze what your own optimiser works out on the host"
+        if engine.cuda_graph:
+            raise cannot_run("cuda_graph", not_graphed)
     if plan.trace and not not_graphed:
         not_graphed = "a profile cannot see inside one"
     summary = [

@@ -10,13 +10,15 @@ from dcfast.artifacts.checkpoints import Checkpoint
 from dcfast.engine.backend import Shard, StepBackend, TorchBackend
 from dcfast.engine.batchnorm import StatisticsSnapshot, batch_norms, synchronise_batchnorm
 from dcfast.engine.capture import GraphedStep
+from dcfast.engine.given_optimizer import GivenOptimizer
 from dcfast.engine.gradients import GradientNorms, GradientPass
-from dcfast.engine.optimizers import SLOTS, build_optimizer, decayed_names
+from dcfast.engine.optimizers import FusedOptimizer, decayed_names
 from dcfast.engine.plan import Plan, learning_rate
 from dcfast.engine.profile import region
 from dcfast.engine.reporter import StepResult
 from dcfast.engine.speed import Autocast, CompiledPass, choose_speed, compile_networks
 from dcfast.engine.task import Task, Tensors, Update
+from dcfast.engine.transform import transformed
 from dcfast.models.custom import CustomBackbone
 from dcfast.models.recompute import recompute_blocks
 from dcfast.runtime.launch import uses_deepspeed
@@ -39,9 +41,10 @@ class Trainer:
             recompute_blocks(task)
         task.to(world.device).train()
 
-        sharded = uses_deepspeed(world, plan.engine.zero_stage)
-        # cuDNN would otherwise reorder the filters at each call. DeepSpeed needs them contiguous.
-        if world.device.type == "cuda" and not sharded:
+        sharded = uses_deepspeed(world, plan.zero_stage)
+        # cuDNN would otherwise reorder the filters at each call. DeepSpeed needs them contiguous,
+        # and so may a user's optimiser.
+        if world.device.type == "cuda" and not sharded and plan.make_optimizer is None:
             for module in task.modules():
                 if isinstance(module, nn.Conv2d):
                     module.to(memory_format=torch.channels_last)
@@ -50,29 +53,33 @@ class Trainer:
         if self.speed.compiled:
             compile_networks(task)
         network = Autocast(task, world.device, self.speed.precision)
-        self._learning_rates = torch.zeros(2, device=world.device)
-        self._lr_scales = self._learning_rates.new_tensor([1, plan.optimizer.encoder_lr_scale])
         decayed = decayed_names(task, plan.optimizer)
-        self._optimizer = build_optimizer(task, decayed, plan.optimizer, self._learning_rates)
+        self.optimizer: FusedOptimizer | GivenOptimizer
+        if plan.make_optimizer is None:
+            self.optimizer = FusedOptimizer(task, decayed, plan.optimizer, world)
+        else:
+            self.optimizer = GivenOptimizer(task, decayed, plan, world)
+        inner = self.optimizer.inner
         self.backend: StepBackend
         if sharded:
             from dcfast.engine import zero  # Importing DeepSpeed takes seconds.
 
-            stage = plan.engine.zero_stage
-            if stage in (1, 2):
+            if plan.zero_stage in (1, 2):
                 self.backend = zero.ScatteringBackend(
-                    network, self._optimizer, world, stage, overlaps=_can_overlap(task, plan)
+                    network, inner, world, plan.zero_stage, overlaps=_can_overlap(task, plan)
                 )
             else:
-                self.backend = zero.DeepSpeedBackend(network, self._optimizer, world, stage)
+                self.backend = zero.DeepSpeedBackend(network, inner, world, plan.zero_stage)
         else:
-            self.backend = TorchBackend(network, self._optimizer)
+            self.backend = TorchBackend(network, inner)
         self._shards = {shard.name.removeprefix("inner."): shard for shard in self.backend.shards}
         self._shard_of: dict[Tensor, Shard] = {
             task.get_parameter(name): shard for name, shard in self._shards.items()
         }
-        self._fill_optimizer(start)
-        self._norms = GradientNorms(self._shards, decayed, plan.optimizer, self.backend, world)
+        self.optimizer.load(self._shards, start)
+        is_lars = plan.optimizer.name == "lars" and plan.make_optimizer is None
+        adapted = decayed if is_lars else set()
+        self._norms = GradientNorms(self._shards, adapted, plan.optimizer, self.backend, world)
         self._gradient_pass = GradientPass(task, self.backend, plan, world)
         self._statistics = StatisticsSnapshot(task)
         self._term_names: list[str] = []
@@ -83,9 +90,7 @@ class Trainer:
                 self._gradient_pass, self._undo_pass, required=bool(plan.engine.compile)
             )
         if self.speed.graphed:
-            self._advance = GraphedStep(
-                self._compute, self._optimizer, required=bool(plan.engine.cuda_graph)
-            )
+            self._advance = GraphedStep(self._compute, inner, required=bool(plan.engine.cuda_graph))
 
     def __enter__(self) -> Self:
         return self
@@ -96,9 +101,9 @@ class Trainer:
 
     def train_step(self, batch: Any) -> StepResult:
         """Take the next step. If something in it is not finite, it changes nothing."""
-        lr = learning_rate(self._plan, self.step)
-        torch.mul(self._lr_scales, lr, out=self._learning_rates)
+        lr = self.optimizer.set_rate(learning_rate(self._plan, self.step))
         self.task.begin_step(self.step / self._plan.total_steps)
+        batch = transformed(batch, self._plan, self.step, self._world)
         inputs = self.task.inputs(batch, self.step)
         self._gradient_pass.begin_step(self.step)
         readings, self.outputs = self._advance(inputs)
@@ -116,23 +121,17 @@ class Trainer:
     def checkpoint(self) -> Checkpoint:
         """All that the next steps depend on. Every rank must call it."""
         tensors = {f"model/{name}": tensor for name, tensor in self.weights().items()}
-        for slot in SLOTS[self._plan.optimizer.name]:
-            for name, shard in self._shards.items():
-                part = shard.within(self._optimizer.state[shard.holder][slot])
-                tensors[f"{slot}/{name}"] = shard.assemble(part, self._world).to("cpu", copy=True)
-        return Checkpoint(self.step, int(self._updates), tensors)
+        return Checkpoint(self.step, int(self._updates), tensors | self.optimizer.state())
 
     def _compute(self, inputs: list[Any]) -> tuple[Tensor, Tensors]:
         self._statistics.take()
         terms, outputs = self._find_gradients(inputs)
         self._term_names = list(terms)
         with region("optimiser"):
-            squares = self._norms.measure_and_apply_lars(self._learning_rates[0])
+            squares = self._norms.measure_and_apply_lars(self.optimizer.rate)
             readings = torch.cat([torch.stack(list(terms.values())), squares])
             taken = readings.isfinite().all()
-            # torch's fused optimisers read this on the device, as they do for a gradient scaler.
-            self._optimizer.found_inf = (~taken).float()  # type: ignore[attr-defined]
-            self.backend.step()
+            self.optimizer.step(self.backend, taken)
             self._updates += taken
             self._statistics.restore_unless(taken)
             self.task.end_step(Update(outputs, taken, self._whole))
@@ -148,17 +147,6 @@ class Trainer:
         if self.backend.zero_stage == 3 and (shard := self._shard_of.get(tensor)):
             return shard.assemble(shard.within(shard.holder), self._world)
         return tensor.detach()
-
-    def _fill_optimizer(self, start: Checkpoint | None) -> None:
-        """torch would make this state at the first step, which is too late to load it."""
-        for name, shard in self._shards.items():
-            state = self._optimizer.state[shard.holder]
-            state["step"] = self._updates.float()
-            for slot in SLOTS[self._plan.optimizer.name]:
-                if slot not in state:
-                    state[slot] = torch.zeros_like(shard.holder)
-                if start:
-                    shard.within(state[slot]).copy_(shard.share_of(start.tensors[f"{slot}/{name}"]))
 
 
 def _can_overlap(task: Task, plan: Plan) -> bool:

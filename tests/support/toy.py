@@ -1,7 +1,5 @@
 """A task small enough to train by hand beside the engine."""
 
-from types import SimpleNamespace
-
 import torch
 from torch import nn
 
@@ -15,6 +13,7 @@ from dcfast.engine.settings import (
 )
 from dcfast.engine.task import Task
 from dcfast_kernels import whitening_loss
+from dcfast_loaders import Batch
 
 
 def toy_network():
@@ -57,7 +56,7 @@ class ToyBatches:
         views = [view[self.world.rank :: self.world.size] for view in toy_views(epoch, self.rows)]
         if epoch + 1 in self.poisoned and self.world.rank == self.world.size - 1:
             views[0][0, 0] = torch.nan
-        yield SimpleNamespace(views=views)
+        yield Batch(views, torch.arange(len(views[0])), None)
 
 
 def toy_plan(folder, steps, *, stage=0, train=None, **optimizer):
