@@ -198,7 +198,7 @@ def preview(
     from dcfast.loading import view_specs
     from dcfast.pixels import log_format
     from dcfast.pretraining.defaults import default_recipe
-    from dcfast.pretraining.initial_weights import open_initial_weights
+    from dcfast.pretraining.initial_weights import open_initial_weights, with_implied_settings
     from dcfast.pretraining.resuming import with_new_format
     from dcfast.runs.folder import prepare_output
     from dcfast.runtime.world import World
@@ -213,6 +213,8 @@ def preview(
     split = list_data(config).train
     # Weights by a timm name bring no format, and so need not be downloaded.
     weights = open_initial_weights(config) if isinstance(config.model.weights, Path) else None
+    if weights:
+        config = with_implied_settings(config, weights)
     spec = with_new_format(config, weights, split).encoder_spec
     split = split.with_format(spec.format)
     log_format(split.format)

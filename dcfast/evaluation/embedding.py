@@ -35,7 +35,7 @@ class Preprocess:
     spec: EncoderSpec
 
     def __call__(self, image: Any) -> Tensor:
-        split = wrap_dataset([image]).train
+        split = wrap_dataset([image], labels=False).train
         return self.spec.preprocessing(split.with_format(image_format(self.spec, split)), 0)
 
 

@@ -79,7 +79,7 @@ def evaluate(
     else:
         config = evaluation_config(task, encoder, flags)
         other_root = "data.root" in flags and "data.classes" not in flags
-        data = open_labelled(config, encoder.run, dataset, other_root=other_root)
+        data = open_labelled(config, encoder.run, dataset, other_root=other_root, flagged=flags)
     learnt = data.train.split if isinstance(data, Benchmark) else data.train
     scored = data.test.split if isinstance(data, Benchmark) else data.test
     format = encoder_format(encoder.spec, learnt, config.data, learns=True, scored=scored)

@@ -56,7 +56,8 @@ def evaluation_config(task: str, encoder: EvalEncoder, flags: Mapping[str, Any])
     run: dict[str, Any] = {"dir": str(encoder.results)}
     if encoder.run and encoder.run.config.exists():
         own = encoder.run.read_config()
-        data |= own.data.model_dump(mode="json", include={"root", "classes", "workers"})
+        listing = {"root", "classes", "label_column", "workers"}
+        data |= own.data.model_dump(mode="json", include=listing)
         data["hold_out"] = own.data.hold_out and "data.root" not in flags
         run["loggers"] = own.run.loggers
         carried = own.eval.model_dump(exclude_defaults=True)

@@ -127,11 +127,16 @@ def choose_images(
     flags = {
         "data.root": str(place),
         "data.classes": "",
+        "data.label_column": "",
         "data.hold_out": False,
         "eval.label_fraction": 1.0,
     }
-    if own and (own.classes or own.hold_out):
-        cut = flags | {"data.classes": str(own.classes or ""), "data.hold_out": own.hold_out}
+    if own and (own.classes or own.label_column or own.hold_out):
+        cut = flags | {
+            "data.classes": str(own.classes or ""),
+            "data.label_column": own.label_column or "",
+            "data.hold_out": own.hold_out,
+        }
         # The run's images may have moved to `root`, or those may be others altogether.
         with suppress(*((DataError,) if root else ())):
             data = open_labelled(_config(cut), runs[0].folder, other_root=False)

@@ -10,7 +10,7 @@ from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
 from dcfast.config import Config
-from dcfast.data import hold_out
+from dcfast.data import fifth_of
 from dcfast.evaluation.features import extract_features
 from dcfast.loading import view_specs
 from dcfast.models.sizes import as_size
@@ -48,7 +48,7 @@ def nearest_neighbours(
     config: Config, data: Dataset, encoder: StoredEncoder, world: World
 ) -> list[list[Tile]]:
     """For a few images: the image, and then the training images nearest to it by cosine."""
-    searched, asked = (data.train, data.val) if data.val else hold_out(data.train, len(data.train))
+    searched, asked = (data.train, data.val) if data.val else fifth_of(data)
     splits = _some(searched, SEARCHED_IMAGES), _some(asked, ROWS)
     bank, queries = (
         extract_features(encoder.network, encoder.spec, split, world, workers=config.data.workers)

@@ -241,3 +241,10 @@ def test_a_path_that_is_not_utf_8_survives_being_written_out(tmp_path, monkeypat
     copy = load_config("copy.toml")
     assert (copy.data.root, copy.data.unlabelled) == (folder / "a", (folder,))
     assert copy.run.dir == folder / "runs/small_cpu"
+
+
+def test_a_recipe_that_nests_without_end_is_refused(tmp_path):
+    recipe = tmp_path / "nested.toml"
+    recipe.write_text("[views]\nblur = " + "[" * 5000 + "]" * 5000)
+    with pytest.raises(UserError, match="nests its values too deeply"):
+        load_config(str(recipe))

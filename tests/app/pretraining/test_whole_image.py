@@ -43,13 +43,13 @@ def test_on_strips_the_default_scores_as_on_copies_made_square_by_hand(tmp_path)
     """The default for training from nothing, which needs no download. Chance is 25."""
 
     def score(name, by_hand=None, **more):
-        images = write_strips(tmp_path / name, train=48, val=16, shape=(24, 96), by_hand=by_hand)
+        images = write_strips(tmp_path / name, train=64, val=64, shape=(24, 96), by_hand=by_hand)
         settings = {"train.epochs": 2, "coloring.weight": 0, "data.workers": 0, **more}
         return api.pretrain(images, tmp_path / f"{name}-run", model="small", settings=settings)
 
     default = score("strips")
     square = score("squares", lambda image: image.resize((48, 48), Image.Resampling.BICUBIC))
-    cropped = score("cropped", **{"data.fit": "crop"})
+    cropped = score("cropped", **{"data.fit": "crop", "train.epochs": 1})
     assert square["knn_top1"] > 90
     assert default["knn_top1"] >= square["knn_top1"] - 2
     assert default["knn_top1_untrained"] >= square["knn_top1_untrained"] - 2
@@ -211,6 +211,18 @@ def test_every_export_states_what_predict_does(strips, tmp_path, fit, size):
         stated = json.loads(session.get_modelmeta().custom_metadata_map["dcfast"])
         assert stated["spec"] == record["spec"]
         check(torch.from_numpy(session.run(None, {"images": images.numpy()})[0]), stated["classes"])
+
+
+def test_a_runs_column_of_labels_serves_its_evaluations_and_its_report(strips, tmp_path):
+    paths = sorted(strips.rglob("*.png"))
+    rows = [f"{path},{path.parent.name},{int(path.stem) % 2}" for path in paths]
+    table = tmp_path / "table.csv"
+    table.write_text("\n".join(["path,shape,end", *rows]))
+    train_tiny(table, tmp_path / "run", QUICK | {"data.label_column": "end"})
+    assert scored("knn", tmp_path / "run", tmp_path)["classes"] == 2
+    other = write_encoder(tmp_path / "other.safetensors")
+    assert dcfast("report", tmp_path / "run", other, "--out", tmp_path / "page.html").code == 0
+    assert json.loads((tmp_path / "other.safetensors.eval/knn.json").read_text())["classes"] == 2
 
 
 def test_a_detector_takes_no_rectangle(tmp_path):
