@@ -66,23 +66,27 @@ def one_by_one(
     interpolation: Interpolation,
 ) -> Tensor:
     """Return a new float32 tensor (n, c, height, width) of levels from 0 to 255."""
-    first = images[0]
-    pixels = first.new_empty((len(images), len(first), *size), dtype=torch.float32)
+    like = images if isinstance(images, Tensor) else images[0]
+    pixels = like.new_empty((len(images), like.shape[-3], *size), dtype=torch.float32)
     if crops is None:
-        assert isinstance(images, Tensor)
-        pixels.copy_(images)
+        pixels.copy_(like)
     else:
-        parts: Sequence[Tensor] = pixels.unbind()
         if crops.places is not None:
             pixels.copy_(constant(crops.fill, pixels).view(-1, 1, 1))
-            parts = list(map(_part, parts, crops.places.tolist()))
-        for part, image, box in zip(parts, images, crops.boxes.tolist(), strict=True):
-            part.copy_(_resize(image, box, part.shape[1:], interpolation))
-    return pixels.mul_(255) if first.is_floating_point() else pixels
+        for row, box in enumerate(crops.boxes.tolist()):
+            part = pixels[row]
+            if crops.places is not None:
+                part = _part(part, crops.places[row].tolist())
+            part.copy_(_resize(images[row], box, part.shape[1:], interpolation))
+    return pixels.mul_(255) if like.is_floating_point() else pixels
 
 
-def suits_matrices(images: Tensor, crops: Crops, size: tuple[int, int]) -> bool:
-    return crops.places is None and max(*size, *images.shape[2:]) <= MATRIX_SIDE
+def suits_matrices(
+    images: Tensor | Sequence[Tensor], crops: Crops | None, size: tuple[int, int]
+) -> bool:
+    if crops is None or crops.places is not None or not isinstance(images, Tensor):
+        return False
+    return max(*size, *images.shape[2:]) <= MATRIX_SIDE
 
 
 def by_matrices(

@@ -50,10 +50,12 @@ def render(
     gain, bias = constant([scale, shift], views).view(2, channels, 1, 1)
     due, amounts = plan_jitter(effects)
     size = height, width
+    by_matrices = torch_crops.suits_matrices(images, crops, size)
     for start in range(0, count, step):
         rows = slice(start, start + step)
         chunk, mirror_x, mirror_y = images[rows], effects.mirror_x[rows], effects.mirror_y[rows]
-        if crops and isinstance(chunk, Tensor) and torch_crops.suits_matrices(chunk, crops, size):
+        if crops and by_matrices:
+            assert isinstance(chunk, Tensor)
             boxes = crops.boxes[rows]
             pixels = torch_crops.by_matrices(chunk, boxes, mirror_x, mirror_y, size, interpolation)
         else:
@@ -88,10 +90,12 @@ def _blur(pixels: Tensor, sigmas: list[float]) -> Tensor:
     count, channels = pixels.shape[:2]
     radius = blur_radius(max(sigmas))
     bells = constant([_gaussian(sigma, radius) for sigma in sigmas], pixels)[:, None]
+    weights = None
     for _ in range(2):
         height, width = pixels.shape[2:]
         neighbours = _neighbours(channels * count, height, radius, pixels.device)
-        weights = bells.expand(-1, channels * height, -1).reshape(neighbours.shape)
+        if weights is None or height != width:
+            weights = bells.expand(-1, channels * height, -1).reshape(neighbours.shape)
         lines = pixels.reshape(-1, width)
         lines = embedding_bag(neighbours, lines, mode="sum", per_sample_weights=weights)
         pixels = lines.view(count, channels, height, width).mT

@@ -7,15 +7,14 @@ import time
 import zipfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dcfast_loaders.system import files
 from dcfast_loaders.system.cache import cache_file, write_cache
+from dcfast_loaders.system.files import locked
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +64,7 @@ def cached_hashes(place: Path, keys: NDArray[np.uint64], compute: Callable[[int]
     cache = cache_file("hashes", place, ".npz")
     hashes = np.zeros(len(keys), HASH)
     # One rank reads the images while the others wait. With no locks, each reads them itself.
-    with locked(cache):
+    with locked(cache.with_suffix(".lock")):
         known = _read_cache(cache)
         places = known["key"].searchsorted(keys)
         found = places < len(known)
@@ -79,10 +78,6 @@ def cached_hashes(place: Path, keys: NDArray[np.uint64], compute: Callable[[int]
                 np.savez(content := BytesIO(), table=table[table["key"].argsort()])
                 write_cache(cache, content.getvalue())
     return hashes
-
-
-def locked(cache: Path, *, wait: bool = True) -> AbstractContextManager[bool]:
-    return files.locked(cache.with_suffix(".lock"), wait=wait)
 
 
 def _read_cache(cache: Path) -> NDArray[np.void]:

@@ -50,6 +50,20 @@ def test_the_launches_compile_for_real_gpus(device):
             assert at_once * registers <= REGISTERS_OF_A_MULTIPROCESSOR
 
 
+@pytest.mark.parametrize("fill", [None, (0.5,) * 3], ids=["whole", "padded"])
+def test_deep_rectangular_launches_compile_with_no_spills(device, fill):
+    images, boxes = interleaved(2, 64, 3, device).float(), torch.tensor([[1, 1, 20, 20]] * 2)
+    with recorded_launches() as launches:
+        augment(images, blurring(2, 1), size=(96, 224), boxes=boxes, fill=fill, backend="triton")
+    compiled = compile_launches(launches, ["sm_80", "sm_90"])
+    assert len(compiled) == 4
+    for kernel in compiled:
+        assert kernel.launch.kwargs["T"].deep
+        assert kernel.shared_bytes <= TARGETS[kernel.target].shared_limit
+        assert kernel.spilled_bytes == 0
+        assert kernel.uses_tensor_cores
+
+
 @pytest.mark.parametrize(
     ("size", "blurred", "second_pass"),
     [
