@@ -118,3 +118,9 @@ def test_a_random_flip_is_always_refused(tmp_path, chance):
 def test_several_labels_for_an_item_are_refused():
     with pytest.raises(DataError, match="a number or a name"):
         wrap_dataset([(np.zeros((4, 4), np.uint8), torch.tensor([0, 1]))])
+
+
+def test_a_class_that_a_training_subset_lacks_is_still_a_class(root):
+    folder = ImageFolder(root / "train")
+    data = wrap_dataset({"train": Subset(folder, range(9)), "val": Subset(folder, range(9, 12))})
+    assert (data.classes, data.val.labels.tolist()) == (CLASSES, [3, 3, 3])

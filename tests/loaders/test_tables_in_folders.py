@@ -221,3 +221,13 @@ def test_the_time_grows_with_the_classes_and_not_with_their_square(tmp_path):
         return time.process_time() - start
 
     assert seconds(3000) < 25 * seconds(300)
+
+
+def test_a_table_beside_shards_labels_and_splits_their_images(tmp_path):
+    for shard in range(2):
+        write_members(
+            tmp_path / f"{shard:03}.tar", [(f"{n}.ppm", picture(n)) for n in ALL[shard::2]]
+        )
+    tables = {"all.csv": lines("{n},{kind}", header="id,dx\n"), "test.txt": lines("{n}", TEST)}
+    data = open_dataset(write_files(tmp_path, tables), label_column="dx")
+    assert understood(data) == meaning(TRAIN, TEST)

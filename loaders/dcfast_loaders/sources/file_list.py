@@ -40,6 +40,7 @@ def read_list(path: Path, reading: Reading) -> Dataset:
     else:
         groups = grouped(names)
     meaning = understand(Samples(path, names, path.parent, groups, "splits", table), reading)
+    del groups, table
     every = np.array(names, object)
     return build_dataset(meaning, lambda _, rows: _split(path, every[rows].tolist()), reading)
 

@@ -1,7 +1,7 @@
 """Find the image that a table's cell means. It may give only the end of a path, or only an id."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -17,7 +17,7 @@ FEW = 8
 class FolderIndex:
     """One index serves every table in a folder, and each part is built when it is first needed."""
 
-    def __init__(self, names: list[str], groups: list[Group]) -> None:
+    def __init__(self, names: Sequence[str], groups: list[Group]) -> None:
         self._names = names
         self._used = [group for group in groups if group.side != OUTSIDE]
         self._above_used = {above for group in self._used for above in _above(group)}

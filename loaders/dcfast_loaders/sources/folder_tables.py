@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,7 @@ from dcfast_loaders.sources.folder_index import FolderIndex
 from dcfast_loaders.sources.layout import splits_among
 from dcfast_loaders.sources.listing import SPREADSHEET_SUFFIXES, Listing
 from dcfast_loaders.sources.samples import Group, Reading, Table
+from dcfast_loaders.sources.shard_files import is_columnar
 from dcfast_loaders.sources.table import Finder, ImageTable, NoImagesError, has_suffixes, read_table
 from dcfast_loaders.sources.words import IMAGE_WORDS, qualifiers, side_of, title_key, words
 from dcfast_loaders.system.errors import DataError
@@ -34,25 +36,26 @@ NOTE_SUFFIXES = (".txt", ".json")
 MOST_IN_A_FOLDER, MOST_NOTES = 100, 1000
 NAMES_A_SPLIT = re.compile("train|val|test", re.I)
 LABEL_NAMES = {"labels", "metadata"}
+OR_CHOOSE = "If they are true labels, name their column with data.label_column."
 SAVE_AS_CSV = "may hold labels or splits, but is no table that dcfast reads. Save it as CSV."
 
 
 def tables_in(
-    listing: Listing, names: list[str], reading: Reading, groups: list[Group], known: str
+    listing: Listing, names: Sequence[str], reading: Reading, known: set[str], groups: list[Group]
 ) -> list[Table]:
-    """The tables that name the images in `groups`. A file called `known` is read elsewhere."""
+    """The tables that name the images in `groups`. The `known` files are read elsewhere."""
     index, folders = FolderIndex(names, groups), defaultdict(list)
     candidates = _candidates(listing.tables)
     if reading.is_earlier and not reading.label_column:
         candidates = earlier.tables_nearby(listing.root, groups, candidates)
     for name in candidates:
         folder, slash, file = name.rpartition("/")
-        if file != known and not index.is_left_out(folder + slash):
+        if known.isdisjoint((name, file)) and not index.is_left_out(folder + slash):
             folders[folder + slash].append(listing.root / name)
     tables = []
     for folder, paths in folders.items():
         tables += _Shelf(folder, index, reading).tables(paths)
-    listing.report_unused({known, *(str(t.source.relative_to(listing.root)) for t in tables)})
+    listing.report_unused(known | {str(table.source.relative_to(listing.root)) for table in tables})
     return tables
 
 
@@ -79,15 +82,18 @@ class _Shelf:
         self._ids: dict[str, str] = {}
 
     def tables(self, paths: list[Path]) -> list[Table]:
-        paths = [path for path in paths if not self._is_note(path)]
-        probes = {path: self._probe(path) for path in paths}
+        probes = {path: self._probe(path) for path in paths if not self._is_note(path)}
+        for path, probe in list(probes.items()):
+            if self._holds_predictions(path, probe):
+                logger.info("%s holds predictions, so it is not used. %s", path, OR_CHOOSE)
+                del probes[path]
         for path, probe in probes.items():
-            if len(paths) > 1 and probe and _gives_ids(probe):
+            if len(probes) > 1 and probe and _gives_ids(probe):
                 names, _, table = self._read(path)
                 self._ids |= dict(zip(map(str.strip, table.columns[0].cells), names, strict=True))
                 probe.table.columns = []
         if self._ids:
-            probes |= {path: self._probe(path) for path in paths if _is_promising(path)}
+            probes |= {path: self._probe(path) for path in probes if _is_promising(path)}
         stems = [path.stem for path, probe in probes.items() if probe and _named_side(path.stem)]
         lists = {}
         with suppress(DataError):  # As among folders, pets_test is a split beside pets_train.
@@ -142,10 +148,6 @@ class _Shelf:
         """The first rows of a table, if it names the images."""
         if path.suffix.lower() in SPREADSHEET_SUFFIXES:
             return None
-        # A sample submission's labels are made up, and `dcfast predict` writes a confidence.
-        if "submission" in words(path.stem) or "confidence" in _first_words(path):
-            logger.info("%s holds predictions, so it is not used.", path)
-            return None
         try:
             found = self._read(path, probe=True)
         except NoImagesError as error:
@@ -167,6 +169,13 @@ class _Shelf:
         find = partial(self._index.find, path, self._folder, _named_side(path.stem))
         return lambda written: find(self._ids.get(written, written))
 
+    def _holds_predictions(self, path: Path, probe: ImageTable | None) -> bool:
+        """A sample submission's labels are made up, and `dcfast predict` writes a confidence."""
+        columns = probe.table.columns if probe else []
+        is_chosen = any(is_called(column, self._reading.label_column) for column in columns)
+        is_guessed = any(column.key == "confidence" for column in columns) and not is_chosen
+        return is_guessed or "submission" in words(path.stem)
+
     def _is_note(self, path: Path) -> bool:
         is_small = path.suffix.lower() in NOTE_SUFFIXES and not side_of(path.stem)
         return is_small and stem_of(path.stem) in self._index.stems
@@ -175,8 +184,6 @@ class _Shelf:
         """Of a file that is no table to dcfast, such as a spreadsheet or COCO's JSON."""
         if path.suffix.lower() in SPREADSHEET_SUFFIXES:
             return True
-        if "confidence" in _first_words(path) or "submission" in words(path.stem):
-            return False
         names = re.findall(r'[^\s,;|"]+\.\w+', "".join(_first_lines(path)))
         stems = {stem for name in names if (stem := stem_of(name)) in self._index.stems}
         return len(stems) >= min(3, len(self._index.stems))
@@ -230,7 +237,7 @@ def _named_side(stem: str) -> str:
 
 def _first_lines(path: Path) -> list[str]:
     with suppress(DataError):
-        return read_lines(path, 20)
+        return [] if is_columnar(path) else read_lines(path, 20)
     return []
 
 

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,7 @@ def folder_images(listing: Listing) -> Split:
 def read_folder(root: Path, listing: Listing, reading: Reading) -> Dataset:
     """`listing` is that of the root's `images_folder`."""
     base, (names, groups) = listing.root, _listed(listing)
-    tables = partial(tables_in, listing, names, reading, known=TINY_IMAGENET_LABELS)
+    tables = partial(tables_in, listing, names, reading, {TINY_IMAGENET_LABELS})
     samples = Samples(base, names, base, groups, "splits and classes", tables_beside=tables)
     meaning = understand(samples, reading)
     for folder, side in meaning.split_folders.items():
@@ -48,7 +49,7 @@ def read_folder(root: Path, listing: Listing, reading: Reading) -> Dataset:
         folder = next((f for f, each in meaning.split_folders.items() if each == side), ())
         top = "".join(f"{name}/" for name in folder)
         top = top if min(own).startswith(top) and max(own).startswith(top) else ""
-        store = FileStore(Names((name[len(top) :] for name in own), f"{base / top}/"))
+        store = FileStore(Names(map(str.removeprefix, own, repeat(top)), f"{base / top}/"))
         return Split(base / top, store)
 
     return build_dataset(meaning, place, reading)

@@ -8,6 +8,7 @@ from typing import Any
 from dcfast_loaders.dataset.split import Dataset, Split
 from dcfast_loaders.dataset.stores import JoinedStore, Rows
 from dcfast_loaders.sources import earlier
+from dcfast_loaders.sources.classes import class_order
 from dcfast_loaders.sources.map_store import MapStore, listed_item, parts_of, plain
 from dcfast_loaders.sources.rules import build_dataset, understand
 from dcfast_loaders.sources.samples import (
@@ -52,9 +53,10 @@ def wrap_dataset(
     joined, groups, source = JoinedStore(stores), [], Path("the data set")
     for side, store, start in zip(sides, stores, joined.starts, strict=True):
         groups += grouped(list(store.names), side, start)
-    table = Table(source, _columns(stores), joined.names.__getitem__)
+    table = Table(source, _columns(stores, stores[sides.index(TRAIN)]), joined.names.__getitem__)
     meaning = understand(Samples(source, joined.names, Path(), groups, "nothing", table), reading)
-    meaning.classes = ()  # Each data set has an order of its own, so they go by name.
+    if meaning.classes:  # Each data set has an order of its own, so they go by name.
+        meaning.classes = class_order(set(meaning.labels.tolist()) - {""}, source)
 
     def place(side: str, rows: Rows) -> Split:
         first, last = joined.starts.searchsorted(rows[[0, -1]], "right") - 1
@@ -64,13 +66,14 @@ def wrap_dataset(
     return build_dataset(meaning, place, reading)
 
 
-def _columns(stores: Sequence[MapStore]) -> list[Column]:
+def _columns(stores: Sequence[MapStore], train: MapStore) -> list[Column]:
     """What the items themselves give. Attributes such as `classes` only name those numbers."""
-    records, owners, members = [], {}, defaultdict(list)
+    records, owners, members, trained = [], {}, defaultdict(list), set()
     for store in stores:
         for row in range(len(store.names)):
             items, place = store.origin(row)
             owners[id(items)] = items
+            trained |= {id(items)} if store is train else set()
             members[id(items)].append((len(records), place))
             records.append(_record(store, row))
     classes = {key: _classes(owners[key], records, own) for key, own in members.items()}
@@ -85,7 +88,8 @@ def _columns(stores: Sequence[MapStore]) -> list[Column]:
                 named = part.named(lists.get(key, longest), "its list of classes")
                 for (row, _), cell in zip(own, named.cells, strict=True):
                     column.cells[row] = cell
-            column.classes = longest
+            # Validation may have a class that training knows of, but happens to lack.
+            column.classes = [name for key in trained for name in lists.get(key, longest)]
     return [Column(column.title, column.cells, column.classes) for column in columns]
 
 

@@ -18,6 +18,7 @@ from dcfast_loaders.system.errors import DataError
 # What the pictures' own folder is called where masks lie beside it.
 PICTURES = {*IMAGE_WORDS, "jpegimages", "photos", "pictures", "rgb", "frames", "input", "inputs"}
 _MASK = "((cp_)?masks|mask|seg|segmentation|gt|label)"
+MASK_WORD = re.compile(_MASK, re.I)
 MASK_AFFIX = re.compile(rf"[ _.-]{_MASK}([_-]?\d+)?$|^{_MASK}[_-]", re.I)
 PICTURE_AFFIX = re.compile(r"[ _.-][a-z]+$|^(image|img)[_-]", re.I)
 NOTE_WORDS = {
@@ -108,6 +109,9 @@ def _mask_files(files: list[str]) -> set[str]:
     """1_mask.png and mask_1.png are masks beside 1.png, 1_image.png or image_1.png."""
     text = "".join(files).lower()
     if not any(word in text for word in ("mask", "seg", "gt", "label")):
+        return set()
+    suspects = (name.rpartition(".")[0] or name for name in filter(MASK_WORD.search, files))
+    if not any(map(MASK_AFFIX.search, suspects)):
         return set()
     stems = {name: name.rpartition(".")[0] or name for name in files}
     pictures = {stem for stem in stems.values() if not MASK_AFFIX.search(stem)}

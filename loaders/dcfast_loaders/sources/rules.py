@@ -85,7 +85,8 @@ def understand(samples: Samples, reading: Reading) -> Meaning:
             f"{samples.source} has no image whose split is train. Add a training split, or name the one "
             "folder to train on."
         )
-    return Meaning(sides, labels, said.classes, folders)
+    is_declared = said.classes and set(labels.tolist()) <= {"", *said.classes}
+    return Meaning(sides, labels, said.classes if is_declared else (), folders)
 
 
 def build_dataset(
@@ -188,6 +189,9 @@ class _Said:
             own = columns.sides_in(table, split, is_used & is_scored & is_lost)
             sides = np.where(own == "", sides, own)
             labels[sides == UNLABELLED] = ""
+        if table.rows is None:  # With one row for each sample, no two can disagree.
+            self.labels, self._sides = np.where(is_used, labels, ""), np.where(is_used, sides, "")
+            return
         if column:
             self._merge("labels", self.labels, rows[is_used], labels[is_used])
         if split or table.side:
@@ -217,7 +221,8 @@ class _Said:
 
     def _merge(self, kind: str, said: Texts, rows: Rows, values: Texts) -> None:
         """A file is one sample, however many rows it has."""
-        rows, values = rows[is_given := values != ""], values[is_given]
+        is_given = values != ""
+        rows, values = rows[is_given], values[is_given]
         before = said[rows]
         said[rows] = values
         others = np.where(before == "", said[rows], before)
@@ -282,7 +287,7 @@ def _report_silent(tables: list[Table], level: int) -> None:
     for table in tables[:SHOWN_TABLES]:
         names = [column.name for column in table.columns[:30]]
         only = f", but only {names}" if names else ""
-        what = table.problem or f"names the images, but has no column headed 'label'{only}."
+        what = table.problem or f"names the images. It has no column headed 'label'{only}."
         logger.log(level, "%s %s %s", table.source, what, columns.CHOOSE)
     if others := tables[SHOWN_TABLES:]:
         logger.log(level, "So do %s more, such as %s.", f"{len(others):,}", others[0].source)

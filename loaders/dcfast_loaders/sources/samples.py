@@ -136,7 +136,9 @@ class Samples:
 
 
 def texts(count: int, value: str = "") -> Texts:
-    return np.full(count, value, object)
+    every = np.empty(count, object)
+    every.fill(value)  # np.full would make a string for each.
+    return every
 
 
 def rows_of(groups: Iterable[Group]) -> Rows:

@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from dcfast_loaders.sources import earlier
 from dcfast_loaders.sources.classes import SYNSET, class_order, imagenet_synsets
 from dcfast_loaders.sources.columns import NO_LABEL, PATH_TITLES, label_column
 from dcfast_loaders.sources.files import read_lines, report_left_out
+from dcfast_loaders.sources.folder_tables import tables_in
 from dcfast_loaders.sources.layout import OUTSIDE
 from dcfast_loaders.sources.listing import Listing
 from dcfast_loaders.sources.masks import without_notes
@@ -38,7 +40,7 @@ from dcfast_loaders.sources.shard_files import (
 )
 from dcfast_loaders.sources.shard_index import ShardIndex, ShardStore, index_shards, reader_of
 from dcfast_loaders.sources.table import NoImagesError
-from dcfast_loaders.sources.webdataset import UNUSED
+from dcfast_loaders.sources.webdataset import TABLES, UNUSED
 from dcfast_loaders.sources.words import HELD_OUT, TRAIN, UNLABELLED, side_of
 from dcfast_loaders.system.errors import DataError
 
@@ -56,6 +58,7 @@ class Shards(NamedTuple):
     root: Path
     """A folder, a list of shards or one shard."""
     paths: list[Path]
+    listing: Listing | None = None
 
     @property
     def folder(self) -> Path:
@@ -99,15 +102,14 @@ def shards_of_folder(root: Path, listing: Listing) -> Shards | None:
             f"{root} holds both Parquet and tar files, such as {parquet[0]} and {tars[0]}. "
             "Name a folder that holds one kind."
         )
-    if not (parquet or tars):
-        return None
-    listing.report_unused({*ABOUT_SHARDS, *(str(p.relative_to(root)) for p in parquet or tars)})
-    return Shards(root, parquet or tars)
+    return Shards(root, parquet or tars, listing) if parquet or tars else None
 
 
 def shard_images(shards: Shards) -> Split:
     """Every image of every split, in the shards' own order."""
     indexes = _index(shards, shards.paths, None)
+    if shards.listing:
+        shards.listing.report_unused({*ABOUT_SHARDS, *shards.listing.shards})
     groups = without_notes(shards.root, grouped(_members(indexes)))
     return _split(shards, indexes, rows_of(groups))
 
@@ -135,7 +137,11 @@ def read_shards(shards: Shards, reading: Reading) -> Dataset:
     table = _table(shards, indexes, reading)
     names = Names(_image_names(indexes, f"{shards.folder}/"))
     gives = "nothing" if reading.is_earlier else "splits and classes"
-    meaning = understand(Samples(shards.root, names, shards.root, groups, gives, table), reading)
+    samples = Samples(shards.root, names, shards.root, groups, gives, table)
+    if shards.listing and not reading.is_earlier:
+        known = {*ABOUT_SHARDS, *shards.listing.shards}
+        samples.tables_beside = partial(tables_in, shards.listing, names, reading, known)
+    meaning = understand(samples, reading)
     order = _name_and_order(shards, indexes, meaning, reading)
     return build_dataset(meaning, lambda _, rows: _split(shards, indexes, rows), reading, order)
 
@@ -185,7 +191,8 @@ def _index(shards: Shards, paths: list[Path], label_column: str | None) -> list[
             " If it is an archive of something else, unpack it and name the folder."
         )
     for reason, count in counts.items():
-        level, kind = (logging.INFO, "file") if reason == UNUSED else (logging.WARNING, "image")
+        level = logging.INFO if reason == UNUSED else logging.WARNING
+        kind = "file" if reason in (UNUSED, TABLES) else "image"
         report_left_out(count, examples[reason], reason, level, kind=kind)
     return indexes
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain, compress, count, islice, repeat, takewhile
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -242,7 +243,13 @@ def _image_names(
     columns: list[Column], paths: Column, find: Finder, suffixes: tuple[str, ...]
 ) -> tuple[list[str], list[int]]:
     """Each row's image or an empty string, and the rows that are lost and not mere decoration."""
-    names, lost = [cell.strip().replace("\\", "/") for cell in paths.cells], []
+    names, lost = list(map(str.strip, paths.cells)), []
+    text = "".join(names)
+    if "\\" in text:
+        names = [name.replace("\\", "/") for name in names]
+    endings = set(map(itemgetter(slice(-max(map(len, suffixes)), None)), names))
+    if text.isascii() and all(ending.lower().endswith(suffixes) for ending in endings):
+        return names, lost
     for row, name in enumerate(names):
         if name.lower().endswith(suffixes):
             if not name.isascii():  # A missing file stays in, to be named when it is read.

@@ -36,6 +36,7 @@ NO_END = "it lacks the end mark of a tar file"
 MASKS = "they are masks, or second versions of a sample's image"
 NO_IMAGE = "they are in no image format that dcfast reads"
 UNUSED = "they are neither images nor labels"
+TABLES = "a table is read only beside the shards. Put it there; data.label_column names its labels"
 
 Sample = tuple[str, int]
 """A member's name without its suffix, and how often that member came before in the shard."""
@@ -109,7 +110,9 @@ def read_shard(path: Path, locate: Locate) -> tuple[ShardContents, list[Location
                 _require_samples(path, images, others)
     _require_samples(path, images, others)
     keys = {_key(name) for name, _ in images.values()}
-    left_out[NO_IMAGE] = [name for key, name in others.items() if key not in keys]
+    for name in (name for key, name in others.items() if key not in keys):
+        is_table = name.lower().endswith((".csv", ".tsv", ".jsonl", ".parquet"))
+        left_out.setdefault(TABLES if is_table else NO_IMAGE, []).append(name)
     left_out[UNUSED] = [name for name in left_out[UNUSED] if _key(name) in keys]
     # ImageNet's own training archive unpacks to a tar for each class.
     default = {"label": stem} if SYNSET.fullmatch(stem := shard_stem(path)) else {}
