@@ -191,7 +191,9 @@ def _common_bits(images: list[Measured]) -> int | None:
         is_full = image.header.dtype == WORD and image.peak >= 2**14
         if bits := image.header.bits or (16 if is_full else None):
             peaks[bits] = max(peaks.get(bits, 0), image.peak)
-    *others, deepest = sorted(peaks) or [None]
+    if not peaks:
+        return None
+    *others, deepest = sorted(peaks)
     # Converters declare 16 bits and keep the values, which then all fit in the others' depth.
     is_nominal = deepest == 16 and others and peaks[16] < 2 ** others[-1]
     return None if is_nominal else deepest

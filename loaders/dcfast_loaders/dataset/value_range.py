@@ -45,7 +45,8 @@ class Levels(NamedTuple):
     """Whether it is mostly a flat fill far below the rest, such as a scene's empty border."""
 
     def times(self, gain: float) -> "Levels":
-        return self._make([*(gain * value for value in self[:-1]), self.is_blank])
+        least, dark, low, median, high, bright, most = (gain * value for value in self[:-1])
+        return Levels(least, dark, low, median, high, bright, most, self.is_blank)
 
 
 def levels_of(band: NDArray[Any]) -> Levels | None:

@@ -43,7 +43,7 @@ def read_raster(file: IO[bytes], *, no_data_by_band: bool = False) -> Raster:
         missing = _no_data(values, page.tags.valueof(GDAL_NODATA))
         if missing is not None and not no_data_by_band:
             # Pure red holds 0 in two bands, and is no gap in a scene whose fill is 0.
-            missing = missing.all(axis=2, keepdims=True)
+            missing = np.all(missing, axis=2, keepdims=True)
         values = _as_brightness(values, page)
     raster = Raster(header, values)
     if header.extra == "alpha":  # Only premultiplied alpha is surely alpha.
