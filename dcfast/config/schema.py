@@ -46,6 +46,7 @@ from dcfast_loaders import Fit, PixelFormat
 # shortest stage of the published studies, is just longer.
 MIN_TARGET_STEPS = 60
 PRETRAINED_LR_SCALE = 0.1
+LARGEST_VIEW = 2048
 
 
 def _ascending(pair: tuple[float, float]) -> tuple[float, float]:

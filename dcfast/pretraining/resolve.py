@@ -173,9 +173,7 @@ def resolve(
     is_of_module = program.module is not None and given_module.is_start(config.model.weights, state)
     start = None
     if config.model.weights and not is_of_module:
-        start = open_initial_weights(config.model, config.data, state)
-        config = changed(config, start.implied_settings(config.model, config.data))
-        start.require_fit(config.encoder_spec)
+        config, start = _with_start(config, state)
     if state.binding_record:
         config = changed(config, _kept_settings(config, state, flagged))
     data = program.images.listed(config.data, state.listing_rules)
@@ -188,6 +186,13 @@ def resolve(
         start = InitialWeights.of(given_module.as_encoder(config.encoder_spec), "the module")
     data = data.with_format(config.encoder_spec.format)
     return ResolvedRun(config, state, data, start, program)
+
+
+def _with_start(config: Config, state: RunState) -> tuple[Config, InitialWeights]:
+    start = open_initial_weights(config.model, config.data, state)
+    config = changed(config, start.implied_settings(config.model, config.data))
+    start.require_fit(config.encoder_spec)
+    return config, start
 
 
 def _kept_settings(config: Config, state: RunState, flagged: Collection[str]) -> dict[str, Any]:
@@ -223,7 +228,8 @@ def resolve_for_preview(config: Config, program: Program) -> tuple[Feeding, Data
     """As a new run would read its images. A download brings no format, and so is not fetched."""
     own, state = ORDINARY, RunFolder(config.run.dir).read_state()
     if isinstance(config.model.weights, Path):
-        own = open_initial_weights(config.model, config.data, state).encoder.spec.format
+        config, start = _with_start(config, state)
+        own = start.encoder.spec.format
     data = program.images.listed(config.data)
     feeding = Feeding.of(_with_measured_format(config, own, data))
     return feeding, data.with_format(feeding.spec.format)

@@ -73,7 +73,7 @@ class Record(BaseModel):
         return upgrades.is_fingerprint_of(self.data_fingerprint, split, self.began_in_format)
 
     def every_setting(self) -> dict[str, Any]:
-        """With today's defaults for any that it lacks. Not from `config.toml`, which is editable."""
+        """With today's defaults for any that it lacks, and nothing from `config.toml`."""
         return flatten(build_config({}, self.settings | self.sources | {"run.dir": "."}))
 
 

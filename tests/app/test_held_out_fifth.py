@@ -7,6 +7,7 @@ import pytest
 
 from dcfast.data import fifth_of, list_data
 from dcfast.evaluation.labelled import scoring_splits
+from dcfast.runs.upgrades import listing_rules
 from support.holders import write_files
 from support.runs import tiny_config, train_tiny
 
@@ -41,10 +42,12 @@ def test_a_sample_for_the_online_probes_keeps_a_rare_class(tmp_path):
 @pytest.mark.parametrize("began_in_format", [1, 2])
 def test_a_run_that_an_earlier_release_began_keeps_its_fifth(tmp_path, began_in_format):
     theirs = sorted(np.random.RandomState(0).permutation(58)[:12])
-    config, data = listed(tmp_path, [50, 8], began_in_format=began_in_format)
+    config, data = listed(tmp_path, [50, 8], rules=listing_rules(began_in_format))
     formatted = data.with_format(data.train.format)
     assert scoring_splits(formatted, held_out=config.data.hold_out).test.rows.tolist() == theirs
-    _, data = listed(tmp_path, [50, 8], {"data.hold_out": "true"}, began_in_format=began_in_format)
+    _, data = listed(
+        tmp_path, [50, 8], {"data.hold_out": "true"}, rules=listing_rules(began_in_format)
+    )
     assert data.val.rows.tolist() == theirs
 
 

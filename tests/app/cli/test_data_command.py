@@ -86,7 +86,7 @@ def test_only_labelled_images_are_held_out_and_none_of_them_pre_trains(images, h
     config = tiny_config(images, tmp_path, {"data.hold_out": "true"})
     alone = open_data(config.data)
     settings = config.data.model_copy(update={"unlabelled": (heap, images / "train")})
-    joined = open_data(config.model_copy(update={"data": settings}))
+    joined = open_data(settings)
     assert (len(joined.train), len(joined.labelled), len(joined.val)) == (68, 52, 12)
     assert list(joined.val.names) == list(alone.val.names)
     assert joined.val.labels.min() >= 0

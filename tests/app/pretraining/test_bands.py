@@ -309,7 +309,9 @@ def test_a_chosen_window_is_kept_however_narrow(gray, tmp_path):
 
 def test_a_run_from_before_formats_keeps_its_scaling_to_its_end(gray, tmp_path, monkeypatch):
     with monkeypatch.context() as before_formats:
-        before_formats.setattr("dcfast.pretraining.run.resolve_format", lambda config, *_: config)
+        before_formats.setattr(
+            "dcfast.pretraining.resolve._with_measured_format", lambda config, *_: config
+        )
         train_tiny(gray, whole := tmp_path / "whole", QUICK)
         train_tiny(gray, run := tmp_path / "run", QUICK | {"run.stop_after_steps": 1})
     record = json.loads((run / "run.json").read_text())

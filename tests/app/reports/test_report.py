@@ -107,10 +107,8 @@ def test_each_run_has_its_curves_matrices_views_and_neighbours(compared):
 
 def test_an_image_is_its_own_nearest_neighbour(finished_run, images):
     data = open_dataset(images)
-    config, encoder = RunFolder(finished_run).read_config(), open_encoder(finished_run)
-    rows = nearest_neighbours(
-        config, Dataset(data.train, data.train, data.classes), encoder, World()
-    )
+    encoder = open_encoder(finished_run)
+    rows = nearest_neighbours(Dataset(data.train, data.train, data.classes), encoder, World())
     assert len(rows) == 8
     for query, nearest, *others in rows:
         assert nearest == query

@@ -11,7 +11,6 @@ from dcfast.pretraining.checks import check_encoder
 from dcfast.study.design import load_study
 from dcfast.study.outcomes import read_outcome
 from dcfast.study.tables import write_tables
-from dcfast_loaders import open_dataset
 from support.runs import TINY, dcfast, flags, snapshot, study_jobs_in_this_process
 
 
@@ -133,9 +132,8 @@ def test_other_images_or_another_protocol_never_reuse_a_score(images, tmp_path, 
     assert dcfast("study", file, *flags(settings), "--data.root", images).code == 0
     assert "| linear | gain |" in (tmp_path / "study" / "table.md").read_text()
 
-    (config,) = load_study(str(file), parse_flags(flags(settings))).cells[0].runs.values()
-    own = open_dataset(images)
-    assert "linear" in read_outcome(RunInputs(config, own), ["linear"])
-    assert read_outcome(RunInputs(config, open_dataset(images / "val")), ["linear"]) is None
-    paper = changed(config, {"eval.protocol": "paper"})
-    assert read_outcome(RunInputs(paper, own), ["linear"]) is None
+    asked = parse_flags(flags(settings | {"data.root": images}))
+    (config,) = load_study(str(file), asked).cells[0].runs.values()
+    assert "linear" in read_outcome(resolve(config), ["linear"])
+    for change in ({"data.root": images / "val"}, {"eval.protocol": "paper"}):
+        assert read_outcome(resolve(changed(config, change)), ["linear"]) is None
