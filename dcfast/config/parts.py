@@ -138,7 +138,7 @@ class Stepping:
 
     def plan(self, **own: Any) -> Plan:
         """`own` are the fields of a plan that belong to the stage, or that it sets otherwise."""
-        shared = {
+        shared: dict[str, Any] = {
             "train": self.train,
             "optimizer": self.optimizer,
             "saving": self.checkpoint,

@@ -52,8 +52,8 @@ def run_correlations(
     whitening, coloring = None, CorrelationAccumulator(config.coloring.width)
     split = split or open_data(config.data, rules=folder.read_state().listing_rules).train
     with training_loader(Feeding.of(config), split, world) as loader:
-        steps = -(-IMAGES // config.train.batch_size)
-        for batch in islice(loader.epoch(config.train.epochs), steps):
+        count = -(-IMAGES // config.train.batch_size)
+        for batch in islice(loader.epoch(config.train.epochs), count):
             outputs = task(*task.inputs(batch, 0))
             embeddings = outputs["embeddings"]
             whitening = whitening or CorrelationAccumulator(embeddings.shape[2])

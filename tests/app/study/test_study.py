@@ -8,6 +8,7 @@ from dcfast.config.loading import changed, parse_flags
 from dcfast.config.parts import Feeding
 from dcfast.config.recipes import bundled_studies
 from dcfast.pretraining.checks import check_encoder
+from dcfast.pretraining.resolve import resolve
 from dcfast.study.design import load_study
 from dcfast.study.outcomes import read_outcome
 from dcfast.study.tables import write_tables
