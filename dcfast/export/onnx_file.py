@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from dcfast.artifacts.files import check_stamp, write_bytes
 from dcfast.errors import DamagedFile, UserError
-from dcfast.models.sizes import as_size, in_pixels
 from dcfast.models.spec import EncoderSpec
 
 log = logging.getLogger(__name__)
@@ -64,7 +63,7 @@ def save_onnx(
     else:
         model = _trace_encoder(encoder, channels, size)
     if model.graph.input[0].type.tensor_type.shape.dim[-1].HasField("dim_value"):
-        log.info("This graph takes only images of %s.", in_pixels(as_size(size)))
+        log.info("This graph takes only images of %d×%d pixels, height first.", *size)
     if head is not None:
         _append_head(model.graph, head)
     # The exporter leaves stack traces here, which would give away the user's folders.

@@ -58,7 +58,9 @@ class SameImages:
             format = own.spec.pixel_format
             reading = self.reading if format and format.is_ordinary else {}
             results += (r for r in self._stored(source, own) if _is_read_so(r, reading))
-            if not any(result["task"] == "knn" for result in results):
+            # A stored score of central crops must not stand in for one of whole images.
+            fit = self.feeding.get("data.fit", own.spec.fit)
+            if not any(r["task"] == "knn" and r["settings"]["data.fit"] == fit for r in results):
                 log.info("%s has no kNN result on these images, so it is scored now.", source)
                 result = evaluate("knn", source, {**self.flags, **self.feeding, **reading}, world)
                 assert result is not None

@@ -12,11 +12,13 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dcfast.config import Config, build_config
+from dcfast.config.format_2 import IMPLIED_FIT
 from dcfast.config.keys import require_known
 from dcfast.config.loading import dotted, parse_toml, read_recipe
 from dcfast.config.recipes import find_recipe, find_study
 from dcfast.errors import UserError, nearest
 from dcfast.pretraining.defaults import default_recipe
+from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
 
 MAX_RUNS = 10_000
@@ -75,6 +77,10 @@ def _design(path: Path, flags: dict[str, Any]) -> Study:
         _study_settings(flags),
         _study_settings(file.grid),
     )
+    # A study that an earlier release began goes on cropping, so that all its runs compare.
+    begun = (RunFolder(record.parent) for record in folder.glob("*/seed-*/run.json"))
+    if any(map(_is_earlier, begun)):
+        shared.setdefault("data.fit", IMPLIED_FIT)
     if file.recipe:
         beside = path.parent / file.recipe
         tables = read_recipe(beside if beside.is_file() else find_recipe(file.recipe))
@@ -114,6 +120,13 @@ def _design(path: Path, flags: dict[str, Any]) -> Study:
             cells[slug] = Cell(label, against, runs)
             against = against or label
     return Study(folder, list(cells.values()), seeds, list(dict.fromkeys(file.evaluations)))
+
+
+def _is_earlier(run: RunFolder) -> bool:
+    try:
+        return run.began_in_format() < 3
+    except UserError:  # Running it names the fault.
+        return False
 
 
 def _read(path: Path) -> StudyFile:

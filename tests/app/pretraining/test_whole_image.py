@@ -213,18 +213,6 @@ def test_every_export_states_what_predict_does(strips, tmp_path, fit, size):
         check(torch.from_numpy(session.run(None, {"images": images.numpy()})[0]), stated["classes"])
 
 
-def test_a_runs_column_of_labels_serves_its_evaluations_and_its_report(strips, tmp_path):
-    paths = sorted(strips.rglob("*.png"))
-    rows = [f"{path},{path.parent.name},{int(path.stem) % 2}" for path in paths]
-    table = tmp_path / "table.csv"
-    table.write_text("\n".join(["path,shape,end", *rows]))
-    train_tiny(table, tmp_path / "run", QUICK | {"data.label_column": "end"})
-    assert scored("knn", tmp_path / "run", tmp_path)["classes"] == 2
-    other = write_encoder(tmp_path / "other.safetensors")
-    assert dcfast("report", tmp_path / "run", other, "--out", tmp_path / "page.html").code == 0
-    assert json.loads((tmp_path / "other.safetensors.eval/knn.json").read_text())["classes"] == 2
-
-
 def test_a_detector_takes_no_rectangle(tmp_path):
     encoder = write_encoder(tmp_path / "encoder.safetensors")
     outcome = run_eval("detect", encoder, tmp_path, {"data.image_size": "64,128"})

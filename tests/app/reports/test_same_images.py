@@ -108,3 +108,27 @@ def test_bad_input_is_refused_before_any_scoring(finished_run, images, tmp_path)
         assert message in refusal(dcfast("report", *words, "--out", "page.html"))
     assert "reads" in refusal(dcfast("report", finished_run, file, "--out", file, "--force"))
     assert list(tmp_path.iterdir()) == [file]
+
+
+def test_a_runs_column_of_labels_serves_its_evaluations_and_its_report(images, tmp_path):
+    paths = sorted(images.rglob("*.png"))
+    rows = [f"{path},{path.parent.name},{int(path.stem) % 2}" for path in paths]
+    table = tmp_path / "table.csv"
+    table.write_text("\n".join(["path,kind,parity", *rows]))
+    train_tiny(
+        table,
+        tmp_path / "run",
+        {"coloring.weight": 0, "train.epochs": 1, "data.label_column": "parity"},
+    )
+    assert scored("knn", tmp_path / "run", tmp_path)["classes"] == 2
+    other = write_encoder(tmp_path / "other.safetensors")
+    assert dcfast("report", tmp_path / "run", other, "--out", tmp_path / "page.html").code == 0
+    assert read_json(tmp_path / "other.safetensors.eval/knn.json")["classes"] == 2
+
+
+def test_a_stored_score_of_crops_does_not_stand_in_for_whole_images(images, tmp_path):
+    settings = {"data.root": images, "data.image_size": 32, "data.fit": "crop"}
+    scored("knn", "test_resnet", tmp_path / "runs/timm-test_resnet/eval", settings)
+    table, log = compare(tmp_path, "test_resnet", "--data.root", images, "--data.image_size", 32)
+    assert "so it is scored now" in log
+    assert len(table["test_resnet"]) == 2

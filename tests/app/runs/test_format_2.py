@@ -6,6 +6,7 @@ rounded to 8. `distill` holds out a fifth that misses the rarest class.
 
 import csv
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 import dcfast as api
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.runs.folder import RunFolder
+from dcfast.study.design import load_study
 from dcfast_loaders import open_dataset
 from support.runs import REPOSITORY, assert_refused, dcfast, snapshot
 
@@ -145,3 +147,15 @@ def test_the_pack_holds_the_images_and_a_run_of_them_resumes_on_it():
     folder = ["--data.root", "pack", "--run.dir", "runs/coloring/stopped"]
     assert_resumed(dcfast("train", "--cfg", "runs/coloring/stopped/config.toml", *folder), 3)
     assert_has_its_own_ending("coloring")
+
+
+def test_a_study_that_holds_such_a_run_crops_in_its_new_runs_too():
+    Path("study.toml").write_text('recipe = "small_cpu"\nseeds = [0, 1]\n[arms.a]')
+
+    def fits():
+        (cell,) = load_study("study.toml", {"run.dir": "study"}).cells
+        return [run.data.fit for run in cell.runs.values()]
+
+    assert fits() == ["squash", "squash"]
+    shutil.copytree("runs/coloring/stopped", "study/a/seed-0")
+    assert fits() == ["crop", "crop"]
