@@ -189,7 +189,7 @@ def _wrapped(
     if held is None:
         return None
     began = RunFolder(out).began_in_format() if out else None
-    return wrap_dataset(held, label_column=label_column, began_in_format=began)
+    return wrap_dataset(held, label_column=label_column, revision=began)
 
 
 def _give(flags: dict[str, Any], key: str, value: str, argument: str) -> None:

@@ -57,7 +57,7 @@ def list_data(
             classes=settings.classes,
             unlabelled=settings.unlabelled,
             label_column=settings.label_column,
-            began_in_format=began_in_format,
+            revision=began_in_format,
         )
     else:
         raise UserError(

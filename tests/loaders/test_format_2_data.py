@@ -138,7 +138,7 @@ def digest_of(held, **options):
 @pytest.mark.parametrize("case", CASES)
 def test_a_stopped_run_gets_the_samples_and_labels_that_it_had(tmp_path, case):
     held = CASES[case](tmp_path)
-    assert digest_of(held, began_in_format=2) == DIGESTS[case]
+    assert digest_of(held, revision=2) == DIGESTS[case]
     try:
         today = digest_of(held)
     except DataError:
@@ -151,5 +151,5 @@ def test_a_run_of_format_1_goes_on_without_the_kinds_of_file_that_came_later(tmp
     write_files(
         tmp_path, BY_CLASS | dict.fromkeys(["a.heic", "images/a/b.dcm", "images/IM1"], scan)
     )
-    names = open_dataset(tmp_path, began_in_format=1).train.names.relative()
+    names = open_dataset(tmp_path, revision=1).train.names.relative()
     assert names == sorted(BY_CLASS)

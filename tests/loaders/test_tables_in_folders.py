@@ -156,6 +156,27 @@ def test_lists_that_leave_two_readings_are_refused(tmp_path, tables, message):
         open_dataset(write_files(tmp_path, BY_CLASS | tables))
 
 
+JSON_ROWS = [json.dumps({"path": f"{n}.ppm", "split": "test" if n >= 12 else "train"}) for n in ALL]
+
+
+@pytest.mark.parametrize(
+    "text", ["# mine\n" + "\n".join(JSON_ROWS), "```json\n[" + ",\n".join(JSON_ROWS) + "]\n```"]
+)
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_json_holds_images_out_however_it_was_saved(tmp_path, name, text):
+    assert understood(open_dataset(write_files(tmp_path, BY_CLASS | {name: text}))) == meaning(
+        TRAIN, TEST
+    )
+
+
+@pytest.mark.parametrize(
+    "table", [{"a.json": f"[{','.join(JSON_ROWS)},]"}, {"a.csv": "path,split\n1.ppm,te\0st\n"}]
+)
+def test_a_damaged_table_of_splits_is_refused(tmp_path, table):
+    with pytest.raises(DataError, match=r"no valid table|not a text file"):
+        open_dataset(write_files(tmp_path, BY_CLASS | table))
+
+
 def test_every_file_that_is_not_used_is_counted(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     others = {"README": "text", "a.mp4": "", "pie/1.txt": "a caption", "w.csv": "day,rain\n1,2\n"}

@@ -41,21 +41,21 @@ def open_dataset(
     classes: Path | None = None,
     unlabelled: Sequence[Path] = (),
     label_column: str | None = None,
-    began_in_format: int | None = None,
+    revision: int | None = None,
 ) -> Dataset:
     """Open a folder in any known layout, a file list, shards, or a CIFAR archive.
 
     `classes` is a file that lists the classes to keep. The training images of each root in
     `unlabelled` join the training split, with the label -1. `label_column` names a table's column
-    of labels. For a run that an earlier release began, `began_in_format` gives its own samples.
+    of labels. A `revision` of 1 or 2 lists the samples as an earlier release did.
     """
-    reading = Reading(label_column=label_column, began_in_format=began_in_format)
+    reading = Reading(label_column=label_column, revision=revision)
     dataset, others = _read(root, reading), []
     if classes is not None:
         with _opening(classes) as classes:
             dataset = keep_classes(dataset, classes)
     for other in unlabelled:
-        further = _read(other, Reading(labels=False, began_in_format=began_in_format))
+        further = _read(other, Reading(labels=False, revision=revision))
         others.append(further.train)
         if further.val:
             report_left_out(len(further.val), further.val.names[0], f"{other} holds them out")

@@ -1,4 +1,4 @@
-"""Where today's rules differ from those of the releases that wrote runs in formats 1 and 2.
+"""Where today's rules differ from their revisions 1 and 2, which earlier releases had.
 
 A stopped run can go on only with the samples, the order and the labels that it began with.
 """

@@ -117,4 +117,6 @@ class ImageFinder:
 
 def _text(data: bytes) -> str:
     """A byte order mark decides; then valid UTF-8 is UTF-8, and the rest is Windows-1252."""
+    if not data:  # The library would log that it could not decode it.
+        return ""
     return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""

@@ -19,7 +19,7 @@ from dcfast_loaders.sources.columns import (
     is_called,
     looks_like_splits,
 )
-from dcfast_loaders.sources.files import read_lines, stem_of
+from dcfast_loaders.sources.files import stem_of
 from dcfast_loaders.sources.folder_index import FolderIndex
 from dcfast_loaders.sources.layout import splits_among
 from dcfast_loaders.sources.listing import SPREADSHEET_SUFFIXES, Listing
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 NOTE_SUFFIXES = (".txt", ".json")
 MOST_IN_A_FOLDER, MOST_NOTES = 100, 1000
 NAMES_A_SPLIT = re.compile("train|val|test", re.I)
+START_BYTES, MOST_TITLES = 2**14, 50
 LABEL_NAMES = {"labels", "metadata"}
 OR_CHOOSE = "If they are true labels, name their column with data.label_column."
 SAVE_AS_CSV = "may hold labels or splits, but is no table that dcfast reads. Save it as CSV."
@@ -155,7 +156,9 @@ class _Shelf:
                 logger.warning("%s names none of the images beside it, so it is not used.", path)
             return None
         except DataError:
-            if _is_promising(path) and path.suffix.lower() != ".json" and not self._is_earlier:
+            # Settings are JSON too, and may well have a key called label.
+            matters = path.suffix.lower() != ".json" or self._may_name_images(path)
+            if matters and _is_promising(path) and not self._is_earlier:
                 raise
             return None
         if self._is_earlier:
@@ -184,8 +187,10 @@ class _Shelf:
         """Of a file that is no table to dcfast, such as a spreadsheet or COCO's JSON."""
         if path.suffix.lower() in SPREADSHEET_SUFFIXES:
             return True
-        names = re.findall(r'[^\s,;|"]+\.\w+', "".join(_first_lines(path)))
-        stems = {stem for name in names if (stem := stem_of(name)) in self._index.stems}
+        cells = _first_cells(path)
+        cells += [word for cell in cells if " " in cell for word in cell.split()]
+        names = (cell.replace("\\", "/") for cell in cells if not cell.isdecimal())
+        stems = set(map(stem_of, names)) & self._index.stems
         return len(stems) >= min(3, len(self._index.stems))
 
 
@@ -196,7 +201,8 @@ def _is_promising(path: Path) -> bool:
         side_of(path.stem) and not qualifiers(path.stem)
     ):
         return True
-    return not _first_words(path).isdisjoint((*LABEL_TITLES, *SPLIT_TITLES))
+    titles = [] if path.suffix.lower() == ".txt" else _first_cells(path)[:MOST_TITLES]
+    return not set(map(title_key, titles)).isdisjoint((*LABEL_TITLES, *SPLIT_TITLES))
 
 
 def _is_about_images(found: ImageTable) -> bool:
@@ -235,13 +241,11 @@ def _named_side(stem: str) -> str:
     return side_of(stem) or "" if len(sides) == 1 and "trainval" not in words(stem) else ""
 
 
-def _first_lines(path: Path) -> list[str]:
-    with suppress(DataError):
-        return [] if is_columnar(path) else read_lines(path, 20)
+def _first_cells(path: Path) -> list[str]:
+    """Roughly, whatever the format and even if it is damaged."""
+    with suppress(OSError):
+        if path.is_file() and not is_columnar(path):
+            with path.open("rb") as file:
+                text = file.read(START_BYTES).decode(errors="ignore").replace("\0", "")
+            return list(filter(None, map(str.strip, re.split(r'[,;|:"\t\r\n]', text))))
     return []
-
-
-def _first_words(path: Path) -> set[str]:
-    """What could be titles, whatever the separator."""
-    lines = [line for line in _first_lines(path)[:5] if path.suffix.lower() != ".txt"]
-    return {title_key(cell) for line in lines for cell in re.split(r"[,;|\t:]", line[:10_000])}

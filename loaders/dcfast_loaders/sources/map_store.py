@@ -31,7 +31,7 @@ Origin = tuple[Any, int]
 
 class MapStore(Store):
     def __init__(self, items: Any, name: str, *, is_earlier: bool = False) -> None:
-        """With `is_earlier`, images are read and hashed as runs of format 2 know them."""
+        """With `is_earlier`, images are read and hashed as an earlier release did."""
         if not (hasattr(items, "__len__") and hasattr(items, "__getitem__") and len(items)):
             raise DataError(
                 f"The {name} data is a {type(items).__name__}, but must be a path, or a data set "

@@ -33,7 +33,7 @@ def wrap_dataset(
     *,
     labels: bool = True,
     label_column: str | None = None,
-    began_in_format: int | None = None,
+    revision: int | None = None,
 ) -> Dataset:
     """`data` is a map-style data set, or a dict of them under names such as `train` and `val`.
 
@@ -43,7 +43,7 @@ def wrap_dataset(
     sides = ["" if qualifiers(str(name)) else side_of(str(name)) or "" for name in parts]
     if TRAIN not in sides or not all(sides):
         raise DataError(f"A dict of data sets holds 'train' and maybe 'val', not {list(parts)}.")
-    reading = Reading(labels, label_column, began_in_format)
+    reading = Reading(labels, label_column, revision)
     stores = [MapStore(part, name, is_earlier=reading.is_earlier) for name, part in parts.items()]
     if not labels:
         return Dataset(Split(Path("the train data set"), stores[sides.index(TRAIN)]), None, ())

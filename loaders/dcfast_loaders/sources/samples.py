@@ -23,7 +23,7 @@ Texts = NDArray[np.object_]
 Folder = tuple[str, ...]
 """The names on the way from the root to a folder."""
 
-FORMAT_2_SUFFIXES = (".heic", ".heif", ".hif", ".dcm", ".dicom")
+REVISION_2_SUFFIXES = (".heic", ".heif", ".hif", ".dcm", ".dicom")
 # No class has such a name, and a million captions would fill the memory.
 LONGEST_CELL = 1000
 
@@ -35,17 +35,17 @@ class Reading:
     labels: bool = True
     """Without labels, nothing that is wrong with the classes is an error."""
     label_column: str | None = None
-    began_in_format: int | None = None
+    revision: int | None = None
+    """That of the rules: 1 or 2 for an earlier release's, and otherwise today's."""
 
     @property
     def is_earlier(self) -> bool:
-        """Whether the data is that of a run which must get what an earlier release gave it."""
-        return self.began_in_format in (1, 2)
+        return self.revision in (1, 2)
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        if self.began_in_format == 1:
-            return tuple(suffix for suffix in SUFFIXES if suffix not in FORMAT_2_SUFFIXES)
+        if self.revision == 1:
+            return tuple(suffix for suffix in SUFFIXES if suffix not in REVISION_2_SUFFIXES)
         return SUFFIXES if self.is_earlier else SUFFIXES + ARRAY_SUFFIXES
 
 

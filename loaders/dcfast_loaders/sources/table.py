@@ -32,6 +32,7 @@ LAST_SPACE, EVERY_SPACE = " ", "  "
 # A plain list of paths is a table of one column, so the separator that no path holds comes first.
 SEPARATORS = ("\t", ",", ";", "|", LAST_SPACE, EVERY_SPACE)
 PROBED_LINES = 500
+JSON_SUFFIXES = (".json", ".jsonl")
 # One JSON value must be parsed whole, even to see whether it is a table.
 MAX_JSON_BYTES = 2**26
 
@@ -117,7 +118,7 @@ def _read_grid(path: Path, find: Finder, probe: bool) -> tuple[Grid, int]:
         columns = parquet.read_columns(path, most)
     else:
         lines = read_lines(path, most)
-        if not (path.suffix.lower() == ".json" or (lines and lines[0].startswith('{"'))):
+        if not (path.suffix.lower() in JSON_SUFFIXES or (lines and lines[0].startswith('{"'))):
             return _text_grid(path, lines, find, probe)
         columns = columns_of(_json_records(path, lines))
     start = [replace(column, cells=column.cells[:PROBED_LINES]) for column in columns]
@@ -206,12 +207,14 @@ def _rows(lines: list[str], separator: str) -> Iterable[list[str]]:
 
 def _json_records(path: Path, lines: list[str]) -> list[dict[str, object]]:
     """An object in each line, a list of objects or paths, or paths paired with values."""
-    if path.suffix.lower() != ".json" or (lines[1:2] and lines[0][:2] == lines[1][:2] == '{"'):
-        records = [json.loads(line.strip() or "{}") for line in lines]
+    first = [line.strip() for line in _json_lines(lines[:PROBED_LINES]) if line.strip()]
+    is_rows = len(first) > 1 or path.suffix.lower() != ".json"
+    if is_rows and all(line[0] + line[-1] == "{}" for line in first[:2]):
+        records = [json.loads(line.strip() or "{}") for line in _json_lines(lines)]
+    elif path.stat().st_size > MAX_JSON_BYTES:
+        raise NoImagesError(f"{path} has over {MAX_JSON_BYTES:,} bytes. Save it as CSV.")
     else:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise DataError(f"{path} has over {MAX_JSON_BYTES:,} bytes. Save it as CSV.")
-        records = json.loads("".join(read_lines(path)))
+        records = json.loads("".join(_json_lines(read_lines(path))))
     title = "label" if side_of(path.stem) and not qualifiers(path.stem) else path.stem
     if isinstance(records, dict) and not any(isinstance(v, list | dict) for v in records.values()):
         return [{"path": name, title: value} for name, value in records.items()]
@@ -220,8 +223,12 @@ def _json_records(path: Path, lines: list[str]) -> list[dict[str, object]]:
     if _is_list_of(str, records):
         return [{"path": name} for name in records]
     if not _is_list_of(dict, records):
-        raise DataError(f"{path} is no table: each row must be a JSON object. Save it as CSV.")
+        raise NoImagesError(f"{path} is no table: each row must be a JSON object. Save it as CSV.")
     return records
+
+
+def _json_lines(lines: list[str]) -> Iterable[str]:
+    return ("\n" if line.startswith(("#", "//", "```")) else line for line in lines)
 
 
 def _is_list_of(kind: type, value: object) -> bool:
