@@ -196,7 +196,7 @@ def _next_record(inputs: RunInputs) -> dict[str, Any]:
 
 
 def _other_images(
-    inputs: RunInputs, record: dict[str, Any], root: str, has_pretrained: bool
+    inputs: RunInputs, record: dict[str, Any], root: str | None, has_pretrained: bool
 ) -> dict[str, str]:
     if record["format_version"] == 1:
         found = {"data_fingerprint": inputs.data.train.format_1_fingerprint}
@@ -209,7 +209,8 @@ def _other_images(
     else:
         return {}
     sources = "and data.unlabelled give" if inputs.config.data.unlabelled else "gives"
-    change = f"data.root {sources} other {what} than {root} did when it began"
+    now = f"data.root {sources}" if inputs.config.data.root else "the data set gives"
+    change = f"{now} other {what} than {root or 'its data set'} did when it began"
     if inputs.folder.began_in_format() < 3:
         change += (
             " (an earlier release began it, and may have read these files by other rules: if they "
