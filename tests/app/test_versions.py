@@ -7,6 +7,7 @@ import sys
 import timm
 from safetensors.torch import save_file
 
+from dcfast.artifacts.metrics import read_metrics
 from support.runs import REPOSITORY, SCRIPTS, dcfast, flags, tiny_flags
 
 
@@ -16,8 +17,10 @@ def test_the_launcher_trains_on_two_ranks_and_the_run_is_reported(images, tmp_pa
     subprocess.run([*launcher, "--cfg=small_cpu.toml", *words], check=True)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["finished"], summary["world_size"]) == (True, 2)
-    assert summary["knn_top1"] > 50  # Chance is 25.
-    assert dcfast("report", tmp_path).code == 0
+    first, *_, last = read_metrics(tmp_path / "metrics.jsonl")
+    assert last["loss"] < 0.9 * first["loss"]
+    assert dcfast("report", tmp_path).code == 2  # An old typer lets a required option be left out.
+    assert dcfast("report", tmp_path, "--out", tmp_path / "report.html").code == 0
 
 
 def test_the_default_run_takes_timm_s_models(images, tmp_path):
