@@ -151,7 +151,7 @@ def _use_of_host(operator: Any, arguments: Any, result: Any) -> str | None:
             return "copies from the CPU"
         reads = any(index.dtype == torch.bool for index in indices)
     else:
-        reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & tags
+        reads = bool(tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
     return "reads a tensor's value" if reads else None
 
 

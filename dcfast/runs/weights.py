@@ -50,7 +50,8 @@ def architecture_of(source: str | Path, image_size: int) -> Backbone:
     if not isinstance(source, str):
         return open_weights(source, image_size).network
     # Not on the meta device, since some of timm's models compute their widths with tensors.
-    return _spec(source.partition(".")[0], image_size, ORDINARY.channels, **IMAGENET).build()
+    backbone = source.partition(".")[0]
+    return _spec(backbone, image_size, ORDINARY.channels, small_stem=False, **IMAGENET).build()
 
 
 def needs_download(source: str | Path) -> bool:
