@@ -60,7 +60,7 @@ def list_data(settings: DataSettings, held: Any = None, rules: ListingRules = TO
     """The run's images, unread."""
     reading: dict[str, Any] = {
         "label_column": settings.label_column,
-        "began_in_format": rules.revision,
+        "revision": rules.revision,
     }
     if held is not None and (settings.classes or settings.unlabelled):
         raise UserError("data.classes and data.unlabelled go with a path, and not with a Dataset.")

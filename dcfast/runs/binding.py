@@ -145,8 +145,9 @@ def _other_images(binding: Binding, record: Record, has_pretrained: bool) -> dic
     else:
         return {}
     sources = "and data.unlabelled give" if binding.settings["data.unlabelled"] else "gives"
-    root = record.sources.get("data.root")
-    change = f"data.root {sources} other {what} than {root} did when it began"
+    now = f"data.root {sources}" if binding.settings["data.root"] else "the data set gives"
+    root = record.sources.get("data.root") or "its data set"
+    change = f"{now} other {what} than {root} did when it began"
     if record.listing_rules != TODAY:
         change += (
             " (an earlier release began it, and may have read these files by other rules: if they "

@@ -1,6 +1,6 @@
 """`run.json`: what a run was made from, and what it has noted since."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,12 @@ class Record(BaseModel):
     def every_setting(self) -> dict[str, Any]:
         """With today's defaults for any that it lacks, and nothing from `config.toml`."""
         return flatten(build_config({}, self.settings | self.sources | {"run.dir": "."}))
+
+
+def kept_by_study(records: Iterable[Record]) -> dict[str, Any]:
+    """A study that an earlier release began goes on cropping, so that all its runs compare."""
+    is_earlier = any(record.began_in_format <= 2 for record in records)
+    return dict(upgrades.IMPLIED_SETTINGS[2]) if is_earlier else {}
 
 
 def read_record(path: Path, settings_file: Path) -> Record:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -18,6 +19,7 @@ from dcfast.config.recipes import find_recipe, find_study
 from dcfast.errors import UserError, nearest
 from dcfast.pretraining.resolve import Program, default_recipe
 from dcfast.runs.folder import RunFolder, read_recipe_or_run
+from dcfast.runs.record import Record, kept_by_study
 from dcfast.runtime.world import World
 
 MAX_RUNS = 10_000
@@ -76,6 +78,7 @@ def _design(path: Path, flags: dict[str, Any]) -> Study:
         _study_settings(flags),
         _study_settings(file.grid),
     )
+    shared = kept_by_study(_records(folder)) | shared
     if file.recipe:
         beside = path.parent / file.recipe
         tables = read_recipe_or_run(beside if beside.is_file() else find_recipe(file.recipe))
@@ -116,6 +119,14 @@ def _design(path: Path, flags: dict[str, Any]) -> Study:
             cells[slug] = Cell(label, against, runs)
             against = against or label
     return Study(folder, list(cells.values()), seeds, list(dict.fromkeys(file.evaluations)))
+
+
+def _records(folder: Path) -> Iterator[Record]:
+    """Those of the study's runs that have begun."""
+    for path in folder.glob("*/seed-*/run.json"):
+        with suppress(UserError):  # Running it names the fault.
+            if record := RunFolder(path.parent).read_state().binding_record:
+                yield record
 
 
 def _read(path: Path) -> StudyFile:
