@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from dcfast.artifacts.files import check_stamp, digest, load_tensors, stamp, write_bytes, write_json
-from dcfast.config.format_2 import IMPLIED_FIT, without_implied
 from dcfast.config.loading import read_json
 from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.accuracy import interval
 from dcfast.evaluation.labelled import A_FIFTH, scored_on
 from dcfast.export.classifier_file import Classifier, save_classifier, weights_digest
+from dcfast.runs.upgrades import IMPLIED_FIT, as_first_named
 from dcfast_loaders import locked
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def scores_in_words(result: Mapping[str, Any]) -> str:
 
 def result_id(task: str, encoder: str, data: str, settings: Mapping[str, Any]) -> str:
     """It stands for all that a result depends on. `encoder` and `data` are their digests."""
-    return digest(task, encoder, data, without_implied(settings))
+    return digest(task, encoder, data, as_first_named(settings))
 
 
 def save_result(

@@ -33,11 +33,8 @@ SHARE_OF_LAYERS = 0.25
 def implied_flags(module: nn.Module, state: RunState, flags: Mapping[str, Any]) -> dict[str, Any]:
     """A run that has begun keeps its verdict, since a new instance may stand in to resume it."""
     if record := state.binding_record:
-        copy = state.folder.initial_encoder
-        if (
-            record.weights_digest is None
-            or Path(record.sources["model.weights"] or "").name != copy.name
-        ):
+        copy, source = state.folder.initial_encoder, record.sources.get("model.weights")
+        if Path(source or "").name != copy.name:
             return {}
         kept = ("data.mean", "data.std", "data.image_size", "data.fit", "model.stem")
         return {"model.weights": str(copy)} | {key: record.settings[key] for key in kept}
@@ -47,7 +44,8 @@ def implied_flags(module: nn.Module, state: RunState, flags: Mapping[str, Any]) 
         log.info("The module is taken to be untrained.")
         return {}
     log.info("The module has been trained, so it is protected as model.weights would be.")
-    return {"model.weights": str(state.folder.initial_encoder)} | _expected_input(module)
+    start = {"model.weights": str(state.folder.initial_encoder), "model.stem": "standard"}
+    return start | _expected_input(module)
 
 
 def is_start(weights: str | Path | None, state: RunState) -> bool:

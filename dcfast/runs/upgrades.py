@@ -15,8 +15,9 @@ from dcfast.models.spec import EncoderSpec
 from dcfast_loaders import PixelFormat, Split
 
 CURRENT = FORMAT_VERSIONS["run"]
+IMPLIED_FIT = "crop"
 # For each format, what its runs did in place of the settings that later ones brought.
-IMPLIED_SETTINGS: dict[int, dict[str, Any]] = {2: {"data.fit": "crop"}}
+IMPLIED_SETTINGS: dict[int, dict[str, Any]] = {2: {"data.fit": IMPLIED_FIT}}
 IMPLIED_SETTINGS[1] = IMPLIED_SETTINGS[2] | {
     "coloring.scale_weight": False,
     "method.auto_views": 1,
@@ -96,8 +97,7 @@ def is_fingerprint_of(fingerprint: str, split: Split, version: int) -> bool:
 
 def as_first_named(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Settings or a spec, less what format 2 implied, so that their digest is the stored one."""
-    fit = IMPLIED_SETTINGS[2]["data.fit"]
-    return {k: v for k, v in entries.items() if k not in ("data.fit", "fit") or v != fit}
+    return {k: v for k, v in entries.items() if k not in ("data.fit", "fit") or v != IMPLIED_FIT}
 
 
 def teacher_as_first_named(spec: EncoderSpec) -> dict[str, Any]:
