@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
@@ -66,7 +67,7 @@ def encoder_format(
             scored.with_format(_guarded(format)).check_fit()
     else:
         format = _format_for_inference(spec.format, split, settings, may_measure=not classifies)
-    log_format(format)
+    adopt_format(format)
     return format
 
 
@@ -111,9 +112,12 @@ def format_for_learning(own: PixelFormat, split: Split, settings: DataSettings) 
     return kept
 
 
-def log_format(format: PixelFormat | None) -> None:
+def adopt_format(format: PixelFormat | None) -> None:
+    """Say how the images are read, and keep a GPU from rounding deep ones."""
     if format and not format.is_ordinary:
         log.info("Pixels: %s.", format)
+    if format and format.keeps_depth:  # cuDNN's TF32 would leave the first layer 11 bits.
+        torch.backends.cudnn.allow_tf32 = False
 
 
 def _format_for_inference(

@@ -193,7 +193,7 @@ def preview(
         raise UserError(f"The sheet is a PNG file, so {out} should end in .png.")
 
     from dcfast.artifacts.files import write_bytes
-    from dcfast.pixels import log_format
+    from dcfast.pixels import adopt_format
     from dcfast.pretraining.resolve import Program, choose_settings, resolve_for_preview
     from dcfast.runs.folder import prepare_output
     from dcfast.runtime.world import World
@@ -203,7 +203,7 @@ def preview(
     program = Program()
     config = choose_settings(cfg, settings_of(context), program, World())
     feeding, data = resolve_for_preview(config, program)
-    log_format(feeding.spec.format)
+    adopt_format(feeding.spec.format)
     prepare_output(out, force=force)
     views, mean = feeding.view_specs(), feeding.spec.mean
     sheet = draw_sheet(data.train, views, seed=feeding.seed, count=count, mean=mean)

@@ -18,7 +18,7 @@ from dcfast.engine.task import Tensors
 from dcfast.engine.trainer import under
 from dcfast.errors import UserError
 from dcfast.loading import GrowingViews, log_precision_for_depth, training_loader
-from dcfast.pixels import log_format
+from dcfast.pixels import adopt_format
 from dcfast.pretraining import given_module
 from dcfast.pretraining.checks import check_encoder, require_unit_scale
 from dcfast.pretraining.comparison import log_comparison
@@ -62,7 +62,7 @@ def open_run(run: ResolvedRun, world: World, *, pretrains: bool) -> Iterator[Ope
     check_speed(stepping.train, stepping.engine, world)
     require_kernels(stepping.engine.kernels, world.device)
     check_loggers(stepping.run.loggers)
-    log_format(run.spec.pixel_format)
+    adopt_format(run.spec.pixel_format)
     log_precision_for_depth(feeding)
     log.info("For the scores and for use, each image is %s.", run.spec.fit_in_words)
     weights = run.start.tensors_for(run.spec.channels) if run.start else None

@@ -14,7 +14,7 @@ import jinja2
 import torch
 
 from dcfast.artifacts.files import write_bytes
-from dcfast.config.keys import FIELDS, flatten
+from dcfast.config.keys import FIELDS
 from dcfast.data import log_summary
 from dcfast.evaluation.encoders import open_eval_encoder
 from dcfast.reports.plots import COLOURS, draw_curves
@@ -80,7 +80,7 @@ def write_report(
         ]
     for report in reports:
         # The images of a comparison need not be the run's, which its pictures are of.
-        own = report.config.data.root
+        own = report.data.root
         add_pictures(report, None if same and own and own.exists() else root, world)
 
     measures = dict.fromkeys(name for report in reports for name in report.curves)
@@ -100,19 +100,18 @@ def write_report(
 
 def used_settings(report: RunReport) -> dict[str, Any]:
     """Those that the run read, and the format that its images came to."""
-    config = report.config
-    unused = () if config.coloring.weight else ("coloring.", "target.")
+    unused = () if report.settings["coloring.weight"] else ("coloring.", "target.")
     settings = {
         key: value
-        for key, value in flatten(config).items()
+        for key, value in report.settings.items()
         if key == "coloring.weight" or not key.startswith(unused)
     }
-    return settings | {PIXELS: str(config.encoder_spec.format)}
+    return settings | {PIXELS: str(report.feeding.spec.format)}
 
 
 def differing_settings(reports: Sequence[RunReport]) -> dict[str, list[Any]]:
     used = [used_settings(report) for report in reports]
-    settings = [flatten(report.config) | own for report, own in zip(reports, used, strict=True)]
+    settings = [report.settings | own for report, own in zip(reports, used, strict=True)]
     # A method's own keys are absent from the settings of another.
     keys = [key for key in (*FIELDS, PIXELS) if key != "run.dir" and any(key in u for u in used)]
     table = {key: [each.get(key) for each in settings] for key in keys}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dcfast.artifacts.metrics import read_metrics
-from dcfast.config import Config
+from dcfast.config.keys import flatten
 from dcfast.config.parts import Feeding
 from dcfast.config.schema import DataSettings
 from dcfast.data import open_data
@@ -51,7 +51,9 @@ class Score:
 @dataclass
 class RunReport:
     folder: RunFolder
-    config: Config
+    settings: dict[str, Any]
+    data: DataSettings
+    feeding: Feeding
     curves: dict[str, Curve]
     scores: list[Score]
     notes: list[str] = field(default_factory=list)
@@ -84,21 +86,21 @@ def read_run(path: Path) -> RunReport:
     config = folder.read_config()
     scores = [*_run_scores(folder, config.data), *_gains(folder), *_online_scores(rows)]
     scores += _evaluation_scores(folder)
-    report = RunReport(folder, config, curves, scores)
+    report = RunReport(folder, flatten(config), config.data, Feeding.of(config), curves, scores)
     if not folder.is_finished():
         report.note(f"This run has not finished. Its log ends at step {rows[-1]['step']}.")
     return report
 
 
 def add_pictures(report: RunReport, root: Path | None, world: World) -> None:
-    folder, config = report.folder, report.config
+    folder, feeding = report.folder, report.feeding
     try:
         encoder = load_encoder_file(folder.encoder) if folder.encoder.exists() else None
     except UnknownModule:
         report.note("Its pictures are left out, because dcfast cannot store the encoder's code.")
         return
     data = _images(report, root)
-    data = data and data.with_format(config.encoder_spec.format)
+    data = data and data.with_format(feeding.spec.format)
     if data and data.val:
         data.val.check_fit()
     if data and folder.checkpoints.steps():
@@ -110,21 +112,21 @@ def add_pictures(report: RunReport, root: Path | None, world: World) -> None:
     if matrices:
         report.matrices = [draw_matrices(matrices), draw_spectra(matrices)]
     if data:
-        report.views = sample_views(Feeding.of(config), data)
+        report.views = sample_views(feeding, data)
     if data and encoder:
-        report.neighbours = nearest_neighbours(data, encoder, world, config.data.workers)
+        report.neighbours = nearest_neighbours(data, encoder, world, feeding.workers)
 
 
 def _images(report: RunReport, root: Path | None) -> Dataset | None:
     rules = report.folder.read_state().listing_rules
     if root:
-        return open_data(report.config.data.model_copy(update={"root": root}), rules=rules)
+        return open_data(report.data.model_copy(update={"root": root}), rules=rules)
     try:
-        return open_data(report.config.data, rules=rules)
+        return open_data(report.data, rules=rules)
     except (UserError, DataError):
         report.note(
             f"C, W, the views and the neighbours are left out, because the images cannot be "
-            f"opened at {report.config.data.root}. Say where they are with --data.root."
+            f"opened at {report.data.root}. Say where they are with --data.root."
         )
         return None
 

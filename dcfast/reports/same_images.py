@@ -72,7 +72,7 @@ class SameImages:
     def _summary(self, run: RunReport) -> Iterator[dict[str, Any]]:
         """A run scores the same images before and after training, and records which they are."""
         scores, record = run.folder.read_summary().get("knn"), run.folder.read_record()
-        settings = _feeding(run.config.data.image_size, run.config.data)
+        settings = _feeding(run.data.image_size, run.data)
         start_scores = record and record.start_scores
         is_own = start_scores and start_scores["data"] == self.data.digest
         if scores and is_own and self._is_fed_alike(settings):
@@ -112,12 +112,12 @@ def choose_images(
     runs: Sequence[RunReport], root: Path | None, image_size: Size | None
 ) -> SameImages:
     """The first run's images, cut as it cut them, or else all those at `root`."""
-    own = runs[0].config.data if runs else None
+    own = runs[0].data if runs else None
     if not (place := root or (own and own.root)):
         raise UserError("There are no images to compare these on. Give some with --data.root.")
     reading = {}
     if own and place.absolute() == own.root:
-        format = runs[0].config.encoder_spec.format
+        format = runs[0].feeding.spec.format
         reading = {
             f"data.{name}": getattr(format, name)
             for name in ("bands", "range")

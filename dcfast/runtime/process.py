@@ -8,6 +8,7 @@ import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from dcfast.runtime.console import LOGGERS, start_logging
 from dcfast.runtime.signals import Interrupted, owns_process
@@ -48,12 +49,19 @@ def borrowed_process() -> Iterator[None]:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             cudnn = torch.backends.cudnn
             stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            stack.callback(_restore_tf32, cudnn, cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
             for name in JOB_VARIABLES:
                 stack.callback(_set_variable, name, os.environ.get(name))
             yield
     except Interrupted as stop:
         signal.raise_signal(stop.signal_number)
         raise
+
+
+def _restore_tf32(cudnn: Any, before: str) -> None:
+    """`allow_tf32` cannot be read where a program has set the newer `fp32_precision`."""
+    if cudnn.conv.fp32_precision != before:
+        cudnn.allow_tf32 = True
 
 
 def keep_freed_memory() -> None:

@@ -13,7 +13,7 @@ from dcfast_kernels.losses import (
 from dcfast_kernels.target import ColoringTarget
 
 # Of all three packages. It is not read from their metadata, which a bare checkout lacks.
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Backend",
