@@ -6,7 +6,6 @@ import numpy as np
 import psutil
 import pytest
 import tifffile
-import torch
 
 from dcfast_loaders import (
     DataError,
@@ -100,8 +99,10 @@ def test_other_bands_and_depths_go_through_two_loaders_and_the_rest_say_so(tmp_p
             (batch,) = loader.epoch(0)
         assert loader.name == chosen
         for view, index in zip(batch.views[0], batch.indices.tolist(), strict=True):
-            assert torch.equal(view.round().byte(), dataset.train.read(index))
-    for name in ("dali", "ffcv") if bands != 3 else ():
+            image = dataset.train.read(index)
+            levels = image.float() if dtype == np.uint8 else 255 * image
+            assert (view - levels).abs().max() < 1e-3
+    for name in ("dali", "ffcv") if bands != 3 else ("ffcv",):
         with pytest.raises(DataError, match=f"{name} loader takes only 8-bit RGB"):
             build(name, dataset.train, **options)
     with pytest.raises(DataError, match="each needs a mean"):

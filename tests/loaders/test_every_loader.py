@@ -4,6 +4,8 @@ import gc
 import shutil
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -11,7 +13,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from dcfast_loaders import DataError, PixelFormat, ViewSpec, open_dataset
+from dcfast_loaders import BadImageError, DataError, ViewSpec, open_dataset
 from support.needs import outside_data
 from support.pictures import LOADERS, build, level_gap, split_for, write_picture, write_pictures
 
@@ -177,9 +179,7 @@ def test_a_fine_checkerboard_turns_gray_and_any_views_work(name, tmp_path):
 
 
 def left_out_of_the_same_pictures(name, root, count):
-    # A pack holds nothing but 8-bit RGB. The other loaders take the range that is measured.
-    format = PixelFormat() if name == "ffcv" else None
-    split, files = split_for(name, root, format), split_for("folder", root, format)
+    split, files = split_for(name, root), split_for("folder", root)
     views = [ViewSpec(24, crop_scale=(1, 1), flip=0, jitter=0, gray=0)]
     assert len(split) == count
     with (
@@ -206,9 +206,18 @@ def test_every_format_and_orientation_gives_the_same_picture(name, tmp_path):
     assert not left_out_of_the_same_pictures(name, tmp_path, 23)
 
 
-def test_every_real_format_gives_the_same_picture(name, real_data, caplog):
-    left_out = left_out_of_the_same_pictures(name, real_data / "formats", 224)
-    assert left_out <= {str(real_data / "formats/bmpsuite/rgb32bf.bmp")}
+def test_every_real_format_gives_the_same_picture(name, real_data, tmp_path, caplog):
+    root, count = shutil.copytree(real_data / "formats", tmp_path / "formats"), 224
+    if name == "ffcv":  # A pack refuses deep files.
+        store = open_dataset(root).train.store
+        for row, path in enumerate(store.names):
+            with suppress(BadImageError):
+                if store.header(row).is_deep:
+                    Path(path).unlink()
+                    count -= 1
+    assert count > 190
+    left_out = left_out_of_the_same_pictures(name, root, count)
+    assert left_out <= {str(root / "bmpsuite/rgb32bf.bmp")}
     assert all(path in caplog.text for path in left_out)
 
 

@@ -2,6 +2,9 @@
 
 import hashlib
 import logging
+import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -186,3 +189,21 @@ def test_ffcv_refuses_deep_images_and_auto_says_why_it_passes_it_over(relief, mo
     monkeypatch.setattr("dcfast_loaders.dataset.memory.is_small", lambda _: False)
     with caplog.at_level(logging.INFO), build("auto", relief, batch_size=4, workers=0):
         assert "folder loader: the images are deep" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("page", "heading", "shape"),
+    [
+        ("loaders.md", "In your own code", (32, 3, 64, 128)),
+        ("kernels.md", "The augmentation", (2, 3, 24, 32)),
+    ],
+)
+def test_the_documented_examples_run(page, heading, shape, hundred, tmp_path, monkeypatch):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
+    shutil.copytree(hundred / "class0", tmp_path / "photos/a")
+    shutil.copytree(hundred / "class1", tmp_path / "photos/b")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(re.search(rf"## {heading}\n.*?```python\n(.*?)```", text, re.S)[1], names)
+    made = names["batch"].views[-1] if "batch" in names else names["views"]
+    assert made.shape == shape

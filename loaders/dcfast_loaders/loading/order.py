@@ -4,8 +4,8 @@ Random numbers as pure functions of their keys, so that there is no state to sav
 """
 
 from collections.abc import Callable
-from functools import lru_cache
-from typing import TypeVar
+from functools import reduce
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,29 +15,27 @@ from dcfast_loaders.system.errors import BadImageError, DataError
 # The first key after the seed and epoch, which keeps the uses of one sample's index apart.
 ORDER, REPLACEMENT, CROP, EFFECTS = range(4)
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN, _64_BITS = 0x9E3779B97F4A7C15, 2**64 - 1
 
 
-def _mix(state: NDArray[np.uint64], key: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Output number `key` of the SplitMix64 generator that starts from `state`."""
-    bits = state + (key + np.uint64(1)) * _GOLDEN
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+def _mix(state: Any, key: Any) -> Any:
+    """Output number `key` of the SplitMix64 generator that starts from `state`.
 
-
-@lru_cache(maxsize=256)
-def _start(keys: tuple[int, ...]) -> NDArray[np.uint64]:
-    """An epoch asks for the same few states at every step."""
-    state = np.zeros(1, np.uint64)
-    for key in keys:
-        state = _mix(state, np.array([key % 2**64], np.uint64))
-    return state
+    They are uint64 arrays, or Python's integers, which are faster for a single number.
+    """
+    bits = state + (key + 1) * _GOLDEN
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits &= _64_BITS
+        bits ^= bits >> shift
+        bits *= factor
+    bits &= _64_BITS
+    return bits ^ (bits >> 31)
 
 
 def uniform(keys: tuple[int, ...], indices: ArrayLike, count: int) -> NDArray[np.float64]:
     """Return `count` rows of draws from [0, 1), with a column for each index."""
-    state = _mix(_start(keys), np.asarray(indices).astype(np.uint64))
+    start = reduce(_mix, map(int, keys), 0)
+    state = _mix(start, np.atleast_1d(indices).astype(np.uint64))
     bits = _mix(state, np.arange(count, dtype=np.uint64)[:, None])
     return (bits >> np.uint64(11)) * 2.0**-53
 

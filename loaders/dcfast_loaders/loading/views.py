@@ -97,8 +97,11 @@ class ViewSampler:
         widest = np.array([width / shape, height * shape]) * MAX_ASPECT
         largest = np.minimum(frames.T, np.maximum(widest.round(), 1))
         lengths = np.where(found, [tall[first], wide[first]], largest)
-        lowest, highest = _corners(images.T, frames.T, lengths)
-        steps = np.where(found, draws[-2:] * (highest - lowest + 1), (highest - lowest) / 2)
+        if spec.fit == "pad":
+            lowest, room = _padded_corners(images.T, frames.T, lengths)
+        else:
+            lowest, room = np.zeros_like(lengths), images.T - lengths
+        steps = np.where(found, draws[-2:] * (room + 1), room / 2)
         return np.concatenate([lowest + np.floor(steps), lengths]).T.astype(np.int64, "C")
 
     def params(self, epoch: int, indices: ArrayLike) -> ViewParams:
@@ -126,14 +129,16 @@ class ViewSampler:
         )
 
 
-def _corners(images: NDArray, frames: NDArray, lengths: NDArray) -> tuple[NDArray, NDArray]:
-    """Where a box may start, so that it shows as little padding as its size allows.
+def _padded_corners(images: NDArray, frames: NDArray, lengths: NDArray) -> tuple[NDArray, NDArray]:
+    """The first place where a box may start, and how far on the last is.
 
-    Drawn anywhere in the frame, most boxes on a long strip would hold nothing else.
+    It shows as little padding as its size allows. Drawn anywhere in the frame, most boxes on a
+    long strip would hold nothing else.
     """
     start, slack = -((frames - images) // 2), images - lengths
     lowest = np.maximum(np.minimum(slack, 0), start)
-    return lowest, np.minimum(np.maximum(slack, 0), start + frames - lengths)
+    highest = np.minimum(np.maximum(slack, 0), start + frames - lengths)
+    return lowest, highest - lowest
 
 
 def _between(low: float | NDArray, high: float | NDArray, draws: NDArray) -> NDArray[np.float64]:
