@@ -46,9 +46,10 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --editable ".[dev]"
 	touch $@ .venv/installed
 
+# The interpreter of that torch's Triton cannot run under a later NumPy.
 .venv-newer/installed: pyproject.toml | .venv/installed-dev
 	$(BIN)/uv venv --clear --python $(NEWER_PYTHON) .venv-newer
-	$(BIN)/uv pip install --python .venv-newer --editable ".[test]" lightly "torch==2.11.*"
+	$(BIN)/uv pip install --python .venv-newer --editable ".[test]" lightly "torch==2.11.*" "numpy<2.4"
 	touch $@
 
 .venv-oldest/installed: pyproject.toml | .venv/installed-dev
