@@ -1,6 +1,6 @@
 """The default run on long strips with the subject at either end, and on copies made square by hand.
 
-    PYTHONPATH=tests python bench/strips_by_hand.py
+PYTHONPATH=tests python bench/strips_by_hand.py
 """
 
 import argparse
