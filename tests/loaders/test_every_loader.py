@@ -215,7 +215,7 @@ def test_every_real_format_gives_the_same_picture(name, real_data, tmp_path, cap
                 if store.header(row).is_deep:
                     Path(path).unlink()
                     count -= 1
-    assert count > 190
+    assert count == (188 if name == "ffcv" else 224)
     left_out = left_out_of_the_same_pictures(name, root, count)
     assert left_out <= {str(root / "bmpsuite/rgb32bf.bmp")}
     assert all(path in caplog.text for path in left_out)

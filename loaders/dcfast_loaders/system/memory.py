@@ -59,7 +59,7 @@ def _allowance(group: Path) -> Allowance | None:
     # The usage counts the cache of every image that was read, which the kernel drops on demand.
     counts = dict(line.split() for line in _read(group / "memory.stat").splitlines())
     for kind in ("active_file", "inactive_file"):
-        used -= int(counts.get(f"total_{kind}") or counts.get(kind, 0))
+        used -= int(counts.get(f"total_{kind}") or counts.get(kind) or 0)
     return Allowance(int(limit), max(0, used))
 
 
