@@ -109,11 +109,11 @@ def test_the_launcher_builds_e_resumes_and_gives_the_plain_losses(settings, runs
 
 @pytest.mark.skipif(ON_GPU, reason="a card has run Triton above")
 def test_triton_s_interpreter_gives_the_torch_back_end_s_losses(settings, runs):
-    target = runs / "1/target.safetensors"
-    given = {"coloring.target": target} if target.exists() else {}
-    for kernels in ("torch", "triton"):
-        launch(1, runs / kernels, settings | given | {"engine.kernels": kernels}, 3)
-        given = {"coloring.target": runs / "torch/target.safetensors"}
+    """With narrower heads, since at 4096 the interpreter takes two minutes a step."""
+    settings = settings | {"method.width": 256, "coloring.width": 256, "target.epochs": 1}
+    launch(1, runs / "torch", settings | {"engine.kernels": "torch"}, 3)
+    same = {"coloring.target": runs / "torch/target.safetensors", "engine.kernels": "triton"}
+    launch(1, runs / "triton", settings | same, 3)
     found, expected = losses(runs / "triton", 3), losses(runs / "torch", 3)
     print(found, expected)
     assert found == pytest.approx(expected, rel=5e-3)
