@@ -38,9 +38,10 @@ def settings(tmp_path_factory):
         root = Path(data, "photos").resolve()
     else:
         root = write_photos(tmp_path_factory.mktemp("photos"), 120)
-    sizes = {"train.batch_size": 60, "train.warmup_epochs": 50}
+    # The rate rises for 1,000 steps. A faster rise magnifies rounding tenfold at each step.
+    sizes = {"train.batch_size": 60, "train.warmup_epochs": 500}
     if not ON_GPU:
-        sizes = {"train.batch_size": 8, "train.warmup_epochs": 7, "data.image_size": 72}
+        sizes = {"train.batch_size": 8, "train.warmup_epochs": 67, "data.image_size": 72}
     return sizes | {
         "data.root": root,
         "train.epochs": 5000,
