@@ -18,7 +18,7 @@ from dcfast.engine.trainer import Trainer
 from dcfast.errors import UserError
 from dcfast.runtime.signals import Interrupted, StopRequest
 from dcfast.runtime.world import World
-from dcfast_loaders.system.workers import StuckWorkerError
+from dcfast_loaders import StuckWorkerError
 
 log = logging.getLogger(__name__)
 
