@@ -77,9 +77,10 @@ def recipes(
         str | None, typer.Argument(help="Print this study, or this recipe with every setting.")
     ] = None,
 ) -> None:
-    """List the bundled recipes and studies, or print one to start your own from."""
+    """List the bundled recipes and studies and the methods, or print a recipe to start from."""
     from dcfast.config.loading import build_config, to_recipe
     from dcfast.config.recipes import bundled_recipes, bundled_studies, find_recipe
+    from dcfast.methods import METHODS
     from dcfast.runs.folder import read_recipe_or_run
 
     if name and (study := bundled_studies().get(name.removesuffix(".toml"))):
@@ -94,6 +95,9 @@ def recipes(
                 title = path.read_text(encoding="utf-8").splitlines()[0]
                 table.add_row(stem, title.removeprefix("# "))
             console.print(table)
+        typer.echo(f"\nmethod.name can be {' '.join(METHODS)}")
+        for broken, fault in METHODS.faults.items():
+            typer.echo(f"The method {broken} is installed, but {fault}")
 
 
 def doctor() -> None:

@@ -1,5 +1,6 @@
 """Settings addressed by dotted key, such as `train.epochs`, and what each one affects."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -9,41 +10,71 @@ from pydantic.fields import FieldInfo
 
 from dcfast.config.schema import Config
 from dcfast.errors import UserError, nearest
-from dcfast.methods import METHOD_SETTINGS
-from dcfast.settings import Effects
+from dcfast.methods import METHODS
+from dcfast.settings import PRETRAIN, Effects
 
 SECTIONS: dict[str, list[Any]] = {
-    name: list(METHOD_SETTINGS.values()) if name == "method" else [field.annotation]
+    name: list(METHODS.built_in.values()) if name == "method" else [field.annotation]
     for name, field in Config.model_fields.items()
 }
-"""The classes that each section can be."""
+"""The classes that each section can be, in dcfast itself."""
 FIELDS: dict[str, FieldInfo] = {
     f"{section}.{name}": field
     for section, models in SECTIONS.items()
     for model in models
     for name, field in model.model_fields.items()
 }
+"""dcfast's own settings. What a key under `method.` takes is for the chosen method to say."""
 
 SET_BY_WEIGHTS = ("model.backbone", "model.stem", "data.mean", "data.std")
 """What `model.weights` implies."""
 
 
-def require_known(key: str) -> None:
-    if key not in FIELDS:
-        name = key.rpartition(".")[2]
-        # The right name in the wrong section is a likelier slip than a near spelling.
-        likely = [known for known in FIELDS if known.endswith(f".{name}")] or [nearest(key, FIELDS)]
-        guesses = " or ".join(f"'{known}'" for known in likely)
-        raise UserError(f"There is no setting '{key}'. Did you mean {guesses}?")
+def depends_on_method(key: str) -> bool:
+    """Two methods may give one such key different types, and any may have keys of its own."""
+    return key.startswith("method.") and key != "method.name"
+
+
+def require_known(key: str, method: str | None = None) -> None:
+    """Until the method is known, any key that could be a method's own passes."""
+    if not depends_on_method(key) or key.count(".") > 1:
+        if key not in FIELDS:
+            raise _unknown(key, FIELDS)
+        return
+    name = key.removeprefix("method.")
+    if method is None or name in METHODS.settings(method).model_fields:
+        return
+    readers = [other for other in METHODS if name in METHODS.settings(other).model_fields]
+    if readers:
+        raise UserError(
+            f"In [method], {name} is a setting of {' and '.join(readers)}, "
+            f"but the method is {method}."
+        )
+    others = [known for known in FIELDS if not depends_on_method(known)]
+    own = [f"method.{known}" for known in METHODS.settings(method).model_fields]
+    raise _unknown(key, [*others, *own])
+
+
+def _unknown(key: str, known: Collection[str]) -> UserError:
+    name = key.rpartition(".")[2]
+    # The right name in the wrong section is a likelier slip than a near spelling.
+    likely = [other for other in known if other.endswith(f".{name}")] or [nearest(key, known)]
+    guesses = " or ".join(f"'{other}'" for other in likely)
+    return UserError(f"There is no setting '{key}'. Did you mean {guesses}?")
+
+
+def field_of(key: str, method: str | None = None) -> FieldInfo:
+    if method is None or not depends_on_method(key):
+        return FIELDS[key]
+    return METHODS.settings(method).model_fields[key.removeprefix("method.")]
 
 
 @cache
 def effects(key: str) -> Effects:
-    section = key.partition(".")[0]
+    if depends_on_method(key):
+        return Effects(PRETRAIN, derived=True)  # Each method has defaults of its own.
     own = next((note for note in FIELDS[key].metadata if isinstance(note, Effects)), Effects())
-    # Each method has defaults of its own.
-    derived = own.derived or (section == "method" and key != "method.name")
-    return replace(own, read_by=own.read_by or SECTIONS[section][0].read_by, derived=derived)
+    return replace(own, read_by=own.read_by or SECTIONS[key.partition(".")[0]][0].read_by)
 
 
 def decides(key: str, stage: str) -> bool:
@@ -57,18 +88,20 @@ def derived_settings(config: Config) -> dict[str, Any]:
     return {k: v for k, v in flatten(config).items() if effects(k).derived and k not in given}
 
 
-def holds_paths(key: str) -> bool:
+def holds_paths(key: str, method: str | None = None) -> bool:
     """Whether the setting is a path, or a list of them."""
-    return "'format': 'path'" in str(_json_schema(key))
+    return "'format': 'path'" in str(_json_schema(field_of(key, method)))
 
 
-def is_list(key: str) -> bool:
-    return _json_schema(key).get("type") == "array"
+def is_list(key: str, method: str | None = None) -> bool:
+    schema = _json_schema(field_of(key, method))
+    kinds = {choice.get("type") for choice in schema.get("anyOf", [schema])}
+    return kinds - {"null"} == {"array"}
 
 
 @cache
-def _json_schema(key: str) -> dict[str, Any]:
-    return TypeAdapter(FIELDS[key].rebuild_annotation()).json_schema()
+def _json_schema(field: FieldInfo) -> dict[str, Any]:
+    return TypeAdapter(field.rebuild_annotation()).json_schema()
 
 
 def bound_settings(config: Config) -> dict[str, Any]:

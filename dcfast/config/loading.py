@@ -16,7 +16,9 @@ from dcfast.config.keys import (
     FIELDS,
     SECTIONS,
     SET_BY_WEIGHTS,
+    depends_on_method,
     derived_settings,
+    field_of,
     flatten,
     holds_paths,
     is_list,
@@ -26,7 +28,7 @@ from dcfast.config.recipes import find_class_list, find_recipe
 from dcfast.config.schema import Config
 from dcfast.errors import DamagedFile, UserError, nearest
 from dcfast.flags import SEVERAL_ROOTS, group_flags, refuse_repeated_flags
-from dcfast.methods import DEFAULT_METHOD, METHOD_SETTINGS
+from dcfast.methods import DEFAULT_METHOD
 from dcfast.settings import path_as_text
 
 MAX_RECIPE_BYTES = 1 << 20
@@ -37,6 +39,13 @@ RECIPE_NOTE = (
 METHOD_NOTE = "# These apply only while method.name selects this method.\n"
 
 Tables = dict[str, dict[str, Any]]
+
+
+class FlagText(str):
+    """A value for one of the method's keys, which gets its type once the method is known."""
+
+
+NO_VALUE = FlagText("true")
 
 
 def load_config(recipe: str, flags: Sequence[str] = ()) -> Config:
@@ -80,7 +89,8 @@ def read_toml(path: Path) -> Tables:
             raise UserError(f"{path}: '{section}' must be a [{section}] section, not a value.")
     for section, values in tables.items():
         for key in dotted({section: values}):
-            require_known(_split_method_key(key)[1])
+            method, setting = _split_method_key(key)
+            require_known(setting, method)
         if section not in SECTIONS:
             raise UserError(
                 f"{path}: there is no section '{section}'. "
@@ -112,14 +122,12 @@ def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
         if not key:
             raise _not_a_flag(texts[0])
         require_known(key)
-        if not texts and FIELDS[key].annotation not in (bool, bool | None):
-            raise UserError(f"--{key} needs a value.")
-        if holds_paths(key) and is_list(key):
+        if texts and _takes_several_paths(key):
             overrides[key] = [*overrides.get(key, ()), *chain.from_iterable(map(_paths_in, texts))]
         elif len(texts) > 1:
             raise _not_a_flag(texts[1], key)
         else:
-            overrides[key] = _typed(key, texts[0] if texts else "true")
+            overrides[key] = _typed(key, texts[0] if texts else NO_VALUE)
     return overrides
 
 
@@ -128,7 +136,7 @@ def typed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     typed = {}
     for key, value in dotted(settings).items():
         require_known(key)
-        if holds_paths(key) and is_list(key) and isinstance(value, str | os.PathLike):
+        if _takes_several_paths(key) and isinstance(value, str | os.PathLike):
             value = _paths_in(os.fspath(value))
         elif isinstance(value, str):
             value = _typed(key, value)
@@ -150,10 +158,13 @@ def build_config(tables: Tables, overrides: Mapping[str, Any]) -> Config:
     if isinstance(given.get("data.classes"), str):
         given["data.classes"] = find_class_list(given["data.classes"])
     merged: Tables = {section: {} for section in SECTIONS}
+    method = given["method.name"]
+    if not isinstance(method, str):
+        raise UserError(f"method.name cannot be {method!r}. It takes one name.")
     for key, value in given.items():
-        require_known(key)
+        require_known(key, method)
         section, name = key.split(".")
-        merged[section][name] = value
+        merged[section][name] = _typed(key, value, method) if isinstance(value, FlagText) else value
     try:
         # Strict JSON takes a list for a pair and text for a path, but not "10" for a number.
         return Config.model_validate_json(json.dumps(_as_text(merged), default=str), strict=True)
@@ -202,6 +213,10 @@ def _not_a_flag(word: str, after: str = "") -> UserError:
     return UserError(f"'{word}' is not a flag.{advice}")
 
 
+def _takes_several_paths(key: str) -> bool:
+    return not depends_on_method(key) and holds_paths(key) and is_list(key)
+
+
 def _paths_in(text: str) -> list[str]:
     """Other lists are written with commas, but a path that holds one must stay whole."""
 
@@ -239,7 +254,7 @@ def _for_chosen_method(given: dict[str, Any], overrides: Mapping[str, Any]) -> d
 def _split_method_key(key: str) -> tuple[str | None, str]:
     """The method whose `[method.NAME]` table holds `key`, if any, and the setting that it means."""
     section, *rest = key.split(".")
-    if section != "method" or len(rest) < 2 or rest[0] not in METHOD_SETTINGS:
+    if section != "method" or len(rest) < 2:
         return None, key
     return rest[0], ".".join(rest[1:] if len(rest) > 2 else [section, rest[1]])
 
@@ -247,23 +262,28 @@ def _split_method_key(key: str) -> tuple[str | None, str]:
 def _belongs_to_method(key: str, value: Any) -> bool:
     if key == "coloring.weight":  # Coloring that is off stays off.
         return bool(value)
-    return key == "optimizer.loss_scale" or (key.startswith("method.") and key != "method.name")
+    return key == "optimizer.loss_scale" or depends_on_method(key)
 
 
-def _typed(key: str, text: str) -> Any:
-    # A path stays as it was typed, since a list of classes may be a bundled one.
-    if not text and is_list(key):
+def _typed(key: str, text: str, method: str | None = None) -> Any:
+    if depends_on_method(key) and method is None:
+        return text if isinstance(text, FlagText) else FlagText(text)
+    annotation: Any = field_of(key, method).annotation
+    if text is NO_VALUE and annotation not in (bool, bool | None):
+        raise UserError(f"--{key} needs a value.")
+    text, takes_list = str(text), is_list(key, method)
+    if not text and takes_list:
         return []
-    if not text or holds_paths(key) or key == "method.name":
-        return text
+    # A path stays as it was typed, since a list of classes may be a bundled one.
+    if not text or holds_paths(key, method) or key == "method.name":
+        return _paths_in(text) if takes_list else text
     items = re.sub(r"[][()]", "", text).split(",")
     if key == "data.image_size":  # Whatever is no number is left for the schema to refuse.
         numbers = [int(item) if re.fullmatch(r" *\d{1,9} *", item) else item for item in items]
         return numbers if len(numbers) > 1 else numbers[0]
-    annotation: Any = FIELDS[key].annotation
     adapter = TypeAdapter(annotation)
     try:
-        value = adapter.validate_python(items if is_list(key) else text)
+        value = adapter.validate_python(items if takes_list else text)
     except ValidationError as error:
         raise UserError(f"{key} cannot be '{text}'. {error.errors()[0]['msg']}.") from None
     return adapter.dump_python(value, mode="json")
@@ -272,20 +292,10 @@ def _typed(key: str, text: str) -> Any:
 def _explain(error: ValidationError) -> UserError:
     fault = error.errors()[0]
     place = [str(part) for part in fault["loc"]]
-    if fault["type"] == "union_tag_invalid":
-        name, choices = fault["input"]["name"], ", ".join(METHOD_SETTINGS)
-        return UserError(f"method.name cannot be {name!r}. Choose among {choices}.")
-    method = place.pop(1) if place[:1] == ["method"] else None
     key = ".".join(place[:2])
-    if fault["type"] == "extra_forbidden":
-        readers = [name for name, own in METHOD_SETTINGS.items() if place[1] in own.model_fields]
-        return UserError(
-            f"In [method], {place[1]} is a setting of {' and '.join(readers)}, "
-            f"but the method is {method}."
-        )
     reason = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "missing" and len(place) == 2:
         return UserError(f"{key} is not set. Give it in the recipe, or as --{key} VALUE.")
-    if key not in FIELDS:
+    if len(place) < 2:
         return UserError(f"In [{key}], {reason}." if key else f"{reason}.")
     return UserError(f"{key} cannot be {fault['input']!r}. {reason[0].upper()}{reason[1:]}.")

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from dcfast.config.keys import SECTIONS, effects
-from dcfast.methods import METHOD_SETTINGS
+from dcfast.methods import METHODS
 from dcfast.settings import EVALUATIONS
 
 INTRODUCTION = """\
@@ -29,9 +29,10 @@ dcfast train --cfg r18_cifar10 --data.root cifar --train.epochs 200 --views.crop
 - The column "read by" names the evaluations that read a key as well.
 """
 METHODS_INTRODUCTION = """\
-`name` selects one of the methods below, and is `barlow` unless you set it. Another method's key is
-an error. A recipe can give each method a table of its own, which applies only while that method is
-selected. Switching `name` in the file is then the same as passing `--method.name`.
+`name` selects one of the methods below or [one of your own](extending.md), and is `barlow` unless
+you set it. Another method's key is an error. A recipe can give each method a table of its own,
+which applies only while that method is selected. Switching `name` in the file is then the same as
+passing `--method.name`.
 
 ```toml
 [method]
@@ -56,7 +57,7 @@ def settings_page() -> str:
             lines += _table(section, models[0])
             continue
         lines.append(METHODS_INTRODUCTION)
-        for name, model in METHOD_SETTINGS.items():
+        for name, model in METHODS.built_in.items():
             lines.append(f"### {name}\n\nIts λ is {model.coloring_weight:g} before scaling.\n")
             lines += _table(section, model)
     return "\n".join(lines)

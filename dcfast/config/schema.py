@@ -1,5 +1,6 @@
 """A run's settings as a whole, and the sections that no one component owns."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,6 +10,7 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     PrivateAttr,
+    SerializeAsAny,
     WithJsonSchema,
     model_validator,
 )
@@ -21,8 +23,9 @@ from dcfast.engine.settings import (
     OptimizerSettings,
     TrainSettings,
 )
-from dcfast.methods import DEFAULT_METHOD, AnyMethodSettings
+from dcfast.methods import DEFAULT_METHOD, METHODS
 from dcfast.methods.coloring import ColoringSettings
+from dcfast.methods.method import MethodSettings
 from dcfast.models.sizes import as_flag, as_size
 from dcfast.models.spec import LARGEST_SMALL_IMAGE, EncoderSpec
 from dcfast.settings import (
@@ -80,6 +83,15 @@ def _image_size(value: Any) -> Size:
     return as_size(pair)
 
 
+def _of_chosen_method(values: Any) -> Any:
+    """The registry is asked each time, since a method may join it at any time."""
+    if not isinstance(values, dict):
+        return values
+    chosen = METHODS.settings(values.get("name", DEFAULT_METHOD.name))
+    return chosen.model_validate_json(json.dumps(values, default=str), strict=True)
+
+
+AnyMethodSettings = Annotated[SerializeAsAny[MethodSettings], BeforeValidator(_of_chosen_method)]
 _SIDE = {"type": "integer", "minimum": SMALLEST_VIEW, "maximum": LARGEST_VIEW}
 ImageSize = Annotated[
     Size,

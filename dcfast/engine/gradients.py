@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dcfast.engine.backend import Shard, StepBackend
+from dcfast.engine.backend import Shard, StepBackend, TorchBackend
 from dcfast.engine.batchnorm import StatisticsSnapshot
 from dcfast.engine.optimizers import Lars
 from dcfast.engine.plan import Plan
 from dcfast.engine.profile import region
 from dcfast.engine.settings import OptimizerSettings
 from dcfast.engine.task import Task, Tensors
+from dcfast.errors import UserError
 from dcfast.runtime.world import World, derive_seed
 
 
@@ -27,6 +28,7 @@ class GradientPass:
         # A repeated forward pass would count its samples in the running statistics again.
         self._statistics = StatisticsSnapshot(task if repeats_forward else nn.Identity())
         self._step = 0
+        self._checks_loss = not isinstance(backend, TorchBackend)
 
     def begin_step(self, step: int) -> None:
         """Apart from the pass itself, because a CUDA graph cannot hold a change of seed."""
@@ -44,16 +46,24 @@ class GradientPass:
             )
         self._statistics.take()
         with region("losses"):
-            ends = {name: output.detach().requires_grad_() for name, output in outputs.items()}
+            ends = {
+                name: output.detach().requires_grad_(output.is_floating_point())
+                for name, output in outputs.items()
+            }
             terms = self._task.losses(ends)
+            if self._checks_loss:
+                self._checks_loss = False
+                _refuse_parameters_in(terms["loss"], self._task)
             (terms["loss"] * self._plan.optimizer.loss_scale).backward()
         gradients = {name: end.grad for name, end in ends.items() if end.grad is not None}
         with region("networks"):
             for part, rows in enumerate(self._parts):
                 attached = outputs if whole else self._forward(inputs, part)
+                # An output that came from a frozen network has nowhere to send its gradient.
+                learnt = [name for name in gradients if attached[name].requires_grad]
                 self._backend.backward(
-                    [attached[name] for name in gradients],
-                    [gradient[rows] for gradient in gradients.values()],
+                    [attached[name] for name in learnt],
+                    [gradients[name][rows] for name in learnt],
                     last=part == len(self._parts) - 1,
                 )
         self._statistics.restore()
@@ -115,6 +125,24 @@ class GradientNorms:
             adapted = [gradients[n] for n in self._adapted]
             self._lars.apply(adapted, weight_norm, gradient_norm, learning_rate)
         return squares[: self._count]
+
+
+def _refuse_parameters_in(loss: Tensor, task: nn.Module) -> None:
+    """DeepSpeed gathers weights and averages gradients only around the networks' own pass."""
+    names = {parameter: name for name, parameter in task.named_parameters()}
+    nodes, seen = [loss.grad_fn], set()
+    while nodes:
+        node = nodes.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        nodes += [earlier for earlier, _ in node.next_functions]
+        leaf: Any = getattr(node, "variable", None)
+        if leaf in names:
+            raise UserError(
+                f"`losses` uses the parameter {names[leaf]}, whose gradient would then be wrong "
+                "under DeepSpeed. Use it in `forward`, and return what the loss needs from it."
+            )
 
 
 def seed_torch(world: World, *parts: int | str) -> None:

@@ -47,7 +47,7 @@ def check_speed(train: TrainSettings, engine: EngineSettings, world: World) -> N
             raise cannot_run(key, obstacle)
 
 
-def choose_speed(plan: Plan, world: World) -> Speed:
+def choose_speed(plan: Plan, world: World, *, fast_paths: bool = True) -> Speed:
     check_speed(plan.train, plan.engine, world)
     precision = resolve_precision(plan.train.precision, world.device)
     if world.device.type == "cuda":
@@ -57,7 +57,8 @@ def choose_speed(plan: Plan, world: World) -> Speed:
         return Speed(precision, compiled=False, graphed=False, summary=precision)
     engine = plan.engine
     not_compiled = _reason(engine.compile, _compiling_loses(plan, world) or _no_compiler(world))
-    not_graphed = _reason(engine.cuda_graph, _no_graph(plan.train, engine, world))
+    unpromised = None if fast_paths else "the method does not set fast_paths"
+    not_graphed = _reason(engine.cuda_graph, _no_graph(plan.train, engine, world) or unpromised)
     if plan.make_optimizer is not None and not not_graphed:
         not_graphed = "a graph would freeze what your own optimiser works out on the host"
         if engine.cuda_graph:

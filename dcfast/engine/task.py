@@ -20,6 +20,10 @@ class Update:
     whole: Callable[[Tensor], Tensor]
     """A parameter's value, in any ZeRO stage. Every rank must ask for the same ones."""
 
+    def write(self, buffer: Tensor, value: Tensor) -> None:
+        """Put `value` into `buffer`, unless the step was skipped."""
+        buffer.copy_(value.detach().where(self.taken, buffer))
+
 
 class Task(nn.Module, ABC):
     """The networks and the loss of one kind of training.
@@ -47,6 +51,10 @@ class Task(nn.Module, ABC):
     def stacked_views(self) -> dict[nn.Module, int]:
         """Modules that can take several views in one pass, which saves ranks collectives."""
         return {}
+
+    def allows_fast_paths(self) -> bool:
+        """Whether views may be stacked and the step captured. A part can forbid both."""
+        return all(getattr(module, "fast_paths", True) for module in self.modules())
 
     def begin_step(self, progress: float) -> None:
         """Put scheduled values into buffers, where a compiled or captured step finds them."""

@@ -11,7 +11,7 @@ from dcfast.engine.backend import Shard, StepBackend, TorchBackend
 from dcfast.engine.batchnorm import StatisticsSnapshot, batch_norms, synchronise_batchnorm
 from dcfast.engine.capture import GraphedStep
 from dcfast.engine.given_optimizer import GivenOptimizer
-from dcfast.engine.gradients import GradientNorms, GradientPass
+from dcfast.engine.gradients import GradientNorms, GradientPass, seed_torch
 from dcfast.engine.optimizers import FusedOptimizer, decayed_names
 from dcfast.engine.plan import Plan, learning_rate
 from dcfast.engine.profile import region
@@ -36,7 +36,8 @@ class Trainer:
         self._updates = torch.tensor(start.updates if start else 0, device=world.device)
         if start:
             task.load_state_dict(under("model/", start.tensors))
-        synchronise_batchnorm(task, world, task.stacked_views())
+        fast_paths = task.allows_fast_paths()
+        synchronise_batchnorm(task, world, task.stacked_views() if fast_paths else {})
         if plan.train.activation_checkpointing:
             recompute_blocks(task)
         task.to(world.device).train()
@@ -49,7 +50,7 @@ class Trainer:
                 if isinstance(module, nn.Conv2d):
                     module.to(memory_format=torch.channels_last)
 
-        self.speed = choose_speed(plan, world)
+        self.speed = choose_speed(plan, world, fast_paths=fast_paths)
         if self.speed.compiled:
             compile_networks(task)
         network = Autocast(task, world.device, self.speed.precision)
@@ -102,6 +103,7 @@ class Trainer:
     def train_step(self, batch: Any) -> StepResult:
         """Take the next step. If something in it is not finite, it changes nothing."""
         lr = self.optimizer.set_rate(learning_rate(self._plan, self.step))
+        seed_torch(self._world, self._plan.seed, self.step, "schedule")
         self.task.begin_step(self.step / self._plan.total_steps)
         batch = transformed(batch, self._plan, self.step, self._world)
         inputs = self.task.inputs(batch, self.step)

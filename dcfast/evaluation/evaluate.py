@@ -109,8 +109,8 @@ def evaluate(
         if world.is_main:
             stack.enter_context(lock_folder(work))
         if world.is_main and task in TRAINED_EVALUATIONS:
-            named = open_loggers(config.run.loggers, folder, settings | {"task": task})
-            loggers = [*stack.enter_context(named), *loggers]
+            named = open_loggers(config.run.loggers, folder, settings | {"task": task}, loggers)
+            loggers = stack.enter_context(named)
         world.barrier()
         evaluation = Evaluation(task, encoder, config, world, work, loggers)
         try:

@@ -153,7 +153,11 @@ def _for_other_images(
     unset = {"classes": None}
     column = settings.label_column
     if column and run and "data.label_column" not in flagged:
-        unset |= {"label_column": None} if column == run.read_config().data.label_column else {}
+        unset |= (
+            {"label_column": None}
+            if column == run.read_config(with_method=False).data.label_column
+            else {}
+        )
     return settings.model_copy(update=unset)
 
 
@@ -171,7 +175,7 @@ def _compared_with_run(
     labelled: Labelled, root: Path | None, run: RunFolder, record: Record
 ) -> Labelled:
     """Another list, or another cut of the same folder, may still name the run's own images."""
-    own = run.read_config().data
+    own = run.read_config(with_method=False).data
     same_root = root == own.root
     log.info("Opening the run's own images, to see whether the scored ones are among them.")
     try:

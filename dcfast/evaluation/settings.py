@@ -55,7 +55,7 @@ def evaluation_config(task: str, encoder: EvalEncoder, flags: Mapping[str, Any])
     engine: dict[str, Any] = {}
     run: dict[str, Any] = {"dir": str(encoder.results)}
     if encoder.run and encoder.run.config.exists():
-        own = encoder.run.read_config()
+        own = encoder.run.read_config(with_method=False)
         listing = {"root", "classes", "label_column", "workers"}
         data |= own.data.model_dump(mode="json", include=listing)
         data["hold_out"] = own.data.hold_out and "data.root" not in flags

@@ -1,33 +1,21 @@
-"""Self-supervised methods. Importing a method's class here is all that registers it."""
+"""Self-supervised methods: the built-in ones, and the registry that is open to others."""
 
-import operator
-from functools import reduce
-from typing import TYPE_CHECKING, Annotated, get_type_hints
+from dcfast.methods.barlow import Barlow, BarlowSettings
+from dcfast.methods.byol import Byol
+from dcfast.methods.dino import Dino
+from dcfast.methods.distill import Distill
+from dcfast.methods.registry import AnyMethod, Registry
+from dcfast.methods.simclr import Simclr
+from dcfast.methods.simsiam import Simsiam
+from dcfast.methods.swav import Swav
+from dcfast.methods.vicreg import Vicreg
+from dcfast.methods.wmse import Wmse
 
-from pydantic import Field
+METHODS = Registry([Barlow, Byol, Dino, Distill, Simclr, Simsiam, Swav, Vicreg, Wmse])
+DEFAULT_METHOD = BarlowSettings()
 
-from dcfast.methods.barlow import Barlow as Barlow
-from dcfast.methods.byol import Byol as Byol
-from dcfast.methods.dino import Dino as Dino
-from dcfast.methods.distill import Distill as Distill
-from dcfast.methods.method import Method, MethodSettings
-from dcfast.methods.simclr import Simclr as Simclr
-from dcfast.methods.simsiam import Simsiam as Simsiam
-from dcfast.methods.swav import Swav as Swav
-from dcfast.methods.vicreg import Vicreg as Vicreg
-from dcfast.methods.wmse import Wmse as Wmse
 
-METHODS: dict[str, type[Method]] = {
-    get_type_hints(method)["settings"]().name: method for method in Method.__subclasses__()
-}
-METHOD_SETTINGS: dict[str, type[MethodSettings]] = {
-    name: get_type_hints(method)["settings"] for name, method in METHODS.items()
-}
-DEFAULT_METHOD = METHOD_SETTINGS["barlow"]()
-
-if TYPE_CHECKING:
-    AnyMethodSettings = MethodSettings
-else:
-    AnyMethodSettings = Annotated[
-        reduce(operator.or_, METHOD_SETTINGS.values()), Field(discriminator="name")
-    ]
+def register_method(method: AnyMethod) -> AnyMethod:
+    """Make a `Method` selectable by its settings' `name`. A second one of that name replaces it."""
+    METHODS.register(method)
+    return method

@@ -57,6 +57,7 @@ class BarlowSettings(MethodSettings):
 
 class Barlow(Method):
     settings: BarlowSettings
+    fast_paths = True
 
     def build(self, encoder: Backbone) -> None:
         twinned = not self.settings.shared and self.settings.full_views == 2
@@ -79,7 +80,7 @@ class Barlow(Method):
 
     def _mean_of_views(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         """The mean of two standardised views, and each column's correlation between them."""
-        rows, total = self.run.train.batch_size, self.world.all_reduce_sum
+        rows, total = self.run.train.batch_size, self.sum_over_ranks
         views = embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
         first, second = (views - total(views.sum(0)) / rows).unbind(1)
         products = [first.square(), second.square(), first * second]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dcfast.engine.task import Tensors, Update
 from dcfast.methods.ema import EmaMomentum, EmaTeacher
-from dcfast.methods.method import Method, MethodSettings, by_view, crossed_cosine
+from dcfast.methods.method import Method, MethodSettings, crossed_cosine
 from dcfast.models.backbone import Backbone
 from dcfast.models.heads import HiddenWidth, Layers, PredictorWidth, Width, prediction_head
 
@@ -25,17 +25,18 @@ class ByolSettings(MethodSettings):
 
 class Byol(Method):
     settings: ByolSettings
+    fast_paths = True
 
     def build(self, encoder: Backbone) -> None:
         self.predictor = prediction_head(self.settings.width, self.settings.predictor_width)
         self.teacher = EmaTeacher(nn.Sequential(encoder, self.head), self.settings.momentum)
 
     def forward(self, features: Sequence[Tensor], views: Sequence[Tensor]) -> Tensors:
-        embeddings = by_view(self.head, features)
+        embeddings = self.by_view(self.head, features)
         return {
             "embeddings": embeddings,
-            "predictions": by_view(self.predictor, embeddings.unbind(1)),
-            "targets": by_view(self.teacher, views),
+            "predictions": self.by_view(self.predictor, embeddings.unbind(1)),
+            "targets": self.by_view(self.teacher, views),
         }
 
     def losses(self, outputs: Tensors) -> Tensors:
@@ -43,7 +44,7 @@ class Byol(Method):
             outputs["predictions"].float(), outputs["targets"].detach().float()
         )
         # The squared distance between unit vectors, summed over both directions.
-        return {"prediction": 4 - 4 * self.world.mean_of_rows(cosines)}
+        return {"prediction": 4 - 4 * self.mean_of_rows(cosines)}
 
     def begin_step(self, progress: float) -> None:
         self.teacher.schedule(progress)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dcfast.engine.task import Tensors, Update
 from dcfast.methods.ema import EmaMomentum, EmaTeacher
-from dcfast.methods.method import Method, by_view, crossed_entropy
+from dcfast.methods.method import Method, crossed_entropy
 from dcfast.methods.prototypes import (
     Prototypes,
     PrototypeSettings,
@@ -31,6 +31,7 @@ class DinoSettings(PrototypeSettings):
 class Dino(Method):
     settings: DinoSettings
     centre: Tensor
+    fast_paths = True
 
     def build(self, encoder: Backbone) -> None:
         self.prototypes = Prototypes(self.settings, self.run.train.epochs)
@@ -44,17 +45,17 @@ class Dino(Method):
         return projection_head(encoder.feature_width, self.settings, norm=norm, activation=nn.GELU)
 
     def forward(self, features: Sequence[Tensor], views: Sequence[Tensor]) -> Tensors:
-        embeddings = by_view(self.head, features)
+        embeddings = self.by_view(self.head, features)
         return {
             "embeddings": embeddings,
             "scores": self.prototypes(embeddings),
-            "targets": by_view(self.teacher, views[: self.settings.full_views]),
+            "targets": self.by_view(self.teacher, views[: self.settings.full_views]),
         }
 
     def losses(self, outputs: Tensors) -> Tensors:
         logits = outputs["scores"] / self.settings.temperature
         errors = crossed_entropy(logits, self.soft_targets(outputs))
-        return {"distillation": self.world.mean_of_rows(errors)}
+        return {"distillation": self.mean_of_rows(errors)}
 
     def soft_targets(self, outputs: Tensors) -> Tensor:
         centred = outputs["targets"].detach() - self.centre
@@ -66,6 +67,6 @@ class Dino(Method):
 
     def end_step(self, update: Update) -> None:
         self.teacher.update_ema(update)
-        total = self.world.all_reduce_sum(update.outputs["targets"].mean(1).sum(0))
+        total = self.sum_over_ranks(update.outputs["targets"].mean(1).sum(0))
         moved = self.centre.lerp(total / self.run.train.batch_size, 1 - CENTRE_MOMENTUM)
-        self.centre.copy_(moved.where(update.taken, self.centre))
+        update.write(self.centre, moved)

@@ -3,13 +3,12 @@
 The teacher sees each whole image once, before training, and every view is pulled towards that.
 """
 
-from collections.abc import Sequence
 from typing import Literal
 
-from torch import Tensor, nn
+from torch import nn
 
 from dcfast.engine.task import Tensors
-from dcfast.methods.method import Method, TeacherSettings, by_view
+from dcfast.methods.method import Method, TeacherSettings
 from dcfast.models.backbone import Backbone
 from dcfast.models.heads import MAX_WIDTH, Layers, projection_head
 from dcfast.settings import setting
@@ -32,6 +31,7 @@ class DistillSettings(TeacherSettings):
 
 class Distill(Method):
     settings: DistillSettings
+    fast_paths = True
 
     def build_head(self, encoder: Backbone) -> nn.Module:
         self.rows["teacher"] = self.run.teacher_features()
@@ -43,9 +43,6 @@ class Distill(Method):
         head[-1] = nn.Linear(inputs, widths["width"])
         return head
 
-    def forward(self, features: Sequence[Tensor], views: Sequence[Tensor]) -> Tensors:
-        return {"embeddings": by_view(self.head, features)}
-
     def losses(self, outputs: Tensors) -> Tensors:
         errors = outputs["embeddings"].float() - outputs["teacher"].detach()[:, None]
-        return {"distillation": self.world.mean_of_rows(errors.square().mean((1, 2)))}
+        return {"distillation": self.mean_of_rows(errors.square().mean((1, 2)))}

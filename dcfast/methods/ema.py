@@ -28,13 +28,14 @@ class EmaTeacher(nn.Module):
             for name, weight in list(module.named_parameters(recurse=False)):
                 delattr(module, name)
                 module.register_buffer(name, weight.detach())
-        self.register_buffer("ema_step", torch.zeros(()), persistent=False)
+        self.register_buffer("ema_step", torch.tensor(1.0 - momentum), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         with torch.no_grad():
             return self.network(images)
 
     def schedule(self, progress: float) -> None:
+        """Raise the momentum towards 1 on a cosine. Without this call it stays as it began."""
         self.ema_step.fill_((1 - self._momentum) * cosine_fall(progress))
 
     def update_ema(self, update: Update) -> None:

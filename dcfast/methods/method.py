@@ -25,10 +25,13 @@ Temperature = Annotated[
 
 
 class MethodSettings(HeadSettings):
+    """The keys under `method.`. A subclass gives `name` a default, which selects its method."""
+
     name: str = ""
-    coloring_weight: ClassVar[float]
+    coloring_weight: ClassVar[float] = 0.0
     """λ. The methods' gradients differ in size by thousands of times, so each has its own, which
-    gives coloring about the same share of the first step's gradient at the tap."""
+    gives coloring about the same share of the first step's gradient at the tap. At 0, coloring
+    has to be asked for."""
 
     @property
     def full_views(self) -> int:
@@ -99,6 +102,14 @@ class Method(nn.Module, ABC):
     settings: MethodSettings
     rows: Tensors
     """Tables with a row for each training image. The outputs hold the batch's rows, by name."""
+    fast_paths: ClassVar[bool] = False
+    """A promise that it calls its networks only through `by_view`, and keeps whatever changes in
+    buffers. Several ranks then take its views in one pass, and a CUDA graph holds its step."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A parent's promise does not cover what its child adds.
+        cls.fast_paths = vars(cls).get("fast_paths", False)
 
     def __init__(self, encoder: Backbone, settings: MethodSettings, run: RunContext) -> None:
         super().__init__()
@@ -114,7 +125,7 @@ class Method(nn.Module, ABC):
         return projection_head(encoder.feature_width, self.settings)
 
     def forward(self, features: Sequence[Tensor], views: Sequence[Tensor]) -> Tensors:
-        return {"embeddings": by_view(self.head, features)}
+        return {"embeddings": self.by_view(self.head, features)}
 
     @abstractmethod
     def losses(self, outputs: Tensors) -> Tensors:
@@ -130,9 +141,25 @@ class Method(nn.Module, ABC):
     def end_step(self, update: Update) -> None:
         """Move what follows the weights or the outputs."""
 
+    @staticmethod
+    def by_view(network: Callable[[Tensor], Tensor], views: Sequence[Tensor]) -> Tensor:
+        """The network's output for each view, as (samples, views, ...)."""
+        return torch.stack(each_view(network, views), dim=1)
 
-def by_view(network: Callable[[Tensor], Tensor], views: Sequence[Tensor]) -> Tensor:
-    return torch.stack(each_view(network, views), dim=1)
+    def mean_of_rows(self, rows: Tensor) -> Tensor:
+        """The mean over the samples of all ranks, from a value for each of this rank's."""
+        return self.world.mean_of_rows(rows.flatten())
+
+    def sum_over_ranks(self, tensor: Tensor) -> Tensor:
+        return self.world.all_reduce_sum(tensor)
+
+    def gather_rows(self, rows: Tensor) -> Tensor:
+        """The rows of all ranks with their gradient, in the order that one process has them."""
+        return self.world.all_gather_batch(rows, self.run.train.batch_size)
+
+    def own_rows(self, gathered: Tensor) -> Tensor:
+        """This rank's share of a tensor that has a row for each sample of the whole batch."""
+        return gathered[self.world.rank :: self.world.size]
 
 
 def crossed_cosine(predictions: Tensor, targets: Tensor) -> Tensor:

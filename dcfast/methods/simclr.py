@@ -22,14 +22,13 @@ class SimclrSettings(MethodSettings):
 
 class Simclr(Method):
     settings: SimclrSettings
+    fast_paths = True
 
     def losses(self, outputs: Tensors) -> Tensors:
-        world, batch_size = self.world, self.run.train.batch_size
         own = F.normalize(outputs["embeddings"].float(), dim=2)
-        candidates = world.all_gather_batch(own, batch_size).flatten(0, 1)
+        candidates = self.gather_rows(own).flatten(0, 1)
         logits = own.flatten(0, 1) @ candidates.T / self.settings.temperature
-        places = torch.arange(2 * batch_size, device=own.device).view(-1, 2)
-        places = places[world.rank :: world.size]
+        places = self.own_rows(torch.arange(len(candidates), device=own.device).view(-1, 2))
         logits = logits.scatter(1, places.reshape(-1, 1), -torch.inf)
         errors = F.cross_entropy(logits, places.flip(1).flatten(), reduction="none")
-        return {"contrast": world.mean_of_rows(errors)}
+        return {"contrast": self.mean_of_rows(errors)}

@@ -6,7 +6,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from dcfast.engine.task import Tensors
-from dcfast.methods.method import Method, MethodSettings, by_view, crossed_cosine
+from dcfast.methods.method import Method, MethodSettings, crossed_cosine
 from dcfast.models.backbone import Backbone
 from dcfast.models.heads import PredictorWidth, prediction_head
 from dcfast.settings import setting
@@ -22,14 +22,15 @@ class SimsiamSettings(MethodSettings):
 
 class Simsiam(Method):
     settings: SimsiamSettings
+    fast_paths = True
 
     def build(self, encoder: Backbone) -> None:
         self.head = nn.Sequential(self.head, nn.BatchNorm1d(self.settings.width, affine=False))
         self.predictor = prediction_head(self.settings.width, self.settings.predictor_width)
 
     def forward(self, features: Sequence[Tensor], views: Sequence[Tensor]) -> Tensors:
-        embeddings = by_view(self.head, features)
-        predictions = by_view(self.predictor, embeddings.unbind(1))
+        embeddings = self.by_view(self.head, features)
+        predictions = self.by_view(self.predictor, embeddings.unbind(1))
         return {"embeddings": embeddings, "predictions": predictions}
 
     def losses(self, outputs: Tensors) -> Tensors:
@@ -37,4 +38,4 @@ class Simsiam(Method):
         if self.settings.stop_gradient:
             targets = targets.detach()
         cosines = crossed_cosine(outputs["predictions"].float(), targets)
-        return {"prediction": -self.world.mean_of_rows(cosines)}
+        return {"prediction": -self.mean_of_rows(cosines)}

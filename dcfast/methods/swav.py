@@ -6,7 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from dcfast.engine.task import Tensors
-from dcfast.methods.method import Method, by_view, crossed_entropy
+from dcfast.methods.method import Method, crossed_entropy
 from dcfast.methods.prototypes import (
     PrototypeCount,
     Prototypes,
@@ -32,18 +32,19 @@ class SwavSettings(PrototypeSettings):
 
 class Swav(Method):
     settings: SwavSettings
+    fast_paths = True
 
     def build(self, encoder: Backbone) -> None:
         self.prototypes = Prototypes(self.settings, self.run.train.epochs)
 
     def forward(self, features: Sequence[Tensor], views: Sequence[Tensor]) -> Tensors:
-        embeddings = by_view(self.head, features)
+        embeddings = self.by_view(self.head, features)
         return {"embeddings": embeddings, "scores": self.prototypes(embeddings)}
 
     def losses(self, outputs: Tensors) -> Tensors:
         logits = outputs["scores"] / self.settings.temperature
         errors = crossed_entropy(logits, self.soft_targets(outputs))
-        return {"swapped": self.world.mean_of_rows(errors)}
+        return {"swapped": self.mean_of_rows(errors)}
 
     def begin_step(self, progress: float) -> None:
         self.prototypes.schedule(progress)
@@ -53,6 +54,6 @@ class Swav(Method):
         scores = outputs["scores"][:, : self.settings.full_views].detach()
         codes = (scores / self.settings.target_temperature).exp()
         for _ in range(SINKHORN_ROUNDS):
-            codes /= self.world.all_reduce_sum(codes.sum(0))
+            codes /= self.sum_over_ranks(codes.sum(0))
             codes /= codes.sum(2, keepdim=True)
         return codes

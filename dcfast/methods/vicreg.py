@@ -23,6 +23,7 @@ class VicregSettings(MethodSettings):
 
 class Vicreg(Method):
     settings: VicregSettings
+    fast_paths = True
 
     def losses(self, outputs: Tensors) -> Tensors:
         first, second = outputs["embeddings"].unbind(1)

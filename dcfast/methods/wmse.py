@@ -38,11 +38,11 @@ class WmseSettings(MethodSettings):
 
 class Wmse(Method):
     settings: WmseSettings
+    fast_paths = True
 
     def losses(self, outputs: Tensors) -> Tensors:
-        batch_size = self.run.train.batch_size
-        embeddings = self.world.all_gather_batch(outputs["embeddings"].float(), batch_size)
-        views, width = embeddings.shape[1:]
+        embeddings = self.gather_rows(outputs["embeddings"].float())
+        batch_size, views, width = embeddings.shape
         # The batch is already shuffled, so runs of rows are the random slices that W-MSE asks for.
         slices = embeddings.transpose(0, 1).tensor_split(batch_size // (2 * width), dim=1)
         directions = F.normalize(torch.cat([whiten(rows) for rows in slices], dim=1), dim=2)

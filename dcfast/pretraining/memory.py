@@ -20,6 +20,7 @@ from dcfast.engine.optimizers import SLOTS
 from dcfast.engine.speed import resolve_precision
 from dcfast.engine.task import Task
 from dcfast.errors import UserError
+from dcfast.methods import METHODS
 from dcfast.models.recompute import recompute_blocks
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.sizes import as_flag
@@ -73,8 +74,8 @@ def check_memory(
         try:
             needed = measure()
         except RuntimeError as error:
-            # A few of timm's models read their tensors' values, which that device does not have.
-            if backbone in ("small", *LAYOUTS):
+            # Others' models and methods may read their tensors' values, which that device lacks.
+            if backbone in ("small", *LAYOUTS) and networks.method.name in METHODS.built_in:
                 raise
             reason = str(error).strip().partition("\n")[0]
             log.info("The memory that %s needs is not known: %s", backbone, reason)

@@ -87,8 +87,8 @@ def open_run(run: ResolvedRun, world: World, *, pretrains: bool) -> Iterator[Ope
             binding = run.binding
             bind_folder(folder, binding, run.first_encoder(), given)
             if not state.is_finished:
-                named = open_loggers(stepping.run.loggers, folder.path, binding.bound_settings)
-                loggers = [*stack.enter_context(named), *loggers]
+                names, settings = stepping.run.loggers, binding.bound_settings
+                loggers = stack.enter_context(open_loggers(names, folder.path, settings, loggers))
         world.barrier()
         yield Opened(loader, given, weights, teacher, loggers)
 

@@ -11,6 +11,7 @@ from dcfast.config.parts import Networks
 from dcfast.engine.batchnorm import batch_norms, each_view
 from dcfast.engine.task import Task, Tensors, Update
 from dcfast.methods import METHODS
+from dcfast.methods.checks import checked_outputs, checked_terms
 from dcfast.methods.coloring import Coloring
 from dcfast.methods.method import RunContext
 from dcfast.models.backbone import Tap
@@ -78,11 +79,12 @@ class PretrainTask(Task):
             features += each_view(self._encoders[side], views[first : first + count])
             if self.coloring is not None:
                 tapped += self._taps[side].take().chunk(count)
-        outputs = {"features": features[0].detach(), **given, **self.method(features, views)}
+        own = checked_outputs(self.method, self.method(features, views), len(views[0]))
+        outputs = {"features": features[0].detach(), **given, **own}
         return outputs if self.coloring is None else outputs | self.coloring(tapped)
 
     def losses(self, outputs: Tensors) -> Tensors:
-        terms = self.method.losses(outputs)
+        terms = checked_terms(self.method, self.method.losses(outputs))
         loss = torch.stack(list(terms.values())).sum()
         if self.coloring is not None:
             terms["coloring"] = self.coloring.loss(outputs)

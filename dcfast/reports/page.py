@@ -113,7 +113,8 @@ def differing_settings(reports: Sequence[RunReport]) -> dict[str, list[Any]]:
     used = [used_settings(report) for report in reports]
     settings = [report.settings | own for report, own in zip(reports, used, strict=True)]
     # A method's own keys are absent from the settings of another.
-    keys = [key for key in (*FIELDS, PIXELS) if key != "run.dir" and any(key in u for u in used)]
+    known = dict.fromkeys([*FIELDS, *(key for own in used for key in own)])
+    keys = [key for key in known if key != "run.dir" and any(key in u for u in used)]
     table = {key: [each.get(key) for each in settings] for key in keys}
     return {key: row for key, row in table.items() if any(value != row[0] for value in row)}
 

@@ -83,11 +83,18 @@ class RunFolder:
     def update_record(self, **entries: Any) -> None:
         write_json(self.record, read_json(self.record) | entries)
 
-    def read_config(self) -> Config:
-        """The settings that the run was trained with, and the others of its `config.toml`."""
+    def read_config(self, *, with_method: bool = True) -> Config:
+        """The settings that the run was trained with, and the others of its `config.toml`.
+
+        Without the method's own, they can be read where that method is not installed.
+        """
         record = self.read_record()
         bound = record.settings if record else {}
-        config = build_config(read_recipe_or_run(self.config), bound | {"run.dir": self.path})
+        tables = read_recipe_or_run(self.config)
+        if not with_method:
+            tables.pop("method", None)
+            bound = {key: value for key, value in bound.items() if not key.startswith("method.")}
+        config = build_config(tables, bound | {"run.dir": self.path})
         return config.with_format(record.pixel_format if record else None)
 
     def read_summary(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import load_file
 
+import support.example  # noqa: F401
 from dcfast.cli import main
 from dcfast.config import load_config
 from dcfast.config.parts import Networks, Stepping

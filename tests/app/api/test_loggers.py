@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import sys
 import threading
 import time
@@ -13,9 +12,10 @@ import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from dcfast import evaluate, pretrain
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.engine import loggers, trackers
-from support.runs import dcfast, train_tiny
+from support.runs import TINY, dcfast, train_tiny
 
 STAGES = {"target": "target_metrics.jsonl", "pretrain": "metrics.jsonl"}
 
@@ -79,14 +79,17 @@ def test_wandb_gets_every_stage_offline_and_no_path(images, tmp_path, monkeypatc
     (path,) = run.glob("wandb/offline-run-*/*.wandb")
     files = [file for file in path.parent.glob("files/**/*") if file.is_file()]
     synced = b"".join(file.read_bytes() for file in [path, *files])
-    for secret in (images, tmp_path, sys.prefix, trackers.__file__, socket.gethostname()):
+    for secret in (images, tmp_path, sys.prefix, trackers.__file__):
         assert str(secret).encode() not in synced
+    records = [Record.FromString(data) for data in leveldb_records(path.read_bytes())]
+    assert {record.run.host for record in records if record.HasField("run")} == {"dcfast"}
+    assert not any(record.run.git.commit or record.environment.host for record in records)
     rows = [
         {
             item.key or item.nested_key[0]: json.loads(item.value_json)
             for item in record.history.item
         }
-        for record in map(Record.FromString, leveldb_records(path.read_bytes()))
+        for record in records
     ]
     for stage in STAGES:
         found = [(r[f"{stage}/step"], r[f"{stage}/loss"]) for r in rows if f"{stage}/loss" in r]
@@ -178,6 +181,19 @@ def test_a_run_finishes_while_mlflow_is_down(images, tmp_path, server):
     outcome = train_tiny(images, tmp_path / "run", {"run.loggers": "mlflow", "eval.knn": False})
     assert (outcome.out + outcome.err).count("The logger mlflow failed") == 1
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["finished"]
+
+
+def test_a_function_that_raises_stops_no_run_or_evaluation(images, tmp_path, caplog):
+    def raises(*_):
+        raise ConnectionError
+
+    settings = TINY | {"eval.knn": False}
+    run = tmp_path / "run"
+    assert pretrain(images, run, recipe="small_cpu", settings=settings, loggers=[raises])[
+        "finished"
+    ]
+    assert evaluate("linear", run, settings={"eval.steps": 3}, loggers=[raises])
+    assert sum("The logger raises failed" in warning for warning in warnings_in(caplog)) == 2
 
 
 def test_a_server_gets_every_row_after_an_outage_and_no_path(tmp_path, server, caplog, monkeypatch):

@@ -5,6 +5,8 @@ import shlex
 
 import pytest
 
+from dcfast.artifacts.metrics import read_metrics
+from dcfast.methods import METHODS
 from support.runs import REPOSITORY, dcfast, write_images
 
 
@@ -39,3 +41,13 @@ def test_the_python_page_trains_a_module_and_logs_an_evaluation(tmp_path, monkey
     assert names["summary"]["finished"]
     assert names["features"].shape == (4, 64)
     assert re.search(r"^linear 1 \d", capsys.readouterr().out, re.M)
+
+
+def test_the_page_on_extending_trains_with_each_thing_that_it_teaches(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(METHODS, "_methods", dict(METHODS._methods))
+    write_images(tmp_path / "photos", classes=2, train=8, val=2)
+    follow("extending.md")
+    ends = {run.name: read_metrics(run / "metrics.jsonl")[-1] for run in tmp_path.glob("runs/*")}
+    assert len({ends[name]["loss"] for name in ("align", "noisy", "rmsprop")}) == 3
+    assert ends["taught"]["distillation"] > 0 < ends["mimic"]["distance"]

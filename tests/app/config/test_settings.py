@@ -78,7 +78,7 @@ def test_switching_the_optimiser_brings_its_own_rate():
         ("--optimizer.lr nan", "optimizer.lr cannot be"),
         ("--engine.zero_stage 4", "engine.zero_stage cannot be 4"),
         ("--optimizer.name lamb", "'lars', 'adamw' or 'sgd'"),
-        ("--method.name moco", "Choose among barlow, byol"),
+        ("--method.name mae", "Choose among barlow, byol"),
         ("--method.width 1", "method.width cannot be 1"),
         ("--views.crop_scale 1,0.5", "views.crop_scale.*smaller bound comes first"),
         ("--train.micro_batch_size 100", "must be at least 2 and divide batch_size"),

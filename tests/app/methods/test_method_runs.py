@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.config import load_config
-from dcfast.methods import METHOD_SETTINGS, METHODS
+from dcfast.methods import METHODS
 from dcfast_kernels import ColoringTarget
 from support.ranks import run_ranks
 from support.runs import dcfast, largest_gap, last_checkpoint, run_jobs, tiny_config, train_tiny
@@ -20,7 +20,7 @@ CONVNET = {"model.backbone": "test_efficientnet", "optimizer.lr": 0.03}
 
 
 def small(name):
-    read = METHOD_SETTINGS[name].model_fields
+    read = METHODS.settings(name).model_fields
     return {"method.name": name} | {f"method.{k}": v for k, v in SMALL.items() if k in read}
 
 
