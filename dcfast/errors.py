@@ -27,3 +27,8 @@ def user_message(error: BaseException) -> str | None:
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The choice that the user most likely meant by `word`."""
     return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's reason, to quote inside a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

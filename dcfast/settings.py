@@ -19,6 +19,11 @@ from pydantic import (
 
 from dcfast.errors import nearest
 
+MODULE_PREFIX = "module:"
+HUB_PREFIX = "hf-hub:"
+HUB_NAME = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(@[\w.-]+)?"
+WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".onnx", ".pkl")
+
 
 def path_as_text(path: str | Path) -> str:
     """TOML and JSON hold only Unicode, so a path with other bytes is written as a file URI."""
@@ -37,19 +42,46 @@ def _absolute(text: object) -> Path:
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
-def _weights_source(text: object) -> str | Path:
-    """A timm model's name stays text. Whatever else is a path, even if it has gone."""
-    path = _absolute(text)
-    name = str(text).removeprefix("timm/")
-    if isinstance(text, str) and "/" not in name and not path.exists():
-        import timm  # It takes a second, which most runs need not wait for.
+def weights_source(text: object) -> str | Path:
+    """What a name of weights means, in every command.
 
-        if timm.is_model(name) and timm.is_model_pretrained(name.partition(".")[0]):
-            if "." in name and not timm.is_model_pretrained(name):
-                tags = timm.list_pretrained(f"{name.partition('.')[0]}.*")
-                raise ValueError(f"timm has no such weights. Did you mean '{nearest(name, tags)}'")
-            return name
+    A timm model, a model on the hub and a module from Python stay text, each in one spelling.
+    Whatever else is a path, even if it has gone.
+    """
+    path = _absolute(text)
+    if not isinstance(text, str):
+        return path
+    if text.startswith(MODULE_PREFIX):
+        return text
+    if os.path.exists(path):  # noqa: PTH110  Path.exists raises on a name that is too long.
+        return path
+    if text.startswith("local-dir:"):  # timm's spelling of a model's folder.
+        return _absolute(text.removeprefix("local-dir:"))
+    name = re.sub("^hf[-_]hub:", "", text)
+    is_on_hub = name != text
+    if timm_name := _timm_name(name.removeprefix("timm/"), must_be_listed=not is_on_hub):
+        return timm_name
+    # `runs/first` and `models/a.pth` look like a model on the hub too, when they have gone.
+    is_like_path = path.parent.name == "runs" or path.suffix in WEIGHT_SUFFIXES
+    if is_on_hub or (re.fullmatch(HUB_NAME, name) and not (is_like_path or path.parent.exists())):
+        return HUB_PREFIX + name
     return path
+
+
+def _timm_name(name: str, *, must_be_listed: bool) -> str | None:
+    if "/" in name:
+        return None
+    import timm  # It takes a second, which most runs need not wait for.
+
+    architecture, _, tag = name.partition(".")
+    if not (timm.is_model(name) and timm.is_model_pretrained(architecture)):
+        return None
+    if not tag or timm.is_model_pretrained(name):
+        return name
+    if not must_be_listed or f".{tag.partition('#')[0].rpartition('.')[2]}" in WEIGHT_SUFFIXES:
+        return None
+    tags = timm.list_pretrained(f"{architecture}.*")
+    raise ValueError(f"timm has no such weights. Did you mean '{nearest(name, tags)}'")
 
 
 Location = Annotated[
@@ -60,7 +92,7 @@ Location = Annotated[
 ]
 WeightsSource = Annotated[
     str | Path,
-    PlainValidator(_weights_source),
+    PlainValidator(weights_source),
     PlainSerializer(path_as_text, when_used="json"),
     WithJsonSchema({"type": "string", "format": "path"}),
 ]

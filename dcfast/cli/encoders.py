@@ -41,7 +41,7 @@ def _command(task: str) -> Callable[..., None]:
     def command(
         context: typer.Context,
         run: Annotated[
-            str, typer.Argument(help="A run folder, an exported file, or a timm model's name.")
+            str, typer.Argument(help="A run folder, or any weights by their path or name.")
         ],
         out: Annotated[
             Path | None, typer.Option(help="The folder for results. Unset, `RUN/eval`.")
@@ -61,7 +61,7 @@ for name, summary in SUMMARIES.items():
 
 
 def embed(
-    run: Annotated[Path, typer.Argument(help="A run folder, an exported file, or a timm model.")],
+    run: Annotated[Path, typer.Argument(help="A run folder, or any weights.")],
     images: Annotated[Path, typer.Argument(help="A folder of images, a list of them, or one.")],
     out: Annotated[Path, typer.Option(help="The .npz file for the arrays `features` and `paths`.")],
     bands: Bands = "",
@@ -108,17 +108,18 @@ def _reading(bands: str, span: str, fit: str = "") -> "DataSettings":
 class ExportFormat(StrEnum):
     torchvision = "torchvision"
     timm = "timm"
+    transformers = "transformers"
     onnx = "onnx"
     detectron2 = "detectron2"
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A run folder, an encoder file or a classifier.")],
+    run: Annotated[Path, typer.Argument(help="A run folder, any weights, or a classifier.")],
     form: Annotated[ExportFormat, typer.Option("--format", help="The library that will load it.")],
-    out: Annotated[Path, typer.Option(help="The file: .safetensors, .onnx or .pkl.")],
+    out: Annotated[Path, typer.Option(help="The file, or for transformers a folder.")],
     force: Force = False,
 ) -> None:
-    """Write an encoder or a classifier for torchvision, timm, ONNX Runtime or detectron2."""
+    """Write an encoder or a classifier in the format of another library."""
     from dcfast.export.formats import export_model
 
     export_model(run, form.value, out, force=force)
@@ -126,7 +127,7 @@ def export(
 
 def report(
     runs: Annotated[
-        list[Path], typer.Argument(help="Run folders, exported files and timm models to compare.")
+        list[Path], typer.Argument(help="Run folders, and any weights to compare them with.")
     ],
     out: Annotated[Path, typer.Option(help="The HTML file.")],
     root: Annotated[

@@ -1,4 +1,4 @@
-"""The encoder under evaluation: a run's, an exported file's, or one of timm's."""
+"""The encoder under evaluation: whatever weights can be opened, an ONNX graph or a module."""
 
 import logging
 import os
@@ -11,16 +11,18 @@ from torch import nn
 
 from dcfast.artifacts.files import digest
 from dcfast.config.schema import DataSettings
-from dcfast.errors import UserError
-from dcfast.export.classifier_file import stock_timm_arguments
+from dcfast.errors import UserError, first_line
 from dcfast.export.onnx_file import OnnxEncoder, load_onnx
+from dcfast.models.backbone import Backbone
 from dcfast.models.channels import adapt_channels
-from dcfast.models.sizes import in_pixels, takes_one_size
+from dcfast.models.custom import as_encoder
+from dcfast.models.sizes import as_size, in_pixels, takes_one_size
 from dcfast.models.spec import EncoderSpec
-from dcfast.runs.encoder_file import open_encoder
 from dcfast.runs.folder import RunFolder
+from dcfast.runs.weights import is_model_folder, named_source, open_for_inference
+from dcfast.settings import HUB_PREFIX
 from dcfast_kernels.augment import Size, sides
-from dcfast_loaders import ORDINARY, PixelFormat
+from dcfast_loaders import PixelFormat
 
 log = logging.getLogger(__name__)
 
@@ -58,28 +60,44 @@ def open_eval_encoder(
     """`image_size` is the size that it will be fed, where that is not its own."""
     if isinstance(given, nn.Module):
         return _from_module(given)
-    source, path = os.fspath(given), Path(given).expanduser()
-    if not path.exists():
-        return _from_timm(source, image_size)
-    beside = Path(f"{path}.eval")
-    if path.is_file() and path.suffix == ".pkl":
-        raise UserError(
-            f"{path} is a pickle, which dcfast does not open, because one can run any code. "
-            "Name the run, or a file exported in another format."
-        )
-    if path.is_file() and path.suffix == ".onnx":
-        graph, spec = load_onnx(path)
+    name, source = os.fspath(given), named_source(given)
+    results, run = _place_of_results(source)
+    if isinstance(source, Path) and source.is_file() and source.suffix == ".onnx":
+        graph, spec = load_onnx(source)
         if image_size not in (None, spec.image_size) and not graph.takes_any_size:
-            raise UserError(f"{path} takes only images of {in_pixels(spec.image_size)}.")
-        return EvalEncoder(source, graph, spec, digest(path.read_bytes()), beside)
-    stored = open_encoder(path)
-    if image_size not in (None, stored.spec.image_size) and takes_one_size(stored.network):
+            raise UserError(f"{source} takes only images of {in_pixels(spec.image_size)}.")
+        return EvalEncoder(name, graph, spec, digest(source.read_bytes()), results)
+    stored = open_for_inference(source, image_size)
+    network, spec = stored.network, stored.spec
+    if image_size not in (None, spec.image_size) and takes_one_size(network):
         raise UserError(
-            f"{source} takes only images of {in_pixels(stored.spec.image_size)}, "
+            f"{name} takes only images of {in_pixels(spec.image_size)}, "
             "so data.image_size cannot be changed."
         )
-    results, run = (beside, None) if path.is_file() else (path / "eval", RunFolder(path))
-    return EvalEncoder(source, stored.network, stored.spec, _digest(stored.network), results, run)
+    if image_size:
+        _require_size(network, (spec.channels, *sides(image_size)), name)
+    return EvalEncoder(name, network, spec, _digest(network, spec), results, run)
+
+
+def _place_of_results(source: str | Path) -> tuple[Path, RunFolder | None]:
+    if isinstance(source, str):
+        on_hub = source.removeprefix(HUB_PREFIX)
+        name = f"timm-{source}" if on_hub == source else f"hub-{on_hub.replace('/', '-')}"
+        return Path("runs", name, "eval"), None
+    if is_model_folder(source):
+        return source / "eval", None
+    return (
+        (source / "eval", RunFolder(source)) if source.is_dir() else (Path(f"{source}.eval"), None)
+    )
+
+
+@torch.no_grad()
+def _require_size(network: nn.Module, shape: tuple[int, int, int], name: str) -> None:
+    try:
+        network(torch.zeros(1, *shape))
+    except (AssertionError, RuntimeError, ValueError) as error:
+        size = in_pixels(as_size(shape[1:]))
+        raise UserError(f"{name} does not take images of {size}: {first_line(error)}.") from None
 
 
 def _from_module(module: nn.Module) -> EvalEncoder:
@@ -90,57 +108,18 @@ def _from_module(module: nn.Module) -> EvalEncoder:
             "or that `dcfast.load_encoder` returned."
         )
     # A copy, since an evaluation moves its network to the device, and fine-tuning trains it.
-    network = module if isinstance(module, OnnxEncoder) else deepcopy(module).cpu().eval()
-    name, weights = type(module).__name__, _digest(network)
+    network: nn.Module = module
+    if isinstance(module, Backbone):
+        network = deepcopy(module).cpu().eval()
+    elif not isinstance(module, OnnxEncoder):
+        network = as_encoder(module, spec.image_shape).eval()
+    name, weights = type(module).__name__, _digest(network, spec)
     return EvalEncoder(name, network, spec, weights, Path("runs", f"{name}-{weights}", "eval"))
 
 
-def _from_timm(source: str, image_size: Size | None) -> EvalEncoder:
-    import timm  # It takes a second, which a run's evaluation need not wait for.
-
-    name = source.removeprefix("timm/")
-    if not timm.is_model(name) or not timm.models.get_pretrained_cfg_value(
-        name.partition(".")[0], "has_weights"
-    ):
-        raise UserError(
-            f"{source} is neither a run folder, nor an encoder file, "
-            "nor the name of a pretrained timm model."
-        )
-    try:
-        card = timm.get_pretrained_cfg(name)
-        assert card is not None
-        size = image_size if image_size and card.fixed_input_size else card.input_size[-1]
-        network = timm.create_model(
-            name, pretrained=True, **stock_timm_arguments(name, size, ORDINARY.channels)
-        )
-    # The hub's client raises errors of many families, from several libraries.
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"timm could not load {name}: {reason}") from None
-    if image_size:
-        try:
-            with torch.no_grad():
-                network.eval()(torch.zeros(1, ORDINARY.channels, *sides(image_size)))
-        except (AssertionError, RuntimeError, ValueError) as error:
-            raise UserError(
-                f"{name} does not take images of {in_pixels(image_size)}: {error}"
-            ) from None
-    spec = EncoderSpec.model_validate(
-        {
-            "backbone": name,
-            "small_stem": False,
-            "image_size": size,
-            # Nothing is known of the images, so all of each is shown. `crop` is timm's own way.
-            "fit": "squash",
-            "eval_crop": min(1.0, card.crop_pct),
-            "mean": card.mean,
-            "std": card.std,
-            "pixel_format": ORDINARY,
-        }
-    )
-    results = Path("runs", f"timm-{name}", "eval")
-    return EvalEncoder(source, network.eval(), spec, _digest(network), results)
-
-
-def _digest(network: nn.Module) -> str:
-    return digest(*(tensor.numpy() for tensor in network.state_dict().values()))
+def _digest(network: nn.Module, spec: EncoderSpec) -> str:
+    """Of the weights, and of whatever else decides the features but is not a setting."""
+    arguments = [] if spec.is_custom or spec.backbone == spec.architecture else [spec.backbone]
+    resizing = spec.model_dump(include={"interpolation", "trim"}).items()
+    weights = (tensor.numpy() for tensor in network.state_dict().values())
+    return digest(*weights, *arguments, *resizing)

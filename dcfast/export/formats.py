@@ -13,9 +13,11 @@ from dcfast.export.classifier_file import Classifier, load_classifier
 from dcfast.export.detectron2_file import config_path, save_detectron2
 from dcfast.export.onnx_file import save_onnx
 from dcfast.export.stock_models import Source, as_timm, as_torchvision
+from dcfast.export.transformers_folder import save_transformers
 from dcfast.models.custom import UnknownModule
-from dcfast.runs.encoder_file import encoder_record, open_encoder
+from dcfast.runs.encoder_file import encoder_record
 from dcfast.runs.folder import prepare_output
+from dcfast.runs.weights import named_source, open_for_inference
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +42,11 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
         encoder, head = source.network, None
     record = {**stamp(kind), "format": library, **record}
 
-    prepare_output(out, force=force, inputs=[path])
-    if library == "onnx":
+    if library != "transformers":
+        prepare_output(out, force=force, inputs=[path])
+    if library == "transformers":
+        save_transformers(out, source, record, force=force, given=path)
+    elif library == "onnx":
         save_onnx(out, encoder, spec.image_shape, record, head)
     elif library == "detectron2":
         if not spec.format.is_ordinary:
@@ -59,7 +64,7 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
         call = "timm.create_model" if library == "timm" else "torchvision.models.get_model"
         shown = (f"{k}={v!r}" for k, v in arguments.items() if k != "pretrained_cfg_overlay")
         log.info("It fits %s(%s).", call, ", ".join(shown))
-    if out.suffix != SUFFIXES[library]:
+    if out.suffix != SUFFIXES.get(library, out.suffix):
         log.warning("Loaders go by a file's name, and expect it to end in %s.", SUFFIXES[library])
     log.info(
         "Wrote %s. It takes %s, %s, in 0–1, less %s and divided by %s.",
@@ -84,7 +89,7 @@ def _open(path: Path) -> Source:
     if _is_classifier(path):
         return load_classifier(path)
     try:
-        return open_encoder(path)
+        return open_for_inference(named_source(path))
     except UnknownModule:
         raise UserError(
             f"The encoder of {path} is your own module, whose code dcfast cannot store. Export it "
@@ -93,7 +98,7 @@ def _open(path: Path) -> Source:
 
 
 def _is_classifier(path: Path) -> bool:
-    """False for whatever cannot be read, whose fault `open_encoder` then names."""
+    """False for whatever cannot be read, whose fault the opener of weights then names."""
     with (
         suppress(OSError, ValueError, safetensors.SafetensorError),
         path.open("rb") as opened,

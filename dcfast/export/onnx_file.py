@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from dcfast.artifacts.files import check_stamp, write_bytes
 from dcfast.errors import DamagedFile, UserError
 from dcfast.models.spec import EncoderSpec
+from dcfast.models.transformers_backbone import TransformersBackbone
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,9 @@ class OnnxEncoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         (features,) = self.session.run(None, {"images": images.cpu().contiguous().numpy()})
         return torch.from_numpy(features).to(images.device)
+
+    def forward_stages(self, images: Tensor) -> NoReturn:
+        raise UserError("An ONNX graph gives only the pooled features. Name its run.")
 
 
 def save_onnx(
@@ -100,7 +104,8 @@ def _trace_encoder(network: nn.Module, channels: int, size: tuple[int, int]) -> 
     The exporter drops what a network assumes about sizes, so only running the graph can tell.
     """
     # timm builds these for one size, and a transformer's grid of patches is traced as a constant.
-    if not getattr(network, "pretrained_cfg", {}).get("fixed_input_size", False):
+    is_fixed = getattr(network, "pretrained_cfg", {}).get("fixed_input_size", False)
+    if not (is_fixed or (isinstance(network, TransformersBackbone) and network.patch_side > 1)):
         with suppress(torch.onnx.OnnxExporterError):
             model = _trace(network, channels, *TRACED_SIZE, any_size=True)
             if _agrees(model, network, channels, [size, *CHECKED_SIZES]):

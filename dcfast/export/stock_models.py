@@ -18,6 +18,7 @@ from dcfast.export.onnx_file import check_images, is_close
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder
+from dcfast.runs.foreign.cards import FITS_OF_TIMM
 from dcfast_loaders import ORDINARY
 
 Source = StoredEncoder | Classifier
@@ -26,7 +27,7 @@ TORCHVISION_RESNETS = (
     *("resnet18", "resnet34", "resnet50", "wide_resnet50_2", "resnext50_32x4d", "resnet101"),
     *("resnet152", "wide_resnet101_2", "resnext101_32x8d", "resnext101_64x4d"),
 )
-TIMM_CROP_MODES = {"squash": "squash", "pad": "border", "crop": "center"}
+TIMM_CROP_MODES = {fit: mode for mode, fit in FITS_OF_TIMM.items()}
 
 
 def as_torchvision(source: Source, library: str) -> tuple[nn.Module, dict[str, Any]]:
@@ -73,7 +74,7 @@ def as_timm(source: Source) -> tuple[nn.Module, dict[str, Any]]:
     # Or timm's `resolve_model_data_config` would give the preprocessing of timm's own weights.
     card: dict[str, Any] = {
         "input_size": list(spec.image_shape),
-        "interpolation": "bicubic",
+        "interpolation": spec.interpolation,
         "crop_mode": TIMM_CROP_MODES[spec.fit],
         "crop_pct": _timm_crop_share(spec),
         "mean": spec.mean,
@@ -83,14 +84,15 @@ def as_timm(source: Source) -> tuple[nn.Module, dict[str, Any]]:
         arguments["num_classes"], card["label_names"] = len(source.classes), source.classes
     arguments = {"model_name": name, **arguments, "pretrained_cfg_overlay": card}
     model = timm.create_model(pretrained=False, **arguments)
-    return _loaded(model, source, f"timm's {name}"), arguments
+    return _loaded(model, source, f"timm's {spec.architecture.removeprefix('timm/')}"), arguments
 
 
 def _timm_crop_share(spec: EncoderSpec) -> float:
-    if spec.fit != "crop" or not isinstance(spec.image_size, int):
-        return spec.eval_crop
+    is_whole = spec.fit != "crop" and spec.trim == 1
+    if is_whole or not isinstance(spec.image_size, int):
+        return spec.kept_share
     # timm rounds a square's resized side down, and dcfast to the nearest pixel.
-    return math.nextafter(spec.image_size / round(spec.image_size / spec.eval_crop), 0)
+    return math.nextafter(spec.image_size / round(spec.image_size / spec.kept_share), 0)
 
 
 @torch.no_grad()
@@ -122,6 +124,9 @@ def _refuse_own_architectures(source: Source, library: str) -> None:
             f"This classifier is built on an ONNX graph, which {library} cannot hold. "
             "Use --format onnx, or evaluate the run that the graph came from."
         )
+    if spec.is_transformers:
+        others = "onnx" if isinstance(source, Classifier) else "transformers or --format onnx"
+        raise UserError(f"{library} cannot hold a model of transformers'. Use --format {others}.")
     if spec.is_custom:
         raise UserError(f"{library} has no model that can hold your own module. Use --format onnx.")
     if spec.backbone == "small":

@@ -1,7 +1,10 @@
 """What dcfast needs from an encoder, and how a layer inside it is tapped."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -19,12 +22,23 @@ class Layer:
     channels: int
 
 
+class Stages(NamedTuple):
+    features: Tensor
+    """What calling the encoder gives."""
+    maps: list[Tensor]
+    """Each stage's output from first to last, as (samples, channels, height, width)."""
+
+
 class Backbone(nn.Module, ABC):
     """An encoder. Calling it gives each image's `feature_width` pooled features."""
 
     feature_width: int
     patch_side = 1
     """An image whose sides are no multiple of this is padded, or loses its edge."""
+
+    @abstractmethod
+    def forward_stages(self, images: Tensor) -> Stages:
+        """The pooled features and every stage's feature maps, from one pass."""
 
     @abstractmethod
     def taps(self) -> list[Layer]:
@@ -72,6 +86,27 @@ class Tap:
         output, self._output = self._output, None
         assert output is not None
         return self._encoder.pool_tap(output)
+
+
+@contextmanager
+def watching(network: nn.Module, names: Iterable[str]) -> Iterator[list[tuple[str, Tensor]]]:
+    """Yield a list, which gains each tensor that a part of these names gives, with its name."""
+    outputs: list[tuple[str, Tensor]] = []
+    parts = {network.get_submodule(name): name for name in names}
+
+    def keep(part: nn.Module, inputs: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            outputs.append((parts[part], output))
+
+    with ExitStack() as hooks:
+        for part in parts:
+            hooks.enter_context(part.register_forward_hook(keep))
+        yield outputs
+
+
+def tokens_as_map(tokens: Tensor, grid: tuple[int, int]) -> Tensor:
+    """The patches' tokens in their places. A class token and registers come before them."""
+    return tokens[:, -grid[0] * grid[1] :].unflatten(1, grid).permute(0, 3, 1, 2)
 
 
 def average_over_image(maps: Tensor) -> Tensor:

@@ -29,6 +29,11 @@ def adapt_channels(network: Network, spec: EncoderSpec, channels: int, name: str
         weight = adapt_input_conv(channels, conv.weight.detach().clone())
         del conv.weight  # It may be a buffer.
         conv.weight, conv.in_channels = nn.Parameter(weight.contiguous()), channels
+    # transformers' models compare an image with the number that they were configured for.
+    parts: list[Any] = [network.config, *network.modules()] if spec.is_transformers else []
+    for part in parts:
+        if getattr(part, "num_channels", None) == spec.channels:
+            part.num_channels = channels
     return network
 
 

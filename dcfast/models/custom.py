@@ -1,12 +1,13 @@
 """A user's own module as an encoder, under its own parameter names.
 
 Code cannot be stored safely, so a run names such a module by a description. A tree of
-`nn.Sequential` and torch's own layers is described in full, and can be built again from that. Any
-other is known only by its class's name, and exists only while `using_module` holds it.
+`nn.Sequential` and torch's own layers is described in full, and so is a base model of
+transformers'. Those can be built again. Any other is known only by its class's name, and exists
+only while `using_module` holds it.
 """
 
 import ast
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -16,10 +17,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dcfast.errors import UserError, nearest
-from dcfast.models.backbone import Backbone, Layer
+from dcfast.errors import UserError
+from dcfast.models.backbone import Backbone, Stages
+from dcfast.models.names import TRANSFORMERS
+from dcfast.models.traced import CustomBackbone, trace
+from dcfast.models.transformers_backbone import (
+    TransformersBackbone,
+    describe,
+    is_transformers_model,
+    stock_model,
+)
+from dcfast.settings import MODULE_PREFIX
 
-PREFIX = "module:"
+PREFIX = MODULE_PREFIX
 # The only classes that a stored description can call.
 LAYERS = {
     name: layer
@@ -29,9 +39,10 @@ LAYERS = {
     in {"activation", "batchnorm", "conv", "dropout", "flatten", "instancenorm", "linear"}
     | {"normalization", "padding", "pooling"}
 }
-NORMS_AND_ACTIVATIONS = ("activation", "batchnorm", "instancenorm", "normalization")
+# Tells two modules of one name apart.
+SECOND = " #"
 
-_given: ContextVar[tuple[str, nn.Module | None]] = ContextVar("module", default=("", None))
+_given: ContextVar[tuple[tuple[str, nn.Module], ...]] = ContextVar("modules", default=())
 
 
 class UnknownModule(UserError):
@@ -41,8 +52,11 @@ class UnknownModule(UserError):
 @contextmanager
 def using_module(module: nn.Module) -> Iterator[str]:
     """Yield a backbone's name for `module`. Building that gives a copy, weights and all."""
-    name = PREFIX + (_describe(module) or type(module).__qualname__)
-    token = _given.set((name, module))
+    description = describe(module) if is_transformers_model(module) else _describe(module)
+    name, held = PREFIX + (description or type(module).__qualname__), _given.get()
+    if dict(held).get(name, module) is not module:
+        name += f"{SECOND}{len(held) + 1}"
+    token = _given.set((*held, (name, module)))
     try:
         yield name
     finally:
@@ -50,131 +64,48 @@ def using_module(module: nn.Module) -> Iterator[str]:
 
 
 def build_custom(name: str, image_shape: tuple[int, int, int]) -> Backbone:
-    given_name, given = _given.get()
-    if given is not None and name == given_name:
-        module: Any = deepcopy(given).cpu()
-        vars(module).pop("preprocess", None)
-    elif "(" in name:
-        module = _from_description(name.removeprefix(PREFIX))
-    else:
-        raise UnknownModule(
-            f"This encoder is a {name.removeprefix(PREFIX)}, whose code dcfast cannot store. Pass "
-            "the module itself, which `dcfast.pretrain` trained in place or restores from its run."
-        )
-    calls, features = _trace(module.cpu(), image_shape)
-    # A wrapper module would rename the weights. CustomBackbone comes last, and so hides nothing.
-    module.__class__ = type(type(module).__name__, (type(module), CustomBackbone), {})
-    module.feature_width, module.traced_calls = features.shape[1], calls
-    return module.to(torch.get_default_device())
-
-
-class CustomBackbone(Backbone):
-    """Any module that runs once for an image and gives a tensor can be tapped, as it is."""
-
-    traced_calls: list[tuple[str, int]]
-    """Each such module's name and channels, in the order that they finish."""
-
-    def taps(self) -> list[Layer]:
-        depth, layers = 0, []
-        for name, channels in self.traced_calls:
-            depth += isinstance(self.get_submodule(name), nn.Conv2d | nn.Linear)
-            layers.append(Layer(max(1, depth), name, name, channels))
-        return layers
-
-    def default_tap(self) -> str:
-        """The last convolution but one, or linear layer if those are more, once it is activated."""
-        names = [name for name, _ in self.traced_calls]
-        modules = [self.get_submodule(name) for name in names]
-        kinds = (
-            [n for n, m in enumerate(modules) if isinstance(m, k)] for k in (nn.Conv2d, nn.Linear)
-        )
-        weighted = max(kinds, key=len)
-        if not weighted:
-            raise UserError("The module has no convolution or linear layer. Set coloring.tap.")
-        place = weighted[-2:][0]
-        for later in modules[place + 1 :]:
-            if not type(later).__module__.endswith(NORMS_AND_ACTIVATIONS):
-                break
-            place += 1
-        return names[place]
-
-    def find_tap(self, wanted: int | str | None) -> Layer:
-        """A number is a name here, since that is how `nn.Sequential` names its children."""
-        layers = {layer.name: layer for layer in self.taps()}
-        name = self.default_tap() if wanted is None else str(wanted)
-        if name not in layers:
-            raise UserError(
-                f"coloring.tap cannot be '{name}'. It names a part of the module that runs once "
-                f"for each image, such as '{nearest(name, layers or ['none'])}'."
+    """The module that is in use under `name`, or else the one that `name` describes."""
+    given = dict(_given.get()).get(name)
+    description = name.removeprefix(PREFIX).partition(SECOND)[0]
+    if given is not None:
+        return as_encoder(given, image_shape)
+    with torch.device("cpu"):  # It is about to be run, which the meta device cannot do.
+        if description.startswith(TRANSFORMERS):
+            module = stock_model(description, channels=image_shape[0])
+        elif "(" in description:
+            module = _from_description(description)
+        else:
+            raise UnknownModule(
+                f"This encoder is a {description}, whose code dcfast cannot store. Pass the "
+                "module itself, which `dcfast.pretrain` trained in place or restores from its run."
             )
-        return layers[name]
-
-    def trunk_to(self, tap: Layer) -> nn.Module:
-        return _Trunk(deepcopy(self), tap.source)
-
-    def pool_tap(self, output: Tensor) -> Tensor:
-        return _as_maps(output).mean((2, 3))
+    return trace(_with_backbone_methods(module), image_shape)
 
 
-class _Trunk(nn.Module):
-    """Unknown code cannot be cut short, so all of it runs, and the tap's output is returned."""
-
-    def __init__(self, network: Any, source: str) -> None:
-        super().__init__()
-        self.network, self._output = network, torch.empty(0)
-        names = [name for name, _ in network.traced_calls]
-        for name in names[names.index(source) + 1 :]:
-            for parameter in network.get_submodule(name).parameters(recurse=False):
-                parameter.requires_grad_(False)
-        for module in network.modules():  # Or both VAEs would start as the same network.
-            getattr(module, "reset_parameters", lambda: None)()
-        network.get_submodule(source).register_forward_hook(self._keep)
-
-    def _keep(self, module: nn.Module, inputs: object, output: Tensor) -> None:
-        self._output = output
-
-    def forward(self, images: Tensor) -> Tensor:
-        self.network(images)
-        return _as_maps(self._output)
+def as_encoder(module: nn.Module, image_shape: tuple[int, int, int]) -> Backbone:
+    """A copy of `module`, weights and all."""
+    copy = deepcopy(module)
+    vars(copy).pop("preprocess", None)
+    return trace(_with_backbone_methods(copy), image_shape)
 
 
-def _as_maps(output: Tensor) -> Tensor:
-    """(samples, channels, height, width), from that, from tokens or from rows."""
-    if output.ndim == 3:
-        return output.transpose(1, 2)[..., None]
-    return output if output.ndim == 4 else output[..., None, None]
+def _with_backbone_methods(module: nn.Module) -> nn.Module:
+    if is_transformers_model(module):
+        return TransformersBackbone(module)
+    is_timm_s = type(module).__module__.startswith("timm.") and hasattr(
+        module, "forward_intermediates"
+    )
+    methods = _TimmModule if is_timm_s else CustomBackbone
+    if not isinstance(module, CustomBackbone):
+        # A wrapper module would rename the weights. `methods` comes last, and so hides nothing.
+        module.__class__ = type(type(module).__name__, (type(module), methods), {})
+    return module
 
 
-@torch.no_grad()
-def _trace(
-    module: nn.Module, image_shape: tuple[int, int, int]
-) -> tuple[list[tuple[str, int]], Tensor]:
-    calls: list[tuple[str, int]] = []
-    names = {part: name for name, part in module.named_modules() if name}
-
-    def note(part: nn.Module, inputs: object, output: object) -> None:
-        if isinstance(output, Tensor) and 2 <= output.ndim <= 4 and len(output) == 2:
-            calls.append((names[part], _as_maps(output).shape[1]))
-
-    hooks = [part.register_forward_hook(note) for part in names]
-    try:
-        features = module.eval()(torch.zeros(2, *image_shape, device="cpu"))
-    except RuntimeError as error:
-        raise UserError(
-            f"The module does not take images of the shape {image_shape}, which data.bands and "
-            f"data.image_size decide: {error}"
-        ) from error
-    if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
-        found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-        raise UserError(
-            f"The module must give one row of features for each image, but for 2 it gave {found}. "
-            "A network that gives maps can end in nn.AdaptiveAvgPool2d(1) and nn.Flatten()."
-        )
-    for hook in hooks:
-        hook.remove()
-    module.train()
-    counts = Counter(name for name, _ in calls)
-    return [call for call in calls if counts[call[0]] == 1], features
+class _TimmModule(CustomBackbone):
+    def forward_stages(self: Any, images: Tensor) -> Stages:
+        last, maps = self.forward_intermediates(images)
+        return Stages(self.forward_head(last), maps)
 
 
 def _describe(module: nn.Module) -> str | None:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torchvision.models import resnet
 
-from dcfast.models.backbone import Backbone, Layer
+from dcfast.models.backbone import Backbone, Layer, Stages
 
 LAYOUTS = {
     "resnet18": (resnet.BasicBlock, [2, 2, 2, 2]),
@@ -31,6 +31,14 @@ class ResNet(resnet.ResNet, Backbone):
             nn.init.kaiming_normal_(self.conv1.weight, mode="fan_out", nonlinearity="relu")
         if small_stem:
             self.maxpool = nn.Identity()
+
+    def forward_stages(self, images: Tensor) -> Stages:
+        """The stem and the four layers, which are the stages of timm's ResNets too."""
+        maps = [self.relu(self.bn1(self.conv1(images)))]
+        maps.append(self.layer1(self.maxpool(maps[0])))
+        for layer in (self.layer2, self.layer3, self.layer4):
+            maps.append(layer(maps[-1]))
+        return Stages(self.avgpool(maps[-1]).flatten(1), maps)
 
     def taps(self) -> list[Layer]:
         layers = [Layer(1, "conv1", "bn1", self.conv1.out_channels)]

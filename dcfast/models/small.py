@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dcfast.models.backbone import Backbone, Layer, average_over_image
+from dcfast.models.backbone import Backbone, Layer, Stages, average_over_image
 
 # Each layer halves the image. For the same arithmetic, a wide last layer beats a fifth one.
 CHANNELS = (32, 64, 128, 512)
@@ -75,6 +75,12 @@ class SmallNet(Backbone):
 
     def forward(self, images: Tensor) -> Tensor:
         return average_over_image(self.blocks(images))
+
+    def forward_stages(self, images: Tensor) -> Stages:
+        maps = [images]
+        for block in self.blocks:
+            maps.append(block(maps[-1]))
+        return Stages(average_over_image(maps[-1]), maps[1:])
 
     def taps(self) -> list[Layer]:
         return [

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, model_serializer
 from torch import Tensor
 
 from dcfast.models.backbone import Backbone
 from dcfast.models.custom import PREFIX, build_custom
+from dcfast.models.names import TRANSFORMERS, split_name
 from dcfast.models.resnet import LAYOUTS, ResNet
 from dcfast.models.sizes import in_pixels
 from dcfast.models.small import SmallNet
-from dcfast_kernels.augment import Size, sides
+from dcfast_kernels.augment import Interpolation, Size, sides
 from dcfast_loaders import ORDINARY, Fit, PixelFormat, Preprocessing
 
 # The standard stem shrinks its input four times, which leaves too little of an image this small.
@@ -41,6 +42,16 @@ class EncoderSpec(BaseModel):
     std: tuple[float, ...]
     pixel_format: StoredFormat | None = None
     """None in files from before formats were stored, whose reading of images must not change."""
+    interpolation: Interpolation = "bicubic"
+    trim: float = 1.0
+    """The share that is kept of a squashed or padded image. Some of timm's models lose an edge."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, serialise: Any) -> dict[str, Any]:
+        """Digests of a spec are stored, so these fields are written only where they matter."""
+        fields = type(self).model_fields
+        unused = [n for n in ("interpolation", "trim") if getattr(self, n) == fields[n].default]
+        return {name: value for name, value in serialise(self).items() if name not in unused}
 
     @property
     def format(self) -> PixelFormat:
@@ -65,20 +76,27 @@ class EncoderSpec(BaseModel):
             size=self.image_size,
             fit=self.fit,
             crop_fraction=self.eval_crop,
+            trim=self.trim,
+            interpolation=self.interpolation,
             mean=self.mean,
             std=self.std,
             reduce_large=self.reduces_large_images,
         )
 
     @property
+    def kept_share(self) -> float:
+        """How much of the resized image the network sees, each way."""
+        return self.eval_crop if self.fit == "crop" else self.trim
+
+    @property
     def fit_in_words(self) -> str:
         """What is done to an image, as the end of a sentence."""
         size = in_pixels(self.image_size)
+        share = f" (the central {self.kept_share:.1%} each way)" if self.kept_share < 1 else ""
         if self.fit == "squash":
-            return f"squashed whole to {size}"
+            return f"squashed to {size}{share}" if share else f"squashed whole to {size}"
         if self.fit == "pad":
-            return f"scaled whole to fit {size}, and centred on the mean colour"
-        share = f" (the central {self.eval_crop:.1%} each way)" if self.eval_crop < 1 else ""
+            return f"scaled whole to fit {size}, and centred on the mean colour{share}"
         return f"scaled and cropped at the centre to {size}{share}"
 
     def with_format(self, format: PixelFormat | None) -> Self:
@@ -102,7 +120,7 @@ class EncoderSpec(BaseModel):
             return SmallNet(self.channels)
         if self.backbone in LAYOUTS:
             return ResNet(self.backbone, self.channels, small_stem=self.small_stem)
-        if self.is_custom:
+        if self.is_custom or self.is_transformers:
             return build_custom(self.backbone, self.image_shape)
         from dcfast.models.timm_backbone import build_timm  # Importing timm takes a second.
 
@@ -113,6 +131,17 @@ class EncoderSpec(BaseModel):
     @property
     def is_custom(self) -> bool:
         return self.backbone.startswith(PREFIX)
+
+    @property
+    def is_transformers(self) -> bool:
+        return self.backbone.removeprefix(PREFIX).startswith(TRANSFORMERS)
+
+    @property
+    def architecture(self) -> str:
+        """The backbone's name without its arguments."""
+        if self.is_custom:
+            return self.backbone.partition("(")[0].partition(" ")[0]
+        return split_name(self.backbone)[0]
 
     @property
     def timm_name(self) -> str:

@@ -8,20 +8,33 @@ import numpy as np
 import timm
 from torch import Tensor, nn
 
-from dcfast.errors import UserError, nearest
-from dcfast.models.backbone import Backbone, Layer
+from dcfast.errors import UserError, first_line, nearest
+from dcfast.models.backbone import Backbone, Layer, Stages, watching
+from dcfast.models.names import split_name
 from dcfast_kernels.augment import Size, sides
 
 # These take any patch size, and resample their position embeddings for views of other sizes.
 PLAIN_TRANSFORMERS = ["vision_transformer", "deit", "eva"]
 SMALL_IMAGE_PATCHES = 8
+# Arguments of `create_model` that would open a file, or give something other than the model.
+NOT_ARCHITECTURE = (
+    "pretrained",
+    "checkpoint",
+    "cache_dir",
+    "features_only",
+    "feature_c",
+    "model_n",
+)
 
 
 def timm_arguments(
     name: str, image_size: Size, channels: int, *, small_stem: bool
 ) -> dict[str, Any]:
-    """What `timm.create_model` needs, besides the name, to build this encoder."""
-    arguments: dict[str, Any] = {"num_classes": 0, "in_chans": channels}
+    """What `timm.create_model` needs to build the encoder that a backbone's name describes."""
+    name, own = split_name(name)
+    if refused := [key for key in own if key.startswith(NOT_ARCHITECTURE)]:
+        raise UserError(f"'{refused[0]}' is not an argument of the architecture {name}.")
+    arguments = {"model_name": name, **own, "num_classes": 0, "in_chans": channels}
     if timm.models.is_model_in_modules(name, PLAIN_TRANSFORMERS):
         arguments |= {"img_size": image_size, "dynamic_img_size": True, "dynamic_img_pad": True}
         if small_stem:
@@ -32,18 +45,28 @@ def timm_arguments(
 
 
 def build_timm(name: str, image_size: Size, channels: int, *, small_stem: bool) -> Backbone:
+    architecture, own = split_name(name)
     # Only a listed name will do, since timm would also take the address of a model to fetch.
-    if name in timm.list_pretrained():
+    if architecture in timm.list_pretrained():
         raise UserError(f"'{name}' names pretrained weights, so give it as model.weights.")
-    if name not in timm.list_models():
+    if architecture not in timm.list_models():
         raise UserError(
             f"model.backbone cannot be '{name}'. It is resnet18, resnet50, small or the name of a "
-            f"timm model, such as '{nearest(name, ['small', *timm.list_models()])}'."
+            f"timm model, such as '{nearest(architecture, ['small', *timm.list_models()])}'."
         )
     arguments = timm_arguments(name, image_size, channels, small_stem=small_stem)
-    model: Any = timm.create_model(name, **arguments)
-    # A wrapper module would rename the weights, and hide timm's own methods.
-    model.__class__ = _as_backbone(model.__class__)
+    try:
+        model = timm.create_model(arguments.pop("model_name"), pretrained=False, **arguments)
+    except (AssertionError, KeyError, TypeError, ValueError) as error:
+        if not own:
+            raise
+        raise UserError(f"timm cannot build {name}: {first_line(error)}.") from None
+    return as_backbone(model)
+
+
+def as_backbone(model: Any) -> Backbone:
+    """Change `model` in place. A wrapper module would rename the weights, and hide its methods."""
+    model.__class__ = _backbone_class(model.__class__)
     model.feature_width = model.head_hidden_size
     if hasattr(model, "patch_embed") and getattr(model, "feature_info", None):
         model.patch_side = int(np.max(model.feature_info[-1]["reduction"]))
@@ -51,14 +74,32 @@ def build_timm(name: str, image_size: Size, channels: int, *, small_stem: bool) 
 
 
 @cache
-def _as_backbone(model: Any) -> type:
-    return type(model.__name__, (model, TimmBackbone), {})
+def _backbone_class(model: Any) -> type:
+    # The stages come through a call too, so that ZeRO's hook gathers the model's direct weights.
+    def forward(self: Any, x: Tensor, with_stages: bool = False) -> Any:
+        if not with_stages:
+            return model.forward(self, x)
+        if hasattr(self, "forward_intermediates"):
+            last, maps = self.forward_intermediates(x)
+            return self.forward_head(last), maps
+        names = [stage["module"] for stage in getattr(self, "feature_info", ())]
+        with watching(self, names) as outputs:
+            features = model.forward(self, x)
+        maps = list(dict(outputs).values())
+        if not maps or any(stage.ndim != 4 for stage in maps):
+            raise UserError(f"timm gives no feature maps for a {model.__name__}.")
+        return features, maps
+
+    return type(model.__name__, (model, TimmBackbone), {"forward": forward})
 
 
 class TimmBackbone(Backbone):
     """Its taps are timm's feature stages, which for a transformer are its blocks."""
 
     feature_info: Any
+
+    def forward_stages(self, images: Tensor) -> Stages:
+        return Stages(*self(images, with_stages=True))
 
     def taps(self) -> list[Layer]:
         if not hasattr(self, "forward_intermediates"):

@@ -1,207 +1,200 @@
-"""Pretrained weights by any of their names: a timm model, a run, an export or a state dict."""
+"""The one opener of weights, whichever command asks and whoever wrote them.
+
+`dcfast.settings.weights_source` says what a name means.
+"""
 
 import json
-import logging
-import pickle
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dcfast.errors import UserError
+from dcfast.artifacts.files import check_stamp
+from dcfast.errors import DamagedFile, UserError
 from dcfast.models.backbone import Backbone
-from dcfast.models.resnet import LAYOUTS
 from dcfast.models.spec import EncoderSpec
+from dcfast.models.transformers_backbone import is_transformers_model
 from dcfast.runs.encoder_file import StoredEncoder, open_encoder
-from dcfast_kernels.augment import MAX_CHANNELS, Size, sides
-from dcfast_loaders import ORDINARY, PixelFormat
+from dcfast.runs.folder import RunFolder
+from dcfast.runs.foreign import hub
+from dcfast.runs.foreign.cards import CONFIG, PROCESSOR_CONFIG, Card, card_in, transformers_card
+from dcfast.runs.foreign.opening import open_file, open_timm_name
+from dcfast.settings import HUB_PREFIX, MODULE_PREFIX, weights_source
+from dcfast_kernels.augment import Size
 
-log = logging.getLogger(__name__)
-
-# A state dict does not name its architecture, so these are tried in turn.
-LIKELY_BACKBONES = (
-    *("resnet18", "resnet50", "small", "resnet34", "resnet101"),
-    *("vit_small_patch14_dinov2", "vit_base_patch14_dinov2"),
-)
-CLASSIFIER_PREFIXES = ("fc.", "head.weight", "head.bias", "head.fc.", "classifier.")
-INPUT_LAYERS = ("conv1", "blocks.0.conv", "patch_embed.proj", "conv_stem", "stem.0")
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+CHOICE = "#"
+# Beside a model that was exported for transformers, whose files have no place for it.
+RECORD = "dcfast.json"
 
 
 def open_weights(
-    source: str | Path, image_size: Size, backbone: str | None = None
+    source: str | Path, image_size: Size | None, backbone: str | None = None
 ) -> StoredEncoder:
-    """A file of dcfast's keeps its own size. `backbone` says what a plain state dict is."""
+    """`source` is what `weights_source` gave. `backbone` says what a plain state dict is.
+
+    A file of dcfast's keeps its own size, and so does any other if `image_size` is None.
+    """
+    encoder = _open(source, image_size, backbone, quiet=False)
+    require_finite(encoder.network.state_dict(), str(source))
+    return encoder
+
+
+def open_for_inference(source: str | Path, image_size: Size | None = None) -> StoredEncoder:
+    """The encoder as a command feeds it that trains on no views."""
+    encoder = open_weights(source, image_size)
+    if isinstance(source, Path) and not is_plain_state_dict(source):
+        return encoder
+    # Nothing is known of the images, and a central crop would lose the sides of a wide one.
+    spec = encoder.spec
+    feeding = {"fit": "squash"} if spec.fit == "crop" else {"trim": spec.eval_crop}
+    return replace(encoder, spec=spec.model_copy(update=feeding))
+
+
+def named_source(given: str | os.PathLike[str]) -> str | Path:
+    """`weights_source` for a command's argument, which is a name even if it came as a `Path`."""
+    try:
+        source = weights_source(os.fspath(given))
+    except ValueError as error:
+        raise UserError(f"'{os.fspath(given)}' cannot be opened: {error}.") from None
+    as_given = Path(given).expanduser() if isinstance(source, Path) else None
+    return as_given if as_given and as_given.absolute() == source else source
+
+
+def architecture_of(source: str | Path, image_size: Size) -> Backbone:
+    """The network that `source` names, to ask about its shape. No weights are downloaded."""
+    if isinstance(source, Path) or source.startswith(MODULE_PREFIX):
+        return _open(source, image_size, None, quiet=True).network
+    card = _card_on_hub(source) if source.startswith(HUB_PREFIX) else None
+    card = card or Card(backbone=source.partition(".")[0])
+    return card.spec(image_size, card.channels).build()
+
+
+def _open(
+    source: str | Path, size: Size | None, backbone: str | None, *, quiet: bool
+) -> StoredEncoder:
     if isinstance(source, str):
-        return _download(source, image_size)
-    if not source.exists():
-        raise UserError(f"{source} is neither a run folder, nor a file, nor a timm model.")
-    if source.suffix == ".onnx":
-        raise UserError(f"{source} is an ONNX graph, which has no state dict. Name its run.")
-    if is_plain_state_dict(source):
-        return _from_state_dict(source, image_size, backbone)
-    return open_encoder(source)
+        return _open_name(source, size, quiet=quiet)
+    path, choices = split_choices(source)
+    _refuse_other_files(path)
+    if not _is_foreign(path):
+        if choices:
+            raise UserError(f"{path} holds one encoder, so leave out '{CHOICE}{choices[0]}'.")
+        return open_encoder(path)
+    file = hub.weights_in(path) if path.is_dir() else path
+    if file is None:
+        raise UserError(f"{path} has a {CONFIG}, but no {hub.WEIGHT_FILES[0]}.")
+    network, spec = open_file(file, size, choices, backbone, quiet=quiet)
+    if spec.is_transformers and file.with_name(RECORD).is_file():
+        spec = _exported_spec(file.with_name(RECORD)).model_copy(update={"backbone": spec.backbone})
+    return StoredEncoder(network, spec, step=0, total_steps=0)
 
 
-def architecture_of(source: str | Path, image_size: int) -> Backbone:
-    """The network that `source` names, to ask about its shape. Nothing is downloaded."""
-    if not isinstance(source, str):
-        return open_weights(source, image_size).network
-    # Not on the meta device, since some of timm's models compute their widths with tensors.
-    backbone = source.partition(".")[0]
-    return _spec(backbone, image_size, ORDINARY.channels, small_stem=False, **IMAGENET).build()
+def _open_name(name: str, size: Size | None, *, quiet: bool) -> StoredEncoder:
+    if name.startswith(MODULE_PREFIX):
+        raise UserError(
+            f"{name} was a module in a Python program, whose code dcfast cannot store. "
+            "Pass that module to `dcfast.pretrain` again."
+        )
+    if not name.startswith(HUB_PREFIX):
+        return StoredEncoder(*open_timm_name(name, size), step=0, total_steps=0)
+    _card_on_hub(name)  # So that a model which cannot be used is not downloaded.
+    return _open(hub.fetch_weights(name.removeprefix(HUB_PREFIX)), size, None, quiet=quiet)
 
 
-def needs_download(source: str | Path) -> bool:
-    from huggingface_hub import try_to_load_from_cache
+def _card_on_hub(name: str) -> Card:
+    model = name.removeprefix(HUB_PREFIX)
+    card = card_in(hub.fetch_configuration(model))
+    if card is None:
+        raise UserError(f"{model} is a model of neither timm nor transformers.")
+    return card
 
-    if not isinstance(source, str):
+
+def _refuse_other_files(path: Path) -> None:
+    if not path.exists():
+        raise UserError(
+            f"{path} is neither a run folder, nor a file, nor a timm model. "
+            f"A model on Hugging Face's hub is written {HUB_PREFIX}OWNER/NAME."
+        )
+    if path.is_file() and path.suffix == ".onnx":
+        raise UserError(f"{path} is an ONNX graph, which has no state dict. Name its run.")
+    if path.is_file() and path.suffix == ".pkl":
+        raise UserError(
+            f"{path} is a pickle, which dcfast does not open, because one can run any code. "
+            "Name the run, or a file exported in another format."
+        )
+
+
+def _exported_spec(path: Path) -> EncoderSpec:
+    try:
+        record = json.loads(path.read_bytes())
+        check_stamp(path, record, "encoder")
+        return EncoderSpec.model_validate(record["spec"])
+    except (ValueError, LookupError, AttributeError, RecursionError):
+        raise DamagedFile(f"{path} is damaged.") from None
+
+
+def split_choices(source: Path) -> tuple[Path, list[str]]:
+    """`last.ckpt#teacher` is a file and a choice within it, unless a file has that whole name."""
+    words = source.name.split(CHOICE)
+    for count in range(len(words), 0, -1):
+        path = source.parent / CHOICE.join(words[:count])
+        if any(words[:count]) and os.path.exists(path):  # noqa: PTH110  It takes any length.
+            return path, [word for word in words[count:] if word]
+    return source, []
+
+
+def is_on_disk(source: str | Path) -> bool:
+    """Whether `source` names weights that are on this machine now, and not a download."""
+    if isinstance(source, str):
         return False
-    return not isinstance(try_to_load_from_cache(_hub_id(source), "model.safetensors"), str)
+    path = split_choices(source)[0]
+    return path.is_file() or RunFolder(path).encoder.is_file() or bool(hub.weights_in(path))
 
 
-def _hub_id(name: str) -> str:
-    import timm  # It takes a second, which most runs need not wait for.
-
-    card: Any = timm.get_pretrained_cfg(name)
-    return card.hf_hub_id or f"timm/{name}"
-
-
-def _download(name: str, image_size: Size) -> StoredEncoder:
-    if needs_download(name):
-        log.info("Downloading %s from huggingface.co.", _hub_id(name))
-    try:
-        return _through_timm(name, image_size)
-    except Exception as error:  # The hub's client raises errors of many families.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UserError(
-            f"{name} could not be fetched ({reason}). With no network, fetch model.safetensors and "
-            f"config.json from huggingface.co/{_hub_id(name)} on another machine, and name that "
-            "model.safetensors in its place: --model.weights FILE for the encoder, and "
-            "--method.teacher FILE for the teacher. --cfg small_cpu trains from nothing."
-        ) from None
+def is_model_folder(path: Path) -> bool:
+    """Whether timm or transformers wrote this folder, so that it is no run."""
+    is_run = RunFolder(path).record.exists() or RunFolder(path).encoder.exists()
+    return path.is_dir() and not is_run and bool(hub.weights_in(path) or (path / CONFIG).exists())
 
 
-def _through_timm(
-    name: str, image_size: Size, channels: int = ORDINARY.channels, **overlay: Any
-) -> StoredEncoder:
-    """timm fits a transformer's position embeddings to the size."""
-    import timm
-
-    from dcfast.models.timm_backbone import timm_arguments
-
-    backbone = name.partition(".")[0]
-    arguments = timm_arguments(backbone, image_size, channels, small_stem=False)
-    if channels != ORDINARY.channels:  # Or timm would take these weights for RGB, and adapt them.
-        overlay["input_size"] = (channels, *sides(image_size))
-    model: Any = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **arguments)
-    statistics = {key: model.pretrained_cfg[key] for key in IMAGENET}
-    return _stored(_spec(backbone, image_size, channels, **statistics), model.state_dict())
+def is_plain_state_dict(source: Path) -> bool:
+    """Whether these are weights that dcfast did not write, in a file or in a model's folder."""
+    path = split_choices(source)[0]
+    return _is_foreign(path) and not ((path if path.is_dir() else path.parent) / RECORD).exists()
 
 
-def _from_state_dict(path: Path, image_size: Size, backbone: str | None) -> StoredEncoder:
-    weights = {
-        key: tensor
-        for name, tensor in _read_state_dict(path).items()
-        if not (key := name.removeprefix("module.")).startswith(CLASSIFIER_PREFIXES)
-    }
-    named = backbone or _named_beside(path)
-    misfits, channels = [], _input_channels(weights)
-    for name in [named] if named else LIKELY_BACKBONES:
-        architecture = name.removeprefix("timm/").partition(".")[0]
-        small_stem = architecture in LAYOUTS and _shape(weights, "conv1.weight")[2:] == (3, 3)
-        spec = _spec(architecture, image_size, channels, small_stem=small_stem, **IMAGENET)
-        if misfit := list(_misfits(spec, weights)):
-            misfits.append((len(misfit), architecture, misfit[0]))
-        elif architecture in ("small", *LAYOUTS):
-            return _stored(spec, weights)
-        else:
-            return _through_timm(
-                name.removeprefix("timm/"), image_size, channels, state_dict=weights
-            )
-    count, nearest, first = min(misfits)
-    advice = "" if named else " That is the nearest guess: name the right one in model.backbone."
-    raise UserError(f"{path} does not fit {nearest} in {count} keys: {first}.{advice}")
-
-
-def _input_channels(weights: Mapping[str, Tensor]) -> int:
-    """Weights for satellites and scanners come with a first convolution for their own bands."""
-    shapes = (_shape(weights, f"{layer}.weight") for layer in INPUT_LAYERS)
-    counts = (shape[1] for shape in shapes if len(shape) == 4 and 0 < shape[1] <= MAX_CHANNELS)
-    return next(counts, ORDINARY.channels)
-
-
-def _misfits(spec: EncoderSpec, weights: Mapping[str, Tensor]) -> Iterator[str]:
-    with torch.device("meta"):
-        wanted = spec.build().state_dict()
-    for key in sorted(wanted.keys() | weights.keys()):
-        own, given = _shape(wanted, key), _shape(weights, key)
-        if key not in wanted:
-            yield f"the encoder has no {key}"
-        elif key not in weights and not key.endswith("num_batches_tracked"):
-            yield f"{key} is missing"
-        elif key in weights and own != given and key != "pos_embed":
-            yield f"{key} has the shape {given}, where {own} is needed"
-
-
-def _read_state_dict(path: Path) -> Mapping[str, Tensor]:
-    try:
-        if path.suffix not in (".pt", ".pth", ".bin", ".ckpt", ".tar"):
-            return safetensors.torch.load(path.read_bytes())
-        # This reads tensors and plain containers, and refuses whatever would run code.
-        contents = torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        safetensors.SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-    ):
-        raise UserError(
-            f"{path} is damaged, or holds more than tensors. Save a state dict with "
-            "safetensors.torch.save_file(model.state_dict(), 'weights.safetensors')."
-        ) from None
-    if isinstance(contents, Mapping):
-        contents = contents.get("state_dict", contents.get("model", contents))
-    if not isinstance(contents, Mapping) or not all(map(torch.is_tensor, contents.values())):
-        raise UserError(f"{path} holds no state dict, which is a dict of tensors by name.")
-    return contents
-
-
-def is_plain_state_dict(path: Path) -> bool:
-    """Whether it is a file that dcfast did not stamp. A safetensors header follows its length."""
+def _is_foreign(path: Path) -> bool:
     if path.is_dir():
-        return False
-    with path.open("rb") as file:
+        return is_model_folder(path)
+    with path.open("rb") as file:  # A safetensors header follows its length.
         length = int.from_bytes(file.read(8), "little")
         header = file.read(min(length, 1 << 24))
-    return b'"dcfast":' not in header and b'"dcfast.coloring_target"' not in header
+    is_stamped = b'"dcfast":' in header or b'"dcfast.coloring_target"' in header
+    return not (header.startswith(b"{") and is_stamped)
 
 
-def _named_beside(path: Path) -> str | None:
-    """timm's `config.json`, as its hub keeps one beside each model."""
-    try:
-        card = json.loads(path.with_name("config.json").read_bytes())
-        return f"{card['architecture']}.{card['pretrained_cfg']['tag']}"
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
+def require_finite(tensors: Mapping[str, Tensor], name: str) -> None:
+    for key, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise UserError(
+                f"{name} has weights that are not finite, in {key}. Its training may have "
+                "diverged, so use an earlier checkpoint."
+            )
 
 
-def _shape(weights: Mapping[str, Tensor], key: str) -> tuple[int, ...]:
-    return tuple(weights[key].shape) if key in weights else ()
-
-
-def _spec(
-    backbone: str, image_size: Size, channels: int, small_stem: bool = False, **statistics: Any
-) -> EncoderSpec:
-    return EncoderSpec(
-        backbone=backbone, small_stem=small_stem, image_size=image_size, eval_crop=1, **statistics
-    ).with_format(PixelFormat(channels))
-
-
-def _stored(spec: EncoderSpec, weights: Mapping[str, Tensor]) -> StoredEncoder:
-    return StoredEncoder(spec.restore(weights), spec, step=0, total_steps=0)
+def statistics_of(module: nn.Module) -> dict[str, Any]:
+    """The `mean` and `std` that a module from Python is known to expect, or nothing."""
+    known: Any = getattr(getattr(module, "preprocess", None), "spec", None)
+    if known is None and is_transformers_model(module):
+        origin = str(module.name_or_path)
+        file = Path(origin, PROCESSOR_CONFIG)
+        if origin and not file.is_file():
+            file = hub.processor_file(origin) or file
+        known = transformers_card("", file.parent) if origin and file.is_file() else None
+    if known is not None:
+        return {"mean": known.mean, "std": known.std}
+    listed = getattr(module, "pretrained_cfg", {})
+    return {name: tuple(listed[name]) for name in ("mean", "std") if name in listed}

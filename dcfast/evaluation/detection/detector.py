@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
 from math import log2
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,6 @@ from dcfast.config.parts import Feeding
 from dcfast.errors import UserError
 from dcfast.evaluation.detection.annotations import Benchmark
 from dcfast.evaluation.encoders import EvalEncoder
-from dcfast.models.backbone import Backbone
 from dcfast.models.recompute import recompute_blocks
 from dcfast.runtime.world import World
 from dcfast_kernels.augment import sides
@@ -41,15 +39,15 @@ PEAK_TO_KEPT = 1.5
 
 
 class PyramidLevel(NamedTuple):
-    module: str
+    stage: int
     stride: int
     channels: int
 
 
 class Pyramid(nn.Module):
-    def __init__(self, encoder: nn.Module, levels: list[PyramidLevel]) -> None:
+    def __init__(self, encoder: Any, levels: list[PyramidLevel]) -> None:
         super().__init__()
-        self.encoder, self._modules_read = encoder, [level.module for level in levels]
+        self.encoder, self._stages = encoder, [level.stage for level in levels]
         self.out_channels = min(WIDEST_PYRAMID, levels[-1].channels // 2)
         # Features learnt without labels have another scale than the learning rate was chosen for,
         # and MoCo found that normalising the new layers makes up for it.
@@ -61,8 +59,8 @@ class Pyramid(nn.Module):
         )
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        maps = _outputs_of(self.encoder, self._modules_read, images)
-        return self.fpn({str(level): maps[name] for level, name in enumerate(self._modules_read)})
+        maps = self.encoder.forward_stages(images).maps
+        return self.fpn({str(level): maps[stage] for level, stage in enumerate(self._stages)})
 
 
 def default_short_side(encoder: EvalEncoder) -> int:
@@ -163,34 +161,17 @@ def training_bytes_per_image(
 @torch.no_grad()
 def find_levels(encoder: EvalEncoder) -> list[PyramidLevel]:
     """The encoder's last feature map at each stride, up to four of them."""
-    network = encoder.network.eval()
-    names = []
-    if isinstance(network, Backbone) and not hasattr(network, "feature_info"):
-        names = [layer.source for layer in network.taps()]
-    elif not getattr(network, "pretrained_cfg", {}).get("fixed_input_size"):
-        names = [stage["module"] for stage in getattr(network, "feature_info", ())]
+    network: Any = encoder.network.eval()
     blank = torch.zeros(1, encoder.spec.channels, TRIAL_SIDE, TRIAL_SIDE)
+    is_fixed = getattr(network, "pretrained_cfg", {}).get("fixed_input_size")
     levels = {}
-    for name, output in (_outputs_of(network, names, blank) if names else {}).items():
-        if output.ndim == 4 and output.shape[2] == output.shape[3]:
-            stride = round(TRIAL_SIDE / output.shape[2])
-            levels[stride] = PyramidLevel(name, stride, output.shape[1])
+    for stage, output in enumerate(() if is_fixed else network.forward_stages(blank).maps):
+        stride = round(TRIAL_SIDE / output.shape[2])
+        levels[stride] = PyramidLevel(stage, stride, output.shape[1])
     found = [level for stride, level in sorted(levels.items()) if stride >= FINEST_STRIDE][-4:]
-    if not found:
+    if not found or (len(levels) == 1 and network.patch_side > 1):
         raise UserError(
-            f"{encoder.name} gives no feature maps for images of any size, which a detector "
-            "needs. Use a convolutional encoder."
+            f"{encoder.name} gives no pyramid of feature maps for images of any size, which a "
+            "detector needs. Use a convolutional encoder."
         )
     return found
-
-
-def _outputs_of(encoder: nn.Module, names: list[str], images: Tensor) -> dict[str, Tensor]:
-    modules = {encoder.get_submodule(name): name for name in names}
-    outputs: dict[str, Tensor] = {}
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(
-                module.register_forward_hook(lambda m, _, out: outputs.update({modules[m]: out}))
-            )
-        encoder(images)
-    return outputs

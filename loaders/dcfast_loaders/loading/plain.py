@@ -10,7 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dcfast_kernels.augment import Size, ViewParams, augment, fill_values, resized_crop, sides
+from dcfast_kernels.augment import (
+    Interpolation,
+    Size,
+    ViewParams,
+    augment,
+    fill_values,
+    resized_crop,
+    sides,
+)
 from dcfast_loaders.dataset import memory
 from dcfast_loaders.dataset.split import Split
 from dcfast_loaders.images.reduction import Reduction
@@ -27,7 +35,7 @@ SLIVER_ASPECT = 16
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """How an image of any size becomes a network's input. All resizing is bicubic."""
+    """How an image of any size becomes a network's input."""
 
     size: Size
     """One side, or a height and a width."""
@@ -36,6 +44,9 @@ class Preprocessing:
     colour `mean`. `crop` keeps its shape too, and cuts off what does not fit."""
     crop_fraction: float = 1.0
     """`crop` resizes the image to cover `size / crop_fraction` first. The others ignore it."""
+    trim: float = 1.0
+    """The same for `squash` and `pad`, which then lose an edge, as some of timm's models expect."""
+    interpolation: Interpolation = "bicubic"
     mean: Sequence[float]
     std: Sequence[float]
     reduce_large: bool = True
@@ -62,8 +73,10 @@ class Preprocessing:
     def fitted(self, image: Tensor) -> Tensor:
         """A uint8 or float32 image (channels, height, width), at `size`."""
         if self.fit == "squash":
-            return _resized(image, sides(self.size))
-        return self._padded(image) if self.fit == "pad" else self._cropped(image)
+            covering = _resized(image, self._covered, self.interpolation)
+        else:
+            covering = self._padded(image) if self.fit == "pad" else self._covering(image)
+        return _centre(covering, *sides(self.size))
 
     def normalised(self, images: Tensor) -> Tensor:
         """A batch of fitted images. torch does it, so no evaluation depends on Triton."""
@@ -76,23 +89,24 @@ class Preprocessing:
     def _covered(self) -> tuple[int, int]:
         """The height and width that the resized image fills, before any of it is cut off."""
         height, width = sides(self.size)
-        share = self.crop_fraction if self.fit == "crop" else 1
+        share = self.crop_fraction if self.fit == "crop" else self.trim
         # Exports state this to timm, which rounds a rectangle's sides down.
         whole = round if height == width else math.floor
         return whole(height / share), whole(width / share)
 
     def _padded(self, image: Tensor) -> Tensor:
         """As timm's crop mode "border"."""
-        height, width = sides(self.size)
+        height, width = self._covered
         scale = max(image.shape[1] / height, image.shape[2] / width)
         tall, wide = (max(1, round(side / scale)) for side in image.shape[1:])
         fill = fill_values(self.mean, deep=image.is_floating_point())
         canvas = torch.tensor(fill).to(image).repeat(height, width, 1).permute(2, 0, 1)
         top, left = (height - tall) // 2, (width - wide) // 2
-        canvas[:, top : top + tall, left : left + wide] = _resized(image, (tall, wide))
+        resized = _resized(image, (tall, wide), self.interpolation)
+        canvas[:, top : top + tall, left : left + wide] = resized
         return canvas
 
-    def _cropped(self, image: Tensor) -> Tensor:
+    def _covering(self, image: Tensor) -> Tensor:
         """As timm's crop mode "center", which for a square is torchvision's."""
         height, width = self._covered
         # The crop would drop a sliver's ends anyway, so they are not resized.
@@ -107,7 +121,7 @@ class Preprocessing:
         else:
             scale = min(tall / height, wide / width)
             covering = round(tall / scale), round(wide / scale)
-        return _centre(_resized(image, covering), *sides(self.size))
+        return _resized(image, covering, self.interpolation)
 
 
 def plain_batches(
@@ -116,6 +130,8 @@ def plain_batches(
     size: Size,
     fit: Fit = "crop",
     crop_fraction: float = 1.0,
+    trim: float = 1.0,
+    interpolation: Interpolation = "bicubic",
     batch_size: int,
     mean: Sequence[float],
     std: Sequence[float],
@@ -135,6 +151,8 @@ def plain_batches(
         size=size,
         fit=fit,
         crop_fraction=crop_fraction,
+        trim=trim,
+        interpolation=interpolation,
         mean=mean,
         std=std,
         reduce_large=reduce_large,
@@ -167,14 +185,14 @@ def plain_batches(
             yield Batch.of(split, indices[found], [view])
 
 
-def _resized(image: Tensor, size: tuple[int, int]) -> Tensor:
+def _resized(image: Tensor, size: tuple[int, int], interpolation: Interpolation) -> Tensor:
     height, width = image.shape[1:]
     if (height, width) == size:
         return image
     # torch resizes the width first, so a tall sliver is shortened before it is widened.
     if height > max(size[0], SLIVER_ASPECT * width) and width < size[1]:
-        image = _resized(image, (size[0], width))
-    return resized_crop(image, (0, 0, *image.shape[1:]), size, "bicubic")
+        image = _resized(image, (size[0], width), interpolation)
+    return resized_crop(image, (0, 0, *image.shape[1:]), size, interpolation)
 
 
 def _centre(image: Tensor, height: int, width: int) -> Tensor:

@@ -36,7 +36,7 @@ def frugal(monkeypatch):
 
 def test_a_resnet_gets_the_usual_pyramid(tmp_path):
     encoder = open_eval_encoder(str(write_encoder(tmp_path / "r18.safetensors", "resnet18")))
-    assert find_levels(encoder) == [(f"layer{n}.1", 2 << n, 32 << n) for n in (1, 2, 3, 4)]
+    assert find_levels(encoder) == [(n, 2 << n, 32 << n) for n in (1, 2, 3, 4)]
     assert default_short_side(encoder) == 800
     detector = build_detector("detect", encoder, 20, 800)
     assert detector.rpn.anchor_generator.sizes == ((32,), (64,), (128,), (256,), (512,))
