@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 
 from dcfast.config.parts import Networks
@@ -31,8 +30,9 @@ from dcfast.pretraining.comparison import (
     log_comparison,
 )
 from dcfast.runs.folder import RunFolder
+from dcfast.runs.weights import configured_card
 from dcfast.runtime.world import World
-from dcfast_kernels.augment import Size
+from dcfast_kernels.augment import Size, sides
 from dcfast_loaders import DataError, Dataset, Loader
 
 log = logging.getLogger(__name__)
@@ -127,13 +127,13 @@ class RunScores:
 
 
 def larger_own_size(weights: str | Path | None, run_size: Size) -> Size | None:
-    """The size that a download was trained for, if the run shows it less."""
-    if str(weights) not in timm.list_pretrained():
+    """The size that a model with a configuration was trained for, if the run shows it less."""
+    card = configured_card(weights) if weights else None
+    # A transformer of timm's has had its position embeddings resized to the run's images.
+    if card is None or card.size is None or card.is_built_for_its_size:
         return None
-    card = timm.get_pretrained_cfg(str(weights))
-    assert card is not None
-    size = shaped_like(card.input_size[-1], run_size)
-    return size if area(size) > area(run_size) and not card.fixed_input_size else None
+    size = shaped_like(sides(card.size)[-1], run_size)
+    return size if area(size) > area(run_size) else None
 
 
 def share_seen_in_pretraining(

@@ -20,9 +20,16 @@ from dcfast.models.transformers_backbone import is_transformers_model
 from dcfast.runs.encoder_file import StoredEncoder, open_encoder
 from dcfast.runs.folder import RunFolder
 from dcfast.runs.foreign import hub
-from dcfast.runs.foreign.cards import CONFIG, PROCESSOR_CONFIG, Card, card_in, transformers_card
+from dcfast.runs.foreign.cards import (
+    CONFIG,
+    PROCESSOR_CONFIG,
+    Card,
+    card_in,
+    timm_card,
+    transformers_card,
+)
 from dcfast.runs.foreign.opening import open_file, open_timm_name
-from dcfast.settings import HUB_PREFIX, MODULE_PREFIX, weights_source
+from dcfast.settings import HUB_PREFIX, MODULE_PREFIX, path_as_text, weights_source
 from dcfast_kernels.augment import Size
 
 CHOICE = "#"
@@ -70,6 +77,18 @@ def architecture_of(source: str | Path, image_size: Size) -> Backbone:
     card = _card_on_hub(source) if source.startswith(HUB_PREFIX) else None
     card = card or Card(backbone=source.partition(".")[0])
     return card.spec(image_size, card.channels).build()
+
+
+def configured_card(source: str | Path) -> Card | None:
+    """What the model's own configuration says, as far as that is on this machine."""
+    if isinstance(source, Path):
+        path = split_choices(source)[0]
+        is_model = is_model_folder(path) or (path.name in hub.WEIGHT_FILES and path.is_file())
+        return card_in(path if path.is_dir() else path.parent) if is_model else None
+    if source.startswith(HUB_PREFIX):
+        config = hub.cached_file(source.removeprefix(HUB_PREFIX), CONFIG)
+        return card_in(config.parent) if config else None
+    return None if source.startswith(MODULE_PREFIX) else timm_card(source)
 
 
 def _open(
@@ -154,6 +173,13 @@ def is_on_disk(source: str | Path) -> bool:
     return path.is_file() or RunFolder(path).encoder.is_file() or bool(hub.weights_in(path))
 
 
+def is_same_source(recorded: str | None, source: str | Path) -> bool:
+    """Once `models/first` has gone with its folder, that name reads as a model on the hub."""
+    if isinstance(source, str) and source.startswith(HUB_PREFIX) and recorded != source:
+        source = Path(source.removeprefix(HUB_PREFIX)).absolute()
+    return recorded == path_as_text(source)
+
+
 def is_model_folder(path: Path) -> bool:
     """Whether timm or transformers wrote this folder, so that it is no run."""
     is_run = RunFolder(path).record.exists() or RunFolder(path).encoder.exists()
@@ -186,15 +212,11 @@ def require_finite(tensors: Mapping[str, Tensor], name: str) -> None:
 
 
 def statistics_of(module: nn.Module) -> dict[str, Any]:
-    """The `mean` and `std` that a module from Python is known to expect, or nothing."""
-    known: Any = getattr(getattr(module, "preprocess", None), "spec", None)
-    if known is None and is_transformers_model(module):
-        origin = str(module.name_or_path)
-        file = Path(origin, PROCESSOR_CONFIG)
-        if origin and not file.is_file():
-            file = hub.processor_file(origin) or file
-        known = transformers_card("", file.parent) if origin and file.is_file() else None
-    if known is not None:
-        return {"mean": known.mean, "std": known.std}
+    """The `mean` and `std` that timm or transformers gives for a module from Python, if any."""
     listed = getattr(module, "pretrained_cfg", {})
+    origin = str(module.name_or_path) if is_transformers_model(module) else ""
+    if origin:
+        local = Path(origin, PROCESSOR_CONFIG)
+        file = local if local.is_file() else hub.processor_file(origin)
+        listed = transformers_card("", file.parent).model_dump() if file else {}
     return {name: tuple(listed[name]) for name in ("mean", "std") if name in listed}

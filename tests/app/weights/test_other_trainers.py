@@ -204,7 +204,7 @@ def test_a_head_is_left_out_but_nothing_that_could_change_the_features(vits, ope
 
 def test_an_architecture_that_shapes_do_not_show_can_be_named(opened):
     model = scrambled(timm.create_model("test_vit", num_classes=0, num_heads=4, img_size=32))
-    with pytest.raises(api.UserError, match="knows by its shapes.*#resnet34"):
+    with pytest.raises(api.UserError, match=r"knows by its shapes.*#resnet34"):
         opened(under("net.", model))
     assert_is(opened(under("net.", model), '#test_vit{"num_heads": 4}'), model)
 
