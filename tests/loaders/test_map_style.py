@@ -124,3 +124,8 @@ def test_a_class_that_a_training_subset_lacks_is_still_a_class(root):
     folder = ImageFolder(root / "train")
     data = wrap_dataset({"train": Subset(folder, range(9)), "val": Subset(folder, range(9, 12))})
     assert (data.classes, data.val.labels.tolist()) == (CLASSES, [3, 3, 3])
+
+
+def test_an_unlabelled_folder_is_no_class_in_an_image_folder_either(tmp_path):
+    write_files(tmp_path, {f"{name}/{n}.ppm": n for n, name in enumerate([*"aabb", "unlabeled"])})
+    assert understood(wrap_dataset(ImageFolder(tmp_path))) == understood(open_dataset(tmp_path))

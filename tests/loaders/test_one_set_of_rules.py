@@ -145,3 +145,8 @@ def test_a_fold_column_is_no_obstacle_where_the_shards_are_split_already(tmp_pat
 def test_a_line_break_in_a_class_name_forges_no_line(tmp_path, write):
     rows = [row._replace(label=row.label.replace("a", "a\nval: 9 images")) for row in ROWS]
     assert opened(write(tmp_path, rows)).classes == ("a val: 9 images", "b")
+
+
+def test_a_list_of_held_out_folders_alone_is_trained_on(tmp_path):
+    rows = [r._replace(name=f"{['val', 'test'][r.number > 3]}/{r.name}", split=None) for r in ROWS]
+    assert len(open_dataset(holders.as_csv(tmp_path, rows)).train) == 6

@@ -19,7 +19,7 @@ from dcfast_loaders import DataError, open_dataset
 from dcfast_loaders.sources import parquet, shard_index, webdataset
 from dcfast_loaders.system import hashing
 from support.pictures import build
-from support.shards import Sample, samples, write_parquet, write_shards, write_tar
+from support.shards import Sample, samples, write_parquet, write_shards, write_table, write_tar
 
 TRAIN = {"train": samples(range(12))}
 FORMATS = [".parquet", ".tar", ".tar.gz"]
@@ -270,3 +270,21 @@ def test_no_shard_is_held_in_memory(tmp_path, monkeypatch, suffix):
     finally:
         tracemalloc.stop()
     assert peak + max(arrow) < path.stat().st_size / 2
+
+
+def test_choosing_a_column_of_labels_reads_a_shard_again_only_if_it_has_many_values(
+    tmp_path, passes, monkeypatch
+):
+    monkeypatch.setattr(shard_index, "MOST_VALUES", 2)
+    images = [row.data for row in TRAIN["train"]]
+    path = write_table(
+        tmp_path / "a.parquet", {"image": images, "few": [*"ab"] * 6, "many": [*"xyz"] * 4}
+    )
+    for column, classes, reads in [
+        (None, "", 1),
+        ("few", "ab", 1),
+        ("many", "xyz", 2),
+        ("many", "xyz", 2),
+    ]:
+        assert open_dataset(path, label_column=column).classes == tuple(classes)
+        assert len(passes()) == reads

@@ -71,6 +71,13 @@ def test_class_folders_stay_beside_another_table_which_is_named(tmp_path, caplog
     assert "data.label_column" in caplog.text
 
 
+def test_a_column_of_numbers_names_the_images_if_it_fits_most_of_them(tmp_path, caplog):
+    table = {"info.csv": lines("{n},{code}", header="scan,dish\n")}
+    write_files(tmp_path, images("part{part}/{n}.ppm") | table)
+    assert open_dataset(tmp_path).classes == ()
+    assert "info.csv names the images" in caplog.text
+
+
 def test_the_only_column_of_a_table_of_labels_needs_no_known_title(tmp_path):
     files = images("train/{n}_left.ppm", TRAIN) | images("test/{n}_left.ppm", TEST)
     files["trainLabels.csv"] = lines("{n}_left,{kind}", TRAIN, "image,level\n")
@@ -114,6 +121,9 @@ SPLIT_LISTS = {
         BY_CLASS | {"a.json": json.dumps({"train": [*BY_CLASS][:12], "test": [*BY_CLASS][12:]})},
         KINDS,
     ),
+    "no partner": (BY_CLASS | {"food_test.txt": lines("{n}", TEST)}, KINDS),
+    "no suffix": (BY_CLASS | lists("{n}", "splits/train", "splits/test"), KINDS),
+    "in folders": (BY_CLASS | lists("{n}", "lists/train/a.txt", "lists/test/a.txt"), KINDS),
     "birds": (BY_CLASS | NUMBERED | {"train_test_split.txt": lines("{id} {train}")}, KINDS),
     "pets": (
         FLAT
@@ -147,9 +157,10 @@ def test_split_lists_may_lie_apart_from_the_images(tmp_path, layout):
             lists("{n}", "a/train.txt", "a/val.txt") | lists("{n}", "b/val.txt", "b/train.txt"),
             "two",
         ),
+        (lists("{kind}/{n}", "tr.txt", "te.txt"), "could be splits or classes"),
         ({"labels.jsonl": '{"path":"1.ppm","x":' + "[" * 10**5 + "]" * 10**5 + "}"}, "too deeply"),
     ],
-    ids=["numbers", "1 could be test", "two sets of lists", "nested"],
+    ids=["numbers", "1 could be test", "two sets of lists", "short forms", "nested"],
 )
 def test_lists_that_leave_two_readings_are_refused(tmp_path, tables, message):
     with pytest.raises(DataError, match=message):

@@ -28,6 +28,9 @@ class FolderIndex:
         """Whether the images below this folder all lie outside the splits."""
         return folder in self._above_any and folder not in self._above_used
 
+    def lies_apart(self, folder: str) -> bool:
+        return folder not in self._above_any
+
     @cached_property
     def rows(self) -> dict[str, int]:
         return {self._names[row]: row for row in rows_of(self._used).tolist()}

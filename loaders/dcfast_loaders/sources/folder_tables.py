@@ -21,7 +21,7 @@ from dcfast_loaders.sources.columns import (
 )
 from dcfast_loaders.sources.files import stem_of
 from dcfast_loaders.sources.folder_index import FolderIndex
-from dcfast_loaders.sources.layout import splits_among
+from dcfast_loaders.sources.layout import SHORT_FORMS, splits_among
 from dcfast_loaders.sources.listing import SPREADSHEET_SUFFIXES, Listing
 from dcfast_loaders.sources.samples import Group, Reading, Table
 from dcfast_loaders.sources.shard_files import is_columnar
@@ -37,7 +37,7 @@ MOST_IN_A_FOLDER, MOST_NOTES = 100, 1000
 NAMES_A_SPLIT = re.compile("train|val|test", re.I)
 START_BYTES, MOST_TITLES = 2**14, 50
 LABEL_NAMES = {"labels", "metadata"}
-OR_CHOOSE = "If they are true labels, name their column with data.label_column."
+OR_CHOOSE = " If they are true labels, name their column with data.label_column."
 SAVE_AS_CSV = "may hold labels or splits, but is no table that dcfast reads. Save it as CSV."
 
 
@@ -86,7 +86,8 @@ class _Shelf:
         probes = {path: self._probe(path) for path in paths if not self._is_note(path)}
         for path, probe in list(probes.items()):
             if self._holds_predictions(path, probe):
-                logger.info("%s holds predictions, so it is not used. %s", path, OR_CHOOSE)
+                advice = "" if "submission" in words(path.stem) else OR_CHOOSE
+                logger.info("%s holds predictions, so it is not used.%s", path, advice)
                 del probes[path]
         for path, probe in probes.items():
             if len(probes) > 1 and probe and _gives_ids(probe):
@@ -95,15 +96,21 @@ class _Shelf:
                 probe.table.columns = []
         if self._ids:
             probes |= {path: self._probe(path) for path in probes if _is_promising(path)}
-        stems = [path.stem for path, probe in probes.items() if probe and _named_side(path.stem)]
+        stems = {path.stem: None for path, probe in probes.items() if probe}
+        splitting = [s for s in stems if side_of(s) or SHORT_FORMS & set(words(s))]
         lists = {}
-        with suppress(DataError):  # As among folders, pets_test is a split beside pets_train.
-            lists = splits_among(Path(), (), dict.fromkeys(stems))
+        if splitting and not self._is_earlier:
+            lists = splits_among(paths[0].parent, (), splitting, may_be_classes=False)
         tables = []
         for path, probe in probes.items():
             if probe:
+                # test_scores.csv is no split, unless train_scores.csv lies beside it.
+                is_named = path.stem in lists and (
+                    len({*lists.values()}) > 1 or not probe.table.columns
+                )
                 is_plain = bool(side_of(path.stem)) and not qualifiers(path.stem)
-                tables.append(self._table(probe, is_list=is_plain or path.stem in lists))
+                is_list = is_plain or is_named or bool(self._side_of_folder(probe.table))
+                tables.append(self._table(probe, is_list=is_list))
             elif self._may_name_images(path):
                 tables.append(Table(path, [], str, is_read=False, problem=SAVE_AS_CSV))
         return tables
@@ -143,7 +150,14 @@ class _Shelf:
         says_labels = "labels" in name and not self._is_earlier
         is_bare = says_labels or (table.is_bare and bool(is_list or name & LABEL_NAMES))
         is_only = sum(not looks_like_splits(column) for column in columns) == 1
-        return replace(table, columns=columns, side=_named_side(stem), is_bare=is_bare and is_only)
+        side = _named_side(stem) or self._side_of_folder(table)
+        return replace(table, columns=columns, side=side, is_bare=is_bare and is_only)
+
+    def _side_of_folder(self, table: Table) -> str:
+        """That of a plain list such as lists/test/files.txt."""
+        name = table.source.parent.name
+        is_plain = not (self._is_earlier or qualifiers(name) or any(c.title for c in table.columns))
+        return _named_side(name) if is_plain and self._index.lies_apart(self._folder) else ""
 
     def _probe(self, path: Path) -> ImageTable | None:
         """The first rows of a table, if it names the images."""
@@ -163,7 +177,7 @@ class _Shelf:
             return None
         if self._is_earlier:
             return found if earlier.was_read(found, _named_side(path.stem)) else None
-        return found if _is_promising(path) or _is_about_images(found) else None
+        return found if _is_promising(path) or _is_about_images(found, self._index) else None
 
     def _read(self, path: Path, *, probe: bool = False) -> ImageTable:
         return read_table(path, self._finder(path), self._reading.suffixes, probe=probe)
@@ -205,13 +219,16 @@ def _is_promising(path: Path) -> bool:
     return not set(map(title_key, titles)).isdisjoint((*LABEL_TITLES, *SPLIT_TITLES))
 
 
-def _is_about_images(found: ImageTable) -> bool:
+def _is_about_images(found: ImageTable, index: FolderIndex) -> bool:
     """A few names in a text make no table, and any small number fits an image such as 1.png."""
     cells = [cell.strip() for cell in found.images.cells if cell.strip()]
     if 2 * len(found.names) < len(cells):
         return False
     title = set(words(found.images.title or ""))
-    return bool(title & {*IMAGE_WORDS, "id", "file"}) or not all(map(str.isdecimal, cells))
+    if title & {*IMAGE_WORDS, "id", "file"} or not all(map(str.isdecimal, cells)):
+        return True
+    enough = min(len(index.stems) / 2, MOST_IN_A_FOLDER)
+    return not found.table.columns or len(set(found.names)) >= enough
 
 
 def _gives_ids(found: ImageTable) -> bool:

@@ -26,6 +26,7 @@ from dcfast_loaders.system.errors import DataError
 logger = logging.getLogger(__name__)
 
 SHORT_TRAIN, SHORT_HELD_OUT = {"tr", "trn"}, {"te", "ts", "tst", "va", "vl"}
+SHORT_FORMS = SHORT_TRAIN | SHORT_HELD_OUT
 NEVER_CLASSES = {*IMAGE_WORDS, "jpegimages", "fold", "split"}
 CLASS_WORDS = {"class", "label", "category", "cat", "grade", "level", "stage", "type", "digit"}
 PART_WORDS = {"part", "batch", "chunk", "shard", "download", "archive", "upload", "half"}
@@ -60,7 +61,7 @@ def splits_among(
     sides = {name: side for name in names if (side := side_of(name))}
     if any("invalid" in words(name) for name in names):
         sides = {name: side for name, side in sides.items() if side != "valid"}
-    shorts = [set(words(n)) & (SHORT_TRAIN | SHORT_HELD_OUT) for n in names if n not in sides]
+    shorts = [set(words(n)) & SHORT_FORMS for n in names if n not in sides]
     short = set().union(*shorts) if all(shorts) else set()
     if short & SHORT_TRAIN and (sides or short & SHORT_HELD_OUT):
         raise _splits_or_classes(root.joinpath(*parent), names)
@@ -107,7 +108,8 @@ def sides_of(
     if TRAIN not in splits.values():
         raise DataError(
             f"{root.joinpath(*next(iter(splits)))} looks like a held-out split, but there is no "
-            "training split beside it. Rename it, or name the one folder to train on."
+            "training split beside it. Rename it, name the one folder to train on, or list the "
+            "images with a column 'split'."
         )
     depth, within = len(next(iter(splits))), defaultdict(list)
     for folder in folders:

@@ -13,7 +13,7 @@ from dcfast_loaders.images.decode import UNREADABLE_SUFFIXES, is_clutter, read_s
 from dcfast_loaders.sources.files import report_left_out
 from dcfast_loaders.sources.samples import Reading
 from dcfast_loaders.sources.shard_files import COLUMNAR_SUFFIXES, SHARD_SUFFIXES, is_shard
-from dcfast_loaders.sources.words import qualifiers, side_of
+from dcfast_loaders.sources.words import SIDES, qualifiers, side_of
 from dcfast_loaders.system.cache import cache_file, write_cache
 from dcfast_loaders.system.errors import DataError
 from dcfast_loaders.system.hashing import SETTLE_NS, content_hash
@@ -46,7 +46,12 @@ class Listing(NamedTuple):
 
     @property
     def tables(self) -> list[str]:
-        return [name for name in self.others if name.lower().endswith(TABLE_SUFFIXES)]
+        """By their suffix, or by a bare name such as `test`."""
+        return [
+            name
+            for name in self.others
+            if name.lower().endswith(TABLE_SUFFIXES) or name.rpartition("/")[2].lower() in SIDES
+        ]
 
     @property
     def shards(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import random
+from bisect import bisect_right
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -42,13 +43,14 @@ class MapStore(Store):
         self.names = Names(file or f"{name}[{row}]" for row, file in enumerate(files))
 
     def origin(self, row: int) -> Origin:
-        items = self.items
-        while isinstance(items, Subset | ConcatDataset):
-            if isinstance(items, Subset):
-                items, row = items.dataset, int(items.indices[row]) % len(items.dataset)  # type: ignore[arg-type]
+        items: Any = self.items
+        while issubclass(type(items), Subset | ConcatDataset):
+            if hasattr(items, "indices"):
+                items, row = items.dataset, int(items.indices[row]) % len(items.dataset)
             else:
-                part = int(np.searchsorted(items.cumulative_sizes, row, "right"))
-                items, row = items.datasets[part], row - [0, *items.cumulative_sizes][part]
+                part = bisect_right(items.cumulative_sizes, row)
+                start = items.cumulative_sizes[part - 1] if part else 0
+                items, row = items.datasets[part], row - start
         return items, row
 
     def pixels(self, row: int, format: PixelFormat) -> Pixels:
@@ -170,8 +172,8 @@ def _header(file: str) -> Header:
 
 
 def _random_state() -> tuple[object, ...]:
-    _, keys, place, *_ = np.random.get_state()
-    return random.getstate(), keys.tobytes(), place, torch.get_rng_state().numpy().tobytes()
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2], torch.get_rng_state().numpy().tobytes()
 
 
 def _is_path(value: Any) -> bool:

@@ -1,14 +1,18 @@
 """Images and labels that a program already holds, in map-style data sets."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from dcfast_loaders.dataset.split import Dataset, Split
 from dcfast_loaders.dataset.stores import JoinedStore, Rows
 from dcfast_loaders.sources import earlier
 from dcfast_loaders.sources.classes import class_order
+from dcfast_loaders.sources.layout import is_unlabelled
 from dcfast_loaders.sources.map_store import MapStore, listed_item, parts_of, plain
 from dcfast_loaders.sources.rules import build_dataset, understand
 from dcfast_loaders.sources.samples import (
@@ -26,6 +30,16 @@ from dcfast_loaders.system.errors import DataError
 
 Classes = dict[str, Sequence[str]]
 """The names that a data set has for the numbers in each of its columns."""
+
+
+@dataclass(eq=False)
+class _Part:
+    """One of the data sets that subsets and concatenations draw their items from."""
+
+    items: Any
+    places: dict[int, int] = field(default_factory=dict)
+    """For each sample that it gives, its own row."""
+    is_trained: bool = False
 
 
 def wrap_dataset(
@@ -68,29 +82,36 @@ def wrap_dataset(
 
 def _columns(stores: Sequence[MapStore], train: MapStore) -> list[Column]:
     """What the items themselves give. Attributes such as `classes` only name those numbers."""
-    records, owners, members, trained = [], {}, defaultdict(list), set()
+    records: list[dict[str, Any]] = []
+    parts: dict[int, _Part] = {}
     for store in stores:
         for row in range(len(store.names)):
             items, place = store.origin(row)
-            owners[id(items)] = items
-            trained |= {id(items)} if store is train else set()
-            members[id(items)].append((len(records), place))
+            if id(items) not in parts:
+                parts[id(items)] = _Part(items)
+            parts[id(items)].places[len(records)] = place
+            parts[id(items)].is_trained |= store is train
             records.append(_record(store, row))
-    classes = {key: _classes(owners[key], records, own) for key, own in members.items()}
-    columns = columns_of(records)
-    for column in columns:
-        lists = {key: own[column.name] for key, own in classes.items() if column.name in own}
-        if lists and all(cell.removeprefix("-").isdecimal() for cell in column.distinct if cell):
-            # A wrapper round one split hides its names, but its numbers mean what the others' do.
-            longest = max(lists.values(), key=len)
-            for key, own in members.items():
-                part = Column(column.title, [column.cells[row] for row, _ in own])
-                named = part.named(lists.get(key, longest), "its list of classes")
-                for (row, _), cell in zip(own, named.cells, strict=True):
-                    column.cells[row] = cell
-            # Validation may have a class that training knows of, but happens to lack.
-            column.classes = [name for key in trained for name in lists.get(key, longest)]
-    return [Column(column.title, column.cells, column.classes) for column in columns]
+    classes = {part: _classes(part, records) for part in parts.values()}
+    return [_with_names(column, classes) for column in columns_of(records)]
+
+
+def _with_names(column: Column, classes: dict[_Part, Classes]) -> Column:
+    lists = {part: own[column.name] for part, own in classes.items() if column.name in own}
+    if not (lists and all(cell.removeprefix("-").isdecimal() for cell in column.distinct if cell)):
+        return column
+    # A wrapper round one split hides its names, but its numbers mean what the others' do.
+    longest, cells, known = max(lists.values(), key=len), column.cells.copy(), list[str]()
+    for part in classes:
+        names = lists.get(part, longest)
+        own = Column(column.title, [cells[row] for row in part.places])
+        for row, cell in zip(
+            part.places, own.named(names, "its list of classes").cells, strict=True
+        ):
+            cells[row] = cell
+        # Validation may have a class that training knows of, but happens to lack.
+        known += names if part.is_trained else ()
+    return Column(column.title, cells, known)
 
 
 def _record(store: MapStore, row: int) -> dict[str, Any]:
@@ -104,29 +125,37 @@ def _record(store: MapStore, row: int) -> dict[str, Any]:
     return {title: ... if cell_text(value) is None else value for title, value in values.items()}
 
 
-def _classes(items: Any, records: list[dict[str, Any]], members: list[tuple[int, int]]) -> Classes:
+def _classes(part: _Part, records: list[dict[str, Any]]) -> Classes:
     """`classes` holds only while the items give the numbers that the data set itself lists."""
+    items = part.items
     features = getattr(items, "features", None)
     if isinstance(features, Mapping):  # Hugging Face's data sets.
         named = {title: getattr(feature, "names", None) for title, feature in features.items()}
         return {title: _names(names) for title, names in named.items() if names}
-    classes, targets = getattr(items, "classes", None), getattr(items, "targets", None)
-    if not hasattr(classes, "__len__") or isinstance(classes, Mapping | set):
-        return {}
-    has_targets = hasattr(targets, "__len__") and len(targets) == len(items)
-    for row, place in members:
+    classes, targets = (_sequence(getattr(items, name, None)) for name in ("classes", "targets"))
+    for row, place in part.places.items():
         label = records[row].get("label")
-        listed = parts_of(listed_item(items, place))[1].get("label")
-        listed = targets[place] if listed is None and has_targets else listed
-        if label is None or (isinstance(label, int) and label < 0):
+        if label is None:
             continue
-        is_changed = getattr(items, "target_transform", None) if listed is None else False
-        if is_changed or label != plain(label if listed is None else listed):
+        if not (isinstance(label, int | float) and label < len(classes)):
             return {}
-        if not isinstance(label, int | float) or not label < len(classes):
+        listed = parts_of(listed_item(items, place))[1].get("label")
+        if listed is None and len(targets) == len(items):
+            listed = targets[place]
+        if listed is None:
+            is_changed = getattr(items, "target_transform", None) is not None
+        else:
+            is_changed = label >= 0 and label != plain(listed)
+        if is_changed:
             return {}
-    return {"label": _names(classes)}
+    return {"label": _names(classes)} if len(classes) else {}
+
+
+def _sequence(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | np.ndarray | Tensor) else ()
 
 
 def _names(classes: Sequence[object]) -> list[str]:
-    return [one_line(str(plain(name))) for name in classes]
+    """ImageFolder takes a folder called unlabeled for one more class."""
+    names = (one_line(str(plain(name))) for name in classes)
+    return ["" if is_unlabelled((name,)) else name for name in names]

@@ -52,7 +52,8 @@ def understand(samples: Samples, reading: Reading) -> Meaning:
     # An array that someone has listed is meant as an image.
     groups = without_notes(root, samples.groups) if has_layout else samples.groups
     groups = without_masks(root, groups)
-    own_split = own and columns.split_column(own, chosen, is_needed=not _holds_out(groups))
+    is_needed = not _holds_out(groups)
+    own_split = columns.split_column(own, chosen, is_needed=is_needed) if own else None
     folders = {} if own_split else _split_by_folders(samples, groups)
     used = [group for group in groups if group.side != layout.OUTSIDE]
     places, is_used = texts(len(samples.names)), np.zeros(len(samples.names), bool)
@@ -82,8 +83,8 @@ def understand(samples: Samples, reading: Reading) -> Meaning:
         _report_silent(said.silent, logging.WARNING)
     if TRAIN not in sides:
         raise DataError(
-            f"{samples.source} has no image whose split is train. Add a training split, or name the one "
-            "folder to train on."
+            f"{samples.source} has no image whose split is train. Add a training split, or name "
+            "the one folder to train on."
         )
     is_declared = said.classes and set(labels.tolist()) <= {"", *said.classes}
     return Meaning(sides, labels, said.classes if is_declared else (), folders)
@@ -145,6 +146,11 @@ def _split_by_folders(samples: Samples, groups: list[Group]) -> dict[Folder, str
     # A sample that has a row was meant to be used, so only a held-out folder sets it aside.
     if not splits or (samples.table and set(splits.values()) == {TRAIN}):
         return {}
+    # Whoever lists only the images of held-out folders means to train on them.
+    if samples.folders_give == "splits" and TRAIN not in splits.values():
+        depth = len(next(iter(splits)))
+        if all(folder[:depth] in splits for folder in folders):
+            return {}
     sides = layout.sides_of(root, folders, splits)
     for group in own:
         group.side = sides[group.folder]
@@ -251,7 +257,8 @@ def _with_class_folders(said: _Said, classes: dict[Group, str]) -> Texts:
         renamed = np.array([folder_of.get(label, label) for label in labels.tolist()], object)
         return np.where(folders == "", renamed, folders)
     doubts = [table for table in said.silent if _leaves_doubt(table, folders)]
-    _report_silent([table for table in said.silent if table not in doubts], logging.INFO)
+    doubted = set(doubts)
+    _report_silent([table for table in said.silent if table not in doubted], logging.INFO)
     _report_silent(doubts, logging.WARNING)
     names = set(classes.values())
     is_promised = any(_promises_labels(table) for table in doubts)

@@ -136,8 +136,7 @@ def read_shards(shards: Shards, reading: Reading) -> Dataset:
 
     table = _table(shards, indexes, reading)
     names = Names(_image_names(indexes, f"{shards.folder}/"))
-    gives = "nothing" if reading.is_earlier else "splits and classes"
-    samples = Samples(shards.root, names, shards.root, groups, gives, table)
+    samples = Samples(shards.root, names, shards.root, groups, "splits and classes", table)
     if shards.listing and not reading.is_earlier:
         known = {*ABOUT_SHARDS, *shards.listing.shards}
         samples.tables_beside = partial(tables_in, shards.listing, names, reading, known)

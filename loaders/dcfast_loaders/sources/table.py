@@ -154,9 +154,13 @@ def _image_column(path: Path, columns: list[Column], find: Finder) -> int:
         or headed(columns, IMAGE_TITLES)
     )
     found = [column for column in named or free if _files(column, find)]
-    # Where images are called by numbers, the numbers after the first are about them.
-    others = [c for c in found[1:] if c.title or not "".join(c.cells).strip().isdecimal()]
-    if others and any(column.key not in IMAGE_TITLES for column in found):
+    is_titled = all(column.key in IMAGE_TITLES for column in found)
+    cells = (cell.strip() for column in found for cell in column.cells[1:])
+    if not is_titled and all(cell.isdecimal() for cell in cells if cell):
+        # Where images are called by numbers, a label fits some of them too, but it repeats.
+        most = max(len(column.distinct) for column in found)
+        found = [column for column in found if len(column.distinct) == most]
+    if len(found) > 1 and not is_titled:
         raise DataError(f"{path} has several columns that name images. Head one of them 'path'.")
     if found:
         return columns.index(found[0])
@@ -250,7 +254,7 @@ def _image_names(
     columns: list[Column], paths: Column, find: Finder, suffixes: tuple[str, ...]
 ) -> tuple[list[str], list[int]]:
     """Each row's image or an empty string, and the rows that are lost and not mere decoration."""
-    names, lost = list(map(str.strip, paths.cells)), []
+    names, lost = list(map(str.strip, paths.cells)), list[int]()
     text = "".join(names)
     if "\\" in text:
         names = [name.replace("\\", "/") for name in names]
