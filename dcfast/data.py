@@ -118,13 +118,22 @@ def hold_out(split: Split, images: int, *, by_class: bool = True) -> tuple[Split
     groups, share = [], min(1, images / len(split))
     if by_class and split.labels is not None:
         groups = [rows[: max(2, round(share * len(rows)))] for rows in each_class(split.labels, 0)]
-    counts = [max(len(rows) > 1, round(HELD_OUT_SHARE * len(rows))) for rows in groups]
+    counts = _fifths(np.array([len(rows) for rows in groups], np.int64))
     if not any(counts):
         groups = [np.random.RandomState(0).permutation(len(split))[:images]]
         counts = [max(1, round(HELD_OUT_SHARE * len(groups[0])))]
     kept = np.concatenate([rows[count:] for rows, count in zip(groups, counts, strict=True)])
     held = np.concatenate([rows[:count] for rows, count in zip(groups, counts, strict=True)])
     return split.subset(np.sort(kept)), split.subset(np.sort(held))
+
+
+def _fifths(sizes: NDArray[np.int64]) -> list[int]:
+    """Each is rounded up or down, so that together they are as near a fifth as they can be."""
+    exact = np.where(sizes > 1, HELD_OUT_SHARE * sizes, 0)
+    counts = np.maximum(exact.astype(np.int64), sizes > 1)
+    missing = max(0, round(exact.sum()) - counts.sum())
+    counts[np.argsort(counts - exact, kind="stable")[:missing]] += 1
+    return list(counts)
 
 
 def each_class(labels: NDArray[np.int64], seed: int) -> list[NDArray[np.int64]]:

@@ -21,7 +21,13 @@ def listed(root, sizes, settings=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "held"), [([50, 8], [10, 2]), ([100, 2, 3, 12], [20, 1, 1, 2]), ([5, 1], [1, 0])]
+    ("sizes", "held"),
+    [
+        ([50, 8], [10, 2]),
+        ([100, 2, 3, 12], [20, 1, 1, 2]),
+        ([7] * 5, [2, 2, 1, 1, 1]),
+        ([5, 1], [1, 0]),
+    ],
 )
 def test_it_is_a_fifth_of_each_class(tmp_path, caplog, sizes, held):
     config, data = listed(tmp_path, sizes)

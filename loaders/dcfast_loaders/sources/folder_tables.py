@@ -23,9 +23,9 @@ from dcfast_loaders.sources.files import stem_of
 from dcfast_loaders.sources.folder_index import FolderIndex
 from dcfast_loaders.sources.layout import SHORT_FORMS, splits_among
 from dcfast_loaders.sources.listing import SPREADSHEET_SUFFIXES, Listing
-from dcfast_loaders.sources.samples import Group, Reading, Table
+from dcfast_loaders.sources.samples import Group, NoImagesError, Reading, Table
 from dcfast_loaders.sources.shard_files import is_columnar
-from dcfast_loaders.sources.table import Finder, ImageTable, NoImagesError, has_suffixes, read_table
+from dcfast_loaders.sources.table import Finder, ImageTable, has_suffixes, read_table
 from dcfast_loaders.sources.words import IMAGE_WORDS, qualifiers, side_of, title_key, words
 from dcfast_loaders.system.errors import DataError
 

@@ -12,9 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dcfast_loaders.sources.columns import LABEL_TITLES, PICTURE_TITLES
-from dcfast_loaders.sources.samples import Column, cell_text, columns_of, one_line
+from dcfast_loaders.sources.samples import Column, NoImagesError, cell_text, columns_of, one_line
 from dcfast_loaders.sources.shard_files import Locate, Location, ShardContents, damaged
-from dcfast_loaders.sources.table import NoImagesError
 from dcfast_loaders.sources.words import MASK_WORDS, title_key, words
 from dcfast_loaders.system.errors import DataError
 

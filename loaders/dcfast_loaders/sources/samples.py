@@ -28,6 +28,14 @@ REVISION_2_SUFFIXES = (".heic", ".heif", ".hif", ".dcm", ".dicom")
 LONGEST_CELL = 1000
 
 
+class NoImagesError(DataError):
+    """The table is about other files, or about none."""
+
+    def __init__(self, message: str, *, has_paths: bool = False) -> None:
+        super().__init__(message)
+        self.has_paths = has_paths
+
+
 @dataclass(frozen=True)
 class Reading:
     """What the caller asks of the rules."""

@@ -25,7 +25,16 @@ from dcfast_loaders.sources.layout import OUTSIDE
 from dcfast_loaders.sources.listing import Listing
 from dcfast_loaders.sources.masks import without_notes
 from dcfast_loaders.sources.rules import Meaning, build_dataset, understand
-from dcfast_loaders.sources.samples import Column, Group, Reading, Samples, Table, grouped, rows_of
+from dcfast_loaders.sources.samples import (
+    Column,
+    Group,
+    NoImagesError,
+    Reading,
+    Samples,
+    Table,
+    grouped,
+    rows_of,
+)
 from dcfast_loaders.sources.shard_files import (
     ShardName,
     damaged,
@@ -39,7 +48,6 @@ from dcfast_loaders.sources.shard_files import (
     shards_by_side,
 )
 from dcfast_loaders.sources.shard_index import ShardIndex, ShardStore, index_shards, reader_of
-from dcfast_loaders.sources.table import NoImagesError
 from dcfast_loaders.sources.webdataset import TABLES, UNUSED
 from dcfast_loaders.sources.words import HELD_OUT, TRAIN, UNLABELLED, side_of
 from dcfast_loaders.system.errors import DataError

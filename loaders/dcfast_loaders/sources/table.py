@@ -15,7 +15,7 @@ from dcfast_loaders.images.decode import ARRAY_SUFFIXES, SUFFIXES, UNREADABLE_SU
 from dcfast_loaders.images.dicom import may_be_dicom
 from dcfast_loaders.sources.columns import LABEL_TITLES, PATH_TITLES, SPLIT_TITLES, headed
 from dcfast_loaders.sources.files import read_lines
-from dcfast_loaders.sources.samples import Column, Table, columns_of
+from dcfast_loaders.sources.samples import Column, NoImagesError, Table, columns_of
 from dcfast_loaders.sources.shard_files import is_columnar
 from dcfast_loaders.sources.words import MASK_WORDS, qualifiers, side_of, title_key, words
 from dcfast_loaders.system.errors import DataError
@@ -35,14 +35,6 @@ PROBED_LINES = 500
 JSON_SUFFIXES = (".json", ".jsonl")
 # One JSON value must be parsed whole, even to see whether it is a table.
 MAX_JSON_BYTES = 2**26
-
-
-class NoImagesError(DataError):
-    """The table is about other files, or about none."""
-
-    def __init__(self, message: str, *, has_paths: bool = False) -> None:
-        super().__init__(message)
-        self.has_paths = has_paths
 
 
 class ImageTable(NamedTuple):

@@ -87,7 +87,7 @@ def test_only_labelled_images_are_held_out_and_none_of_them_pre_trains(images, h
     alone = open_data(config)
     settings = config.data.model_copy(update={"unlabelled": (heap, images / "train")})
     joined = open_data(config.model_copy(update={"data": settings}))
-    assert (len(joined.train), len(joined.labelled), len(joined.val)) == (68, 52, 12)
+    assert (len(joined.train), len(joined.labelled), len(joined.val)) == (67, 51, 13)
     assert list(joined.val.names) == list(alone.val.names)
     assert joined.val.labels.min() >= 0
     assert not set(joined.val.names) & set(joined.train.names)
