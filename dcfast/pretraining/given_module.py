@@ -18,7 +18,7 @@ from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunState
 from dcfast_kernels.augment import Size
-from dcfast_loaders import PixelFormat
+from dcfast_loaders import ORDINARY, PixelFormat
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def implied_flags(module: nn.Module, state: RunState, flags: Mapping[str, Any]) 
         return {"model.weights": str(copy)} | {key: record.settings[key] for key in kept}
     if flags.get("model.weights"):
         return {}
-    if "model.weights" in flags or not has_learnt(module):
+    if "model.weights" in flags or not (_own_spec(module) or has_learnt(module)):
         log.info("The module is taken to be untrained.")
         return {}
     log.info("The module has been trained, so it is protected as model.weights would be.")
@@ -104,9 +104,9 @@ def _own_spec(module: nn.Module | None) -> EncoderSpec | None:
     return getattr(getattr(module, "preprocess", None), "spec", None)
 
 
-def known_format(module: nn.Module | None) -> PixelFormat | None:
+def known_format(module: nn.Module | None) -> PixelFormat:
     spec = _own_spec(module)
-    return spec.format if spec else None
+    return spec.format if spec else ORDINARY
 
 
 def _expected_input(module: nn.Module) -> dict[str, Any]:

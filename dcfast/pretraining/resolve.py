@@ -180,8 +180,9 @@ def resolve(
     if state.binding_record:  # It measured its images once, whatever a later release finds.
         config = config.with_format(state.binding_record.pixel_format)
     else:
-        own = start.encoder.spec.format if start else given_module.known_format(program.module)
-        config = _with_measured_format(config, own or ORDINARY, data)
+        own = start.encoder.spec.format if start else ORDINARY
+        own = given_module.known_format(program.module) if is_of_module else own
+        config = _with_measured_format(config, own, data)
     if is_of_module:
         start = InitialWeights.of(given_module.as_encoder(config.encoder_spec), "the module")
     data = data.with_format(config.encoder_spec.format)

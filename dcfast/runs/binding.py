@@ -120,7 +120,7 @@ def differences(binding: Binding, state: RunState) -> dict[str, str]:
 
 def _next_record(binding: Binding, state: RunState) -> dict[str, Any]:
     entries = binding.entries()
-    kept = state.record.model_dump(mode="json", exclude_none=True) if state.record else {}
+    kept = state.record.model_dump(exclude_none=True) if state.record else {}
     is_other = digest([kept.get(key) for key in entries]) != digest(list(entries.values()))
     if is_other and not state.has_pretrained:
         # Whatever else is there, such as the untrained score, is of a run that never began.

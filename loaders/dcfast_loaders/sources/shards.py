@@ -25,7 +25,16 @@ from dcfast_loaders.sources.layout import OUTSIDE
 from dcfast_loaders.sources.listing import Listing
 from dcfast_loaders.sources.masks import without_notes
 from dcfast_loaders.sources.rules import Meaning, build_dataset, understand
-from dcfast_loaders.sources.samples import Column, Group, Reading, Samples, Table, grouped, rows_of
+from dcfast_loaders.sources.samples import (
+    Column,
+    Group,
+    NoImagesError,
+    Reading,
+    Samples,
+    Table,
+    grouped,
+    rows_of,
+)
 from dcfast_loaders.sources.shard_files import (
     ShardName,
     damaged,
@@ -39,7 +48,6 @@ from dcfast_loaders.sources.shard_files import (
     shards_by_side,
 )
 from dcfast_loaders.sources.shard_index import ShardIndex, ShardStore, index_shards, reader_of
-from dcfast_loaders.sources.table import NoImagesError
 from dcfast_loaders.sources.webdataset import TABLES, UNUSED
 from dcfast_loaders.sources.words import HELD_OUT, TRAIN, UNLABELLED, side_of
 from dcfast_loaders.system.errors import DataError
@@ -136,8 +144,7 @@ def read_shards(shards: Shards, reading: Reading) -> Dataset:
 
     table = _table(shards, indexes, reading)
     names = Names(_image_names(indexes, f"{shards.folder}/"))
-    gives = "nothing" if reading.is_earlier else "splits and classes"
-    samples = Samples(shards.root, names, shards.root, groups, gives, table)
+    samples = Samples(shards.root, names, shards.root, groups, "splits and classes", table)
     if shards.listing and not reading.is_earlier:
         known = {*ABOUT_SHARDS, *shards.listing.shards}
         samples.tables_beside = partial(tables_in, shards.listing, names, reading, known)

@@ -11,6 +11,7 @@ from dcfast.artifacts.metrics import read_metrics
 from dcfast.config.loading import read_json
 from dcfast.models.collapse import collapse_signs, collapse_warning
 from dcfast.pretraining.online import RIDGE, fit_ridge
+from dcfast.pretraining.resolve import resolve
 from dcfast.pretraining.run import pretrain
 from dcfast.runtime.world import World
 from support.ranks import run_ranks
@@ -133,7 +134,7 @@ def test_a_resumed_run_logs_the_same_and_tensorboard_has_each_step_once(probed, 
 def train_under_zero(images, folder):
     for name, settings in {"probed": PROBED, "plain": {**PLAIN, "eval.knn": False}}.items():
         config = tiny_config(images, folder / name, {**settings, "engine.zero_stage": 3})
-        pretrain(config, this_world())
+        pretrain(resolve(config), this_world())
 
 
 def test_probes_do_not_change_training_under_zero(probed, images, tmp_path):

@@ -136,7 +136,7 @@ def test_an_earlier_encoder_rounds_and_a_run_that_starts_from_it_does_not(twelve
     assert preprocess(image).equal(preprocess(rounded))
     with pytest.raises(api.UserError, match=BOTH_RANGES):
         preprocess(gray(0, 65535))
-    assert RunFolder(run).read_format().range == format.range
+    assert RunFolder(run).read_record().pixel_format.range == format.range
     assert len(api.load_encoder(run).preprocess(image)[0].unique()) > 256
 
 
