@@ -111,10 +111,23 @@ def test_dinov2s_classifier_is_whole_at_a_size_that_its_patches_do_not_fill(imag
     name, settings = "vit_small_patch14_dinov2.lvd142m", {"data.image_size": 32}
     scored("linear", name, tmp_path, {**SHORT, **settings, "data.root": images})
     classifier = load_classifier(tmp_path / "linear.safetensors")
-    theirs = timm.create_model(name, pretrained=True, img_size=32).eval()
+    padded = {"dynamic_img_size": True, "dynamic_img_pad": True}
+    theirs = timm.create_model(name, pretrained=True, img_size=32, **padded).eval()
     batch = torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(classifier.encoder(batch), theirs(batch))
     torch.testing.assert_close(as_timm(classifier)[0](batch), classifier.head(theirs(batch)))
+
+
+def test_a_stored_classifier_on_timm_s_own_transformer_still_crops_its_patches(tmp_path):
+    """Earlier releases evaluated a timm name without padding a part-filled patch."""
+    name, batch = "deit_tiny_patch16_224.fb_in1k", torch.randn(2, 3, 40, 40)
+    theirs, head = timm.create_model(name, num_classes=0, img_size=40).eval(), nn.Linear(192, 2)
+    spec = load_encoder_file(write_encoder(tmp_path / "small", size=40)).spec
+    stored = Classifier(theirs, head, ("a", "b"), spec.model_copy(update={"backbone": name}), 40)
+    save_classifier(tmp_path / "linear.safetensors", stored, "id")
+    classifier = load_classifier(tmp_path / "linear.safetensors")
+    for network in (classifier.network, as_timm(classifier)[0]):
+        torch.testing.assert_close(network(batch), head(theirs(batch)))
 
 
 def test_folding_the_standardisation_changes_no_score():

@@ -15,6 +15,7 @@ import dcfast as api
 from dcfast.runs.weights import open_weights
 from dcfast.settings import weights_source
 from support.evaluating import scored
+from support.export_docs import make_transform
 from support.runs import dcfast, train_tiny
 from support.weights import timm_folder
 
@@ -114,8 +115,9 @@ def test_timm_s_interpolation_and_crop_mode_are_followed(tmp_path, mode, interpo
         assert dcfast("export", tmp_path, "--format", "timm", "--out", out).code == 0
         assert_prepares_as(api.load_encoder(out).preprocess, card)
         with safe_open(out, "pt") as file:
-            written = json.loads(file.metadata()["dcfast"])["timm"]["pretrained_cfg_overlay"]
-        assert_prepares_as(api.load_encoder(out).preprocess, written)
+            record = json.loads(file.metadata()["dcfast"])
+        assert_prepares_as(make_transform(record["spec"]), card)
+        assert_prepares_as(make_transform(record["spec"]), record["timm"]["pretrained_cfg_overlay"])
 
 
 def test_weights_by_name_bring_their_interpolation_to_an_evaluation(images, tmp_path, monkeypatch):
