@@ -115,3 +115,17 @@ def test_each_command_takes_the_column_of_labels(tmp_path):
         ],
     ]:
         assert "2 classes: x, y" in dcfast(*command, "dx").out
+
+
+def test_a_runs_column_of_labels_applies_to_its_own_images_alone(images, tmp_path):
+    root = write_pictures(tmp_path / "data", [f"{n}.png" for n in range(16)])
+    rows = "".join(f"{n}.png,{'xy'[n % 2]},60\n" for n in range(16))
+    (root / "scans.csv").write_text(f"file,dx,age\n{rows}")
+    settings = {"data.label_column": "dx", "coloring.weight": 0, "train.epochs": 1}
+    run = tmp_path / "run"
+    assert train_tiny(root, run, settings).code == 0
+    moved = root.rename(tmp_path / "moved")
+    assert "2 classes: x, y" in dcfast("eval", "knn", run, "--data.root", moved).out
+    other = ["eval", "knn", run, "--data.root", images, "--out", tmp_path / "other"]
+    assert "4 classes" in dcfast(*other).out
+    assert "no column 'dx'" in dcfast(*other, "--data.label_column", "dx").err
