@@ -223,11 +223,12 @@ def test_step_vit_s16(measure, device, make_config):
 
 
 @pytest.mark.usefixtures("all_cores")
-def test_step_floor(measure, device, config):
+def test_step_floor(measure, device, config, request):
     """A machine's speed drifts by more than the two differ, so they are also timed in turns."""
     with ExitStack() as stack:
         ours, bare = (make(config, World(device=device), stack) for make in (dcfast, floor))
-        ratio = statistics.median(seconds_of(ours) / seconds_of(bare) for _ in range(TURNS))
+        turns = range(1 if request.config.getoption("--rehearse") else TURNS)
+        ratio = statistics.median(seconds_of(ours) / seconds_of(bare) for _ in turns)
         note = f"in turns, dcfast takes {ratio:.2f}× its time"
         measure_steps(measure, config, bare, "floor", note=note)
 

@@ -116,6 +116,7 @@ SPLIT_LISTS = {
     "food": (BY_CLASS | lists("{kind}/{n}", "meta/train.txt", "meta/test.txt"), KINDS),
     "deep": (BY_CLASS | lists("{n}", "sets/main/train.txt", "sets/main/val.txt"), KINDS),
     "named": (BY_CLASS | lists("{kind}/{n}.ppm", "food_train.lst", "food_test.lst"), KINDS),
+    "converted": (BY_CLASS | lists("{kind}/{n}.jpg", "meta/train.txt", "meta/test.txt"), KINDS),
     "test alone": (BY_CLASS | {"meta/TestImages.txt": lines("{kind}/{n}.ppm", TEST)}, KINDS),
     "json": (
         BY_CLASS | {"a.json": json.dumps({"train": [*BY_CLASS][:12], "test": [*BY_CLASS][12:]})},

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from dcfast_loaders.images.decode import SUFFIXES
 from dcfast_loaders.sources.files import nfc, stem_of, stems_of
 from dcfast_loaders.sources.layout import OUTSIDE
 from dcfast_loaders.sources.samples import Group, rows_of, texts
@@ -17,8 +18,9 @@ FEW = 8
 class FolderIndex:
     """One index serves every table in a folder, and each part is built when it is first needed."""
 
-    def __init__(self, names: Sequence[str], groups: list[Group]) -> None:
-        self._names = names
+    def __init__(self, names: Sequence[str], groups: list[Group], *, any_suffix: bool) -> None:
+        """With `any_suffix`, 1.jpg also finds the 1.png that it has since been converted to."""
+        self._names, self._any_suffix = names, any_suffix
         self._used = [group for group in groups if group.side != OUTSIDE]
         self._above_used = {above for group in self._used for above in _above(group)}
         self._above_any = {above for group in groups for above in _above(group)}
@@ -48,15 +50,10 @@ class FolderIndex:
             if start + written in self.rows:
                 return start + written
         # A table is about the images below its folder, unless it lies in a folder of its own.
-        below, end = folder if folder in self._above_used else "", nfc(f"/{written}")
-        matches = []
-        for name in self._candidates(below + written):
-            path = nfc(f"/{name}")
-            spellings = (path, path.rpartition(".")[0])
-            if name.startswith(below) and any(
-                p.endswith(end) or end.endswith(p) for p in spellings
-            ):
-                matches.append(name)
+        below = folder if folder in self._above_used else ""
+        matches = self._ending_as(written, below)
+        if self._any_suffix and not matches and written.lower().endswith(SUFFIXES):
+            matches = self._ending_as(written.rpartition(".")[0], below)
         if len(matches) > 1 and side:
             matches = [name for name in matches if self._sides[self.rows[name]] == side] or matches
         if len(matches) > 1:
@@ -65,6 +62,16 @@ class FolderIndex:
                 "Give each image's whole path from the table's folder."
             )
         return matches[0] if matches else None
+
+    def _ending_as(self, written: str, below: str) -> list[str]:
+        end, matches = nfc(f"/{written}"), []
+        for name in self._candidates(below + written):
+            path = nfc(f"/{name}")
+            spellings = (path, path.rpartition(".")[0])
+            is_alike = any(each.endswith(end) or end.endswith(each) for each in spellings)
+            if is_alike and name.startswith(below):
+                matches.append(name)
+        return matches
 
     def _candidates(self, path: str) -> list[str]:
         stem = stem_of(path)

@@ -45,7 +45,8 @@ def tables_in(
     listing: Listing, names: Sequence[str], reading: Reading, known: set[str], groups: list[Group]
 ) -> list[Table]:
     """The tables that name the images in `groups`. The `known` files are read elsewhere."""
-    index, folders = FolderIndex(names, groups), defaultdict(list)
+    index = FolderIndex(names, groups, any_suffix=not reading.is_earlier)
+    folders = defaultdict(list)
     candidates = _candidates(listing.tables)
     if reading.is_earlier and not reading.label_column:
         candidates = earlier.tables_nearby(listing.root, groups, candidates)
