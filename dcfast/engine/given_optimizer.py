@@ -41,7 +41,7 @@ class GivenOptimizer:
         # As under torch's schedulers, a rate that the maker chose for a group is that group's peak.
         peak, slower = peak_learning_rate(plan), encoder_parameters(network, plan.optimizer)
         self._lr_shares = [
-            float(group.get("lr") or peak) / peak * self._encoder_scale(group, slower)
+            _own_rate(group, peak) / peak * self._encoder_scale(group, slower)
             for group in self.inner.param_groups
         ]
         decays = [group.get("weight_decay") or 0 for group in self.inner.param_groups]
@@ -95,7 +95,7 @@ class GivenOptimizer:
             {
                 "state": self._storable(member.state) if has_own else dict(member.state),
                 "groups": [self._storable(group, "params") for group in member.param_groups],
-                "attributes": self._storable(_attributes(member)),
+                "attributes": self._storable(_attributes(member), *self._aliases(member)),
             }
             for member in _family(self.inner)
         ]
@@ -107,6 +107,20 @@ class GivenOptimizer:
                 f"{self._name} keeps a {error} in its state, which no checkpoint can hold. Keep "
                 "tensors, numbers and text there, or give it a state_dict that returns only those."
             ) from None
+
+    def _aliases(self, member: Optimizer) -> list[str]:
+        """The attributes that lead to groups or state. A copy there would miss the schedule."""
+        family = _family(self.inner)
+        live = {id(part) for one in family for part in (one.state, *one.param_groups)}
+
+        def is_live(value: Any) -> bool:
+            return id(value) in live
+
+        return [
+            name
+            for name, value in _attributes(member).items()
+            if any(map(is_live, tree_leaves(value, is_live)))
+        ]
 
     def _storable(self, entries: dict[Any, Any], *left_out: str) -> dict[Any, Any]:
         """The rest, such as functions and modules, is made anew with the optimiser."""
@@ -149,6 +163,10 @@ def _build(network: nn.Module, decayed: set[str], plan: Plan) -> Optimizer:
             if matrices.issuperset(group["params"]):
                 group["weight_decay"] = asked
     return optimizer
+
+
+def _own_rate(group: dict[str, Any], otherwise: float) -> float:
+    return otherwise if group.get("lr") is None else float(group["lr"])
 
 
 def _usual_decays(optimizer: Optimizer) -> list[Any]:

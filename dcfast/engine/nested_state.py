@@ -11,9 +11,17 @@ from torch import Tensor
 
 from dcfast.engine.task import Tensors
 
-SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "size": torch.Size}
+SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, torch.Size)}
 FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (dict, list, int, float)}
 DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+Memory = tuple[torch.device, int, torch.dtype]
+Blocks = dict[Memory, tuple[str, Tensor]]
+"""Each piece of memory that the tensors lie in, as a name and a flat tensor."""
+
+
+def _memory_of(tensor: Tensor) -> Memory:
+    return tensor.device, tensor.untyped_storage().data_ptr(), tensor.dtype
 
 
 class Unstorable(Exception):
@@ -26,6 +34,7 @@ class StateCodec:
     def __init__(self, parameters: Mapping[str, Tensor], device: torch.device, prefix: str) -> None:
         self._parameters, self._device, self._prefix = parameters, device, prefix
         self._names = {id(parameter): name for name, parameter in parameters.items()}
+        self._owners = {_memory_of(parameter): name for name, parameter in parameters.items()}
 
     def can_pack(self, value: Any) -> bool:
         try:
@@ -35,29 +44,35 @@ class StateCodec:
         return True
 
     def pack(self, value: Any) -> Tensors:
-        found: dict[Tensor, int] = {}
+        found: Blocks = {}
         nest = self._encode(value, found)
-        places = [
-            # Rounding follows the layout, and some optimisers keep their counts on the host.
-            (torch.empty_like(tensor, device="meta").stride(), tensor.device == self._device)
-            for tensor in found
-        ]
-        text = json.dumps({"nest": nest, "places": places})
-        packed = {str(n): tensor.detach().to("cpu", copy=True) for tensor, n in found.items()}
+        packed = {name: block.to("cpu", copy=True) for name, block in found.values()}
+        # Some optimisers keep their counts on the host.
+        on_device = {name: block.device == self._device for name, block in found.values()}
+        text = json.dumps({"nest": nest, "on_device": on_device})
         packed["nest"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
         return {self._prefix + name: tensor for name, tensor in packed.items()}
 
     def unpack(self, packed: Mapping[str, Tensor]) -> Any:
         record = json.loads(packed[f"{self._prefix}nest"].numpy().tobytes())
-        tensors = []
-        for number, (stride, on_device) in enumerate(record["places"]):
-            stored = packed[f"{self._prefix}{number}"]
-            device = self._device if on_device else "cpu"
-            tensors.append(stored.new_empty_strided(stored.shape, stride, device=device))
-            tensors[-1].copy_(stored)
-        return self._decode(record["nest"], tensors)
+        blocks = {name: parameter.detach() for name, parameter in self._parameters.items()}
+        for name, on_device in record["on_device"].items():
+            blocks[name] = packed[self._prefix + name].to(
+                self._device if on_device else "cpu", copy=True
+            )
+        return self._decode(record["nest"], blocks)
 
-    def _encode(self, value: Any, found: dict[Tensor, int]) -> Any:
+    def _block_of(self, tensor: Tensor, found: Blocks) -> str:
+        """Tensors that share memory must go on sharing it, with each other or with a parameter."""
+        key = _memory_of(tensor)
+        if key in self._owners:
+            return self._owners[key]
+        if key not in found:
+            length = tensor.untyped_storage().nbytes() // tensor.element_size()
+            found[key] = f"#{len(found)}", tensor.detach().as_strided((length,), (1,), 0)
+        return found[key][0]
+
+    def _encode(self, value: Any, found: Blocks) -> Any:
         """A plain value as it is, and any other as a list that starts with its kind."""
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             kind = "array" if isinstance(value, np.ndarray) else "scalar"
@@ -67,7 +82,13 @@ class StateCodec:
         if id(value) in self._names:
             return ["parameter", self._names[id(value)]]
         if isinstance(value, Tensor) and value.layout == torch.strided:
-            return ["tensor", found.setdefault(value, len(found))]
+            return [
+                "tensor",
+                self._block_of(value, found),
+                value.shape,
+                value.stride(),
+                value.storage_offset(),
+            ]
         if isinstance(value, torch.dtype):
             return ["dtype", str(value)]
         if isinstance(value, torch.Generator):
@@ -79,12 +100,11 @@ class StateCodec:
                 return ["dict", pairs, factory and factory.__name__]
         if isinstance(value, deque):
             return ["deque", self._encode(list(value), found), value.maxlen]
-        for name, container in SEQUENCES.items():
-            if type(value) is container:
-                return [name, [self._encode(item, found) for item in value]]
+        if type(value) in SEQUENCES.values():
+            return [type(value).__name__, [self._encode(item, found) for item in value]]
         raise Unstorable(type(value).__name__)
 
-    def _decode(self, code: Any, tensors: list[Tensor]) -> Any:
+    def _decode(self, code: Any, tensors: Tensors) -> Any:
         match code:
             case ["array", values, dtype, shape]:
                 return np.array(values, dtype).reshape(shape)
@@ -92,8 +112,8 @@ class StateCodec:
                 return np.dtype(dtype).type(value)
             case ["parameter", name]:
                 return self._parameters[name]
-            case ["tensor", number]:
-                return tensors[number]
+            case ["tensor", block, shape, stride, offset]:
+                return tensors[block].as_strided(shape, stride, offset)
             case ["dtype", name]:
                 return DTYPES[name]
             case ["generator", state, on_host]:

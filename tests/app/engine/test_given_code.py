@@ -58,6 +58,24 @@ class Awkward(torch.optim.Optimizer):
         assert all(weight in self.state for weight in self.weights)
 
 
+class Aliased(torch.optim.Optimizer):
+    """It works through other names for its groups, its weights and its one flat buffer."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        weights = [p for group in self.param_groups for p in group["params"]]
+        self.first, self.values = self.param_groups[:1], [weight.data for weight in weights]
+        self.flat = torch.zeros(sum(weight.numel() for weight in weights))
+        parts = self.flat.split([weight.numel() for weight in weights])
+        for weight, part in zip(weights, parts, strict=True):
+            self.state[weight]["speed"] = part.view_as(weight)
+
+    def step(self):
+        self.flat *= 0.5
+        for (weight, state), value in zip(self.state.items(), self.values, strict=True):
+            value -= self.first[0]["lr"] * state["speed"].add_(weight.grad)
+
+
 def lookahead(groups, lr):
     return timm.optim.Lookahead(torch.optim.Adam(groups, lr=lr), k=2)
 
@@ -69,6 +87,7 @@ OPTIMIZERS = {
     "nadam": torch.optim.NAdam,
     "lookahead": lookahead,
     "awkward": Awkward,
+    "aliased": Aliased,
 }
 
 
