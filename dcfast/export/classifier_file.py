@@ -93,7 +93,7 @@ def weights_digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 def stock_timm_arguments(name: str, image_size: Size, channels: int) -> dict[str, Any]:
-    """What `timm.create_model` needs, besides the name, for the encoder that a timm name means."""
+    """What `timm.create_model` needs, besides the name, for a classifier that timm built."""
     import timm  # It takes a second, which other encoders need not wait for.
 
     # Only a listed name will do, since timm would also take the address of a model to fetch.

@@ -102,7 +102,7 @@ def test_bad_input_is_refused_before_any_scoring(finished_run, images, tmp_path)
     for words, message in (
         ((file,), "--data.root"),
         ((finished_run, file, "resnet_18"), "neither"),
-        ((finished_run, "test_vit", "--data.image_size", 40), "does not take images of 40"),
+        ((finished_run, "densenet121", "--data.image_size", 16), "does not take images of 16"),
         ((file, "--data.root", images / "train/class0"), "no labels"),
     ):
         assert message in refusal(dcfast("report", *words, "--out", "page.html"))
