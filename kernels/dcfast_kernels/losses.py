@@ -6,11 +6,14 @@ over ranks equal one process's. `row_counts` gives each rank's number of rows, a
 from asking for them, which makes the host wait for a GPU.
 """
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from dcfast_kernels import checks, reference
 from dcfast_kernels.backends import Backend, check_backend, steps_for
@@ -18,6 +21,8 @@ from dcfast_kernels.operators import fused_loss, is_plain_call
 from dcfast_kernels.precision import sum_dtype, without_autocast
 from dcfast_kernels.ranks import Group, RowCounts, join_for_autograd
 from dcfast_kernels.target import ColoringTarget, check_square
+
+logger = logging.getLogger(__name__)
 
 
 def whitening_loss(
@@ -36,7 +41,7 @@ def whitening_loss(
     """
     z1, z2, group = _checked(z1, z2, group, row_counts, backend)
     checks.check_not_negative(alpha=alpha, eps=eps)
-    if backend == "reference":
+    if _takes_formula(backend):
         return _as_written(
             reference.whitening_loss, z1, z2, group, row_counts, alpha=alpha, eps=eps
         )
@@ -60,7 +65,7 @@ def coloring_loss(
     z1, z2, group = _checked(z1, z2, group, row_counts, backend)
     checks.check_not_negative(eps=eps)
     u, v, norm = _checked_target(target, z1)
-    if backend == "reference":
+    if _takes_formula(backend):
         dtype = sum_dtype(z1)
         with without_autocast(z1):
             dense = u.to(dtype) if v is None else u.to(dtype) @ v.to(dtype).T
@@ -94,11 +99,31 @@ def vicreg_loss(
         "eps": eps,
     }
     checks.check_not_negative(**settings)
-    if backend == "reference":
+    if _takes_formula(backend):
         return _as_written(reference.vicreg_loss, z1, second, group, row_counts, **settings)
     return fused_loss(
         "vicreg", z1, second, group, row_counts, backend, *map(float, settings.values())
     )
+
+
+def _takes_formula(backend: str) -> bool:
+    """The fused losses know only their gradient, and a transform needs every operator's rules."""
+    if backend == "reference":
+        return True
+    if not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0):
+        return False
+    if backend == "triton":
+        raise RuntimeError(
+            'backend="triton" cannot run under torch.func or forward-mode AD; use backend="auto"'
+        )
+    if not torch.compiler.is_compiling():
+        _log_formula()
+    return True
+
+
+@functools.cache
+def _log_formula() -> None:
+    logger.info("Losses under torch.func or forward-mode AD: the plain formulas.")
 
 
 def _checked(

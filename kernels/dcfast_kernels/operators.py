@@ -52,7 +52,6 @@ def is_plain_call(z1: Tensor, z2: Tensor | None) -> bool:
         and (z2 is None or type(z2) is Tensor)
         and not z1.is_meta
         and not is_in_torch_dispatch_mode()
-        and not torch._C._are_functorch_transforms_active()
         and not torch.jit.is_tracing()
     )
 
