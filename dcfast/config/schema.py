@@ -42,7 +42,7 @@ from dcfast.settings import (
     Section,
     setting,
 )
-from dcfast_kernels.augment import MAX_CHANNELS, Size, sides
+from dcfast_kernels.augment import MAX_CHANNELS, Interpolation, Size, sides
 from dcfast_loaders import Fit, PixelFormat
 
 # VAEs that have had fewer steps are close to random networks. One epoch of 16,000 images, the
@@ -362,6 +362,7 @@ class Config(Section):
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
     _pixel_format: PixelFormat | None = PrivateAttr(None)
+    _interpolation: Interpolation = PrivateAttr("bicubic")
 
     @property
     def pixel_format(self) -> PixelFormat | None:
@@ -380,6 +381,12 @@ class Config(Section):
         config._pixel_format = format
         return config
 
+    def with_interpolation(self, interpolation: Interpolation) -> Self:
+        """How the encoder's whole images are resized, which its starting weights decide."""
+        config = self.model_copy()
+        config._interpolation = interpolation
+        return config
+
     @property
     def encoder_spec(self) -> EncoderSpec:
         stem, small_image = self.model.stem, min(sides(self.data.image_size)) <= LARGEST_SMALL_IMAGE
@@ -388,6 +395,7 @@ class Config(Section):
             small_stem=stem == "small" or (stem == "auto" and small_image),
             mean=self.data.mean,
             std=self.data.std,
+            interpolation=self._interpolation,
             **self.data.framing,
         ).with_format(self.pixel_format)
 

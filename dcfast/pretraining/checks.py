@@ -55,7 +55,7 @@ def check_encoder(feeding: Feeding, coloring: ColoringSettings) -> None:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         listed = " and ".join(map(as_flag, sorted(sizes, key=area)))
         raise UserError(
-            f"timm's {spec.timm_name} does not fit this run, whose views are {listed} pixels: "
+            f"{spec.architecture} does not fit this run, whose views are {listed} pixels: "
             f"{reason}. Choose another model.backbone or data.image_size."
         ) from None
 

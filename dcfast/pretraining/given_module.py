@@ -17,6 +17,7 @@ from dcfast.models.sizes import area, as_size, shaped_like
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunState
+from dcfast.runs.weights import statistics_of
 from dcfast_kernels.augment import Size
 from dcfast_loaders import ORDINARY, PixelFormat
 
@@ -110,12 +111,12 @@ def known_format(module: nn.Module | None) -> PixelFormat:
 
 
 def _expected_input(module: nn.Module) -> dict[str, Any]:
-    """What dcfast or timm has noted on it."""
+    """What dcfast, timm or transformers has noted on it."""
     if spec := _own_spec(module):
         fit = {} if spec.fit == "crop" else {"data.fit": spec.fit}
         return {"data.mean": list(spec.mean), "data.std": list(spec.std), **fit}
     card = getattr(module, "pretrained_cfg", {})
-    expected = {f"data.{name}": list(card[name]) for name in ("mean", "std") if name in card}
+    expected = {f"data.{name}": list(values) for name, values in statistics_of(module).items()}
     patches = getattr(module, "patch_embed", None)
     if card.get("fixed_input_size") and not getattr(module, "dynamic_img_size", False):
         expected["data.image_size"] = list(getattr(patches, "img_size", card["input_size"][1:]))

@@ -14,10 +14,9 @@ from dcfast.errors import UserError
 from dcfast.models.channels import adapt_channels
 from dcfast.models.sizes import as_flag, in_pixels
 from dcfast.models.spec import EncoderSpec
-from dcfast.runs.encoder_file import StoredEncoder
-from dcfast.runs.folder import RunFolder, RunState
-from dcfast.runs.weights import is_plain_state_dict, open_weights
-from dcfast.settings import path_as_text
+from dcfast.runs.encoder_file import StoredEncoder, load_encoder_file
+from dcfast.runs.folder import RunState
+from dcfast.runs.weights import is_on_disk, is_plain_state_dict, is_same_source, open_weights
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class InitialWeights:
             section, name = key.split(".")
             given = sections[section].model_dump(mode="json", exclude_unset=True).get(name, value)
             # `timm/resnet18` is `resnet18` built by another library.
-            if given not in (value, "auto", f"timm/{value}"):
+            if given not in (value, "auto", f"timm/{value}", spec.architecture):
                 raise UserError(
                     f"{key} is {given}, but the encoder in model.weights, {self.source}, "
                     f"has {value}. Leave {key} out: the weights imply it."
@@ -70,7 +69,7 @@ class InitialWeights:
             resized = wanted.with_format(own.format).build()
         if _shapes(resized) != _shapes(self.encoder.network):
             raise UserError(
-                f"data.image_size is {as_flag(wanted.image_size)}, but the {wanted.backbone} in "
+                f"data.image_size is {as_flag(wanted.image_size)}, but the {own.architecture} in "
                 f"model.weights is built for {in_pixels(own.image_size)}. "
                 f"Set --data.image_size {as_flag(own.image_size)}."
             )
@@ -87,7 +86,8 @@ def open_initial_weights(
         encoder = open_weights(source, data.image_size, backbone)
     except UserError as error:
         raise UserError(f"model.weights cannot be used: {error}") from None
-    if isinstance(source, Path) and is_plain_state_dict(source):  # It has no normalisation.
+    if isinstance(source, Path) and is_plain_state_dict(source):  # Flags may correct it.
+        encoder = _as_first_opened(encoder, state)
         given = data.model_dump(include={"mean", "std"}, exclude_unset=True)
         encoder = replace(encoder, spec=encoder.spec.model_copy(update=given))
     return InitialWeights.of(encoder, model.weights)
@@ -96,11 +96,20 @@ def open_initial_weights(
 def _has_gone(source: str | Path, state: RunState) -> bool:
     if state.record is None or not state.folder.initial_encoder.is_file():
         return False
-    if state.record.sources.get("model.weights") != path_as_text(source):
+    if not is_same_source(state.record.sources.get("model.weights"), source):
         return False
     if isinstance(source, str):  # A download counts as gone, so that resuming needs no network.
         return state.has_pretrained
-    return not (source.is_file() or RunFolder(source).encoder.is_file())
+    return not is_on_disk(source)
+
+
+def _as_first_opened(encoder: StoredEncoder, state: RunState) -> StoredEncoder:
+    """A run that has begun goes on as it read these weights, whatever now lies beside them."""
+    if not (state.has_pretrained and state.folder.initial_encoder.is_file()):
+        return encoder
+    kept = load_encoder_file(state.folder.initial_encoder)
+    own, first = (InitialWeights.of(each, "model.weights").digest for each in (encoder, kept))
+    return kept if own == first else encoder
 
 
 def _shapes(network: torch.nn.Module) -> dict[str, torch.Size]:

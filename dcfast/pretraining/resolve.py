@@ -183,6 +183,8 @@ def resolve(
         own = start.encoder.spec.format if start else ORDINARY
         own = given_module.known_format(program.module) if is_of_module else own
         config = _with_measured_format(config, own, data)
+    if start:
+        config = config.with_interpolation(start.encoder.spec.interpolation)
     if is_of_module:
         start = InitialWeights.of(given_module.as_encoder(config.encoder_spec), "the module")
     data = data.with_format(config.encoder_spec.format)

@@ -164,7 +164,7 @@ def _task(
     run: ResolvedRun, opened: Opened, target: ColoringTarget | None, world: World
 ) -> PretrainTask:
     if run.start:
-        log.info("The encoder starts from the '%s' in %s.", run.spec.backbone, run.start.source)
+        log.info("The encoder starts from the '%s' in %s.", run.spec.architecture, run.start.source)
     if opened.teacher:
         store_features(opened.teacher, run.data.train, run.feeding, run.state, world)
     features = partial(stored_features, run.folder)

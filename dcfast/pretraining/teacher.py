@@ -59,6 +59,8 @@ def open_teacher(
         raise UserError(f"method.teacher cannot be used: {error}") from None
     size = settings.teacher_size or teacher.spec.image_size
     spec = teacher.spec.model_copy(update=_teacher_framing(teacher, size, student))
+    if state.binding_record:
+        spec = spec.model_copy(update=state.binding_record.implied_of_teacher)
     spec = spec.with_format(_teacher_format(teacher.spec.format, student, split))
     network = adapt_channels(teacher.network, teacher.spec, spec.channels, "method.teacher")
     try:
@@ -76,7 +78,8 @@ def _teacher_framing(teacher: StoredEncoder, size: Size, student: EncoderSpec) -
     if not takes_one_size(teacher.network):
         size = shaped_like(size, student.image_size, teacher.network.patch_side)
     # Of two ways to show the whole image, it gets the one that it was trained with.
-    return {"image_size": size, "fit": fit if "crop" in (own, fit) else own, "eval_crop": 1.0}
+    fit = fit if "crop" in (own, fit) else own
+    return {"image_size": size, "fit": fit, "eval_crop": 1.0, "trim": 1.0}
 
 
 def _teacher_format(own: PixelFormat, student: EncoderSpec, split: Split) -> PixelFormat:
@@ -151,7 +154,7 @@ def _features(
     missing = share[~found.numpy()[share]]
     log.info(
         "Teacher %s at %s: %d images are in its cache, and %d are left.",
-        teacher.spec.backbone,
+        teacher.spec.architecture,
         in_pixels(teacher.spec.image_size),
         len(share) - len(missing),
         len(missing),

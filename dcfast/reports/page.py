@@ -21,6 +21,7 @@ from dcfast.reports.plots import COLOURS, draw_curves
 from dcfast.reports.run_report import RunReport, add_pictures, read_run
 from dcfast.reports.same_images import choose_images
 from dcfast.runs.folder import prepare_output
+from dcfast.runs.weights import is_model_folder
 from dcfast.runtime.world import World
 from dcfast_kernels.augment import Size
 
@@ -57,7 +58,11 @@ def write_report(
 ) -> None:
     """`sources` are run folders, and perhaps exported files and the names of timm models."""
     world, given = World(device=device), {source.resolve(): source for source in sources}
-    runs = {place: read_run(source) for place, source in given.items() if source.is_dir()}
+    runs = {
+        place: read_run(source)
+        for place, source in given.items()
+        if source.is_dir() and not is_model_folder(source)
+    }
     reports = list(runs.values())
     for place in given.keys() - runs.keys():  # So that a misspelt name is found before any work.
         open_eval_encoder(given[place], image_size=image_size)

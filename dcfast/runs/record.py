@@ -54,6 +54,11 @@ class Record(BaseModel):
         """The settings that its release lacked, and so its own command cannot have named."""
         return list(upgrades.implied_settings(self.began_in_format, self.settings))
 
+    @property
+    def implied_of_teacher(self) -> dict[str, Any]:
+        """Earlier releases resized every image alike, whatever the teacher's own filter was."""
+        return {"interpolation": "bicubic"} if self.began_in_format <= 2 else {}
+
     def saved_step(self, stage: str) -> int:
         """The step of the stage's latest checkpoint, whether or not it is still there."""
         noted = self._noted(stage)
