@@ -16,7 +16,13 @@ from dcfast.models.sizes import as_flag, in_pixels
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder, load_encoder_file
 from dcfast.runs.folder import RunState
-from dcfast.runs.weights import is_on_disk, is_plain_state_dict, is_same_source, open_weights
+from dcfast.runs.weights import (
+    is_on_disk,
+    is_plain_state_dict,
+    is_same_source,
+    open_weights,
+    require_finite,
+)
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,7 @@ class InitialWeights:
     @classmethod
     def of(cls, encoder: StoredEncoder, source: object) -> Self:
         tensors = dict(sorted(encoder.network.state_dict().items()))
-        for name, tensor in tensors.items():
-            if tensor.isnan().any():
-                raise UserError(f"In {source}, {name} is not finite, so nothing can be learnt.")
+        require_finite(tensors, str(source))
         return cls(encoder, str(source), digest(*(tensor.numpy() for tensor in tensors.values())))
 
     def tensors_for(self, channels: int) -> dict[str, Tensor]:

@@ -124,7 +124,7 @@ def test_a_new_module_learns_at_the_full_rate_and_its_start_is_kept(images, tmp_
 def test_a_module_that_is_not_finite_is_refused_and_left_as_it_is(images, tmp_path):
     module = trained()
     module.layers[0].weight.data[0, 0, 0, 0] = torch.nan
-    with pytest.raises(dcfast.UserError, match=r"layers\.0\.weight is not finite"):
+    with pytest.raises(dcfast.UserError, match=r"not finite, in .*layers\.0\.weight"):
         dcfast.pretrain(images, tmp_path / "run", recipe="small_cpu", model=module, settings=TINY)
     assert not (tmp_path / "run").exists()
 
