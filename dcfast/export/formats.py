@@ -17,7 +17,7 @@ from dcfast.export.transformers_folder import save_transformers
 from dcfast.models.custom import UnknownModule
 from dcfast.runs.encoder_file import encoder_record
 from dcfast.runs.folder import prepare_output
-from dcfast.runs.weights import named_source, open_for_inference
+from dcfast.runs.weights import file_of, named_source, open_for_inference
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +43,9 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
     record = {**stamp(kind), "format": library, **record}
 
     if library != "transformers":
-        prepare_output(out, force=force, inputs=[path])
+        prepare_output(out, force=force, inputs=[file_of(path)])
     if library == "transformers":
-        save_transformers(out, source, record, force=force, given=path)
+        save_transformers(out, source, record, force=force, given=file_of(path))
     elif library == "onnx":
         save_onnx(out, encoder, spec.image_shape, record, head)
     elif library == "detectron2":
@@ -56,7 +56,7 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
             )
         if config_path(out) == out:
             raise UserError(f"{out} is where the configuration would go. End the name in .pkl.")
-        prepare_output(config_path(out), force=force, inputs=[path])
+        prepare_output(config_path(out), force=force, inputs=[file_of(path)])
         save_detectron2(out, as_torchvision(source, library)[0], spec, record)
     else:
         model, arguments = as_timm(source) if library == "timm" else as_torchvision(source, library)

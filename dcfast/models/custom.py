@@ -84,7 +84,7 @@ def build_custom(name: str, image_shape: tuple[int, int, int]) -> Backbone:
 
 def as_encoder(module: nn.Module, image_shape: tuple[int, int, int]) -> Backbone:
     """A copy of `module`, weights and all."""
-    copy = deepcopy(module)
+    copy = deepcopy(module).float()  # transformers loads a model in the precision of its file.
     vars(copy).pop("preprocess", None)
     return trace(_with_backbone_methods(copy), image_shape)
 

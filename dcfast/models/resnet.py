@@ -18,7 +18,12 @@ class ResNet(resnet.ResNet, Backbone):
     conv1: nn.Conv2d
     bn1: nn.Module
     relu: nn.Module
+    maxpool: nn.Module
+    layer1: nn.Sequential
+    layer2: nn.Sequential
+    layer3: nn.Sequential
     layer4: nn.Sequential
+    avgpool: nn.Module
     fc: Any
 
     def __init__(self, name: str, channels: int, *, small_stem: bool) -> None:

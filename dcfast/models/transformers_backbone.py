@@ -58,7 +58,7 @@ def is_transformers_model(module: nn.Module) -> bool:
 def name_from_config(settings: Mapping[str, Any]) -> str:
     """The backbone that a `config.json` describes. Of CLIP and its kind, that is the image half."""
     kind = settings["model_type"]
-    half = getattr(_config_class(kind), "sub_configs", {}).get("vision_config")
+    half: Any = getattr(_config_class(kind), "sub_configs", {}).get("vision_config")
     if getattr(half, "model_type", None):
         kind, settings = half.model_type, settings.get("vision_config") or {}
     with torch.device("meta"):

@@ -102,11 +102,11 @@ def _open(
         if choices:
             raise UserError(f"{path} holds one encoder, so leave out '{CHOICE}{choices[0]}'.")
         return open_encoder(path)
-    file = hub.weights_in(path) if path.is_dir() else path
-    if file is None:
+    file = file_of(path)
+    if file.is_dir():
         raise UserError(f"{path} has a {CONFIG}, but no {hub.WEIGHT_FILES[0]}.")
     network, spec = open_file(file, size, choices, backbone, quiet=quiet)
-    if spec.is_transformers and file.with_name(RECORD).is_file():
+    if spec.is_transformers and _is_exported(file):
         spec = _exported_spec(file.with_name(RECORD)).model_copy(update={"backbone": spec.backbone})
     return StoredEncoder(network, spec, step=0, total_steps=0)
 
@@ -188,8 +188,18 @@ def is_model_folder(path: Path) -> bool:
 
 def is_plain_state_dict(source: Path) -> bool:
     """Whether these are weights that dcfast did not write, in a file or in a model's folder."""
+    file = file_of(source)
+    return _is_foreign(file) and not _is_exported(file)
+
+
+def file_of(source: Path) -> Path:
+    """The file that is read for `source`, which may be a model's folder or carry a choice."""
     path = split_choices(source)[0]
-    return _is_foreign(path) and not ((path if path.is_dir() else path.parent) / RECORD).exists()
+    return (hub.weights_in(path) or path) if is_model_folder(path) else path
+
+
+def _is_exported(file: Path) -> bool:
+    return file.name in hub.WEIGHT_FILES and file.with_name(RECORD).is_file()
 
 
 def _is_foreign(path: Path) -> bool:

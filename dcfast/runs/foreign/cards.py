@@ -39,12 +39,14 @@ class Card(BaseModel):
     backbone: str
     size: Side | tuple[Side, Side] | None = None
     """What the weights were trained at, where that is known."""
-    channels: int = Field(ORDINARY.channels, gt=0, le=MAX_CHANNELS)
+    channels: int = Field(default=ORDINARY.channels, gt=0, le=MAX_CHANNELS)
     fit: Fit = "crop"
-    crop_share: float = Field(1.0, gt=0)
+    crop_share: float = Field(default=1.0, gt=0)
     interpolation: Interpolation = "bicubic"
-    mean: tuple[float, ...] = Field((0.485, 0.456, 0.406), min_length=1)
-    std: tuple[Annotated[float, Field(gt=0)], ...] = Field((0.229, 0.224, 0.225), min_length=1)
+    mean: tuple[float, ...] = Field(default=(0.485, 0.456, 0.406), min_length=1)
+    std: tuple[Annotated[float, Field(gt=0)], ...] = Field(
+        default=(0.229, 0.224, 0.225), min_length=1
+    )
 
     @property
     def is_transformers(self) -> bool:
@@ -193,7 +195,7 @@ def _from_processor(settings: Mapping[str, Any]) -> dict[str, Any]:
     if settings.get("do_flip_channel_order"):
         raise ValueError("its model takes the channels in reverse order")
     # dcfast's pixels run from 0 to 1.
-    white = 255 * (settings["rescale_factor"] if settings.get("do_rescale") else 1)
+    white: float = 255 * (settings["rescale_factor"] if settings.get("do_rescale") else 1)
     white = 1.0 if math.isclose(white, 1) else white
     entries: dict[str, Any] = {"mean": [0.0], "std": [1 / white]}
     if settings.get("do_normalize"):

@@ -270,6 +270,10 @@ def test_a_checkpoint_is_exported(resnets, tmp_path):
     out = tmp_path / "out.safetensors"
     assert dcfast("export", tmp_path / "last.ckpt", "--format", "timm", "--out", out).code == 0
     torch.testing.assert_close(load_file(out), dict(resnets[0].state_dict()))
+    words = "--format", "timm", "--out", tmp_path / "last.ckpt", "--force"
+    assert "this command reads" in refusal(
+        dcfast("export", f"{tmp_path}/last.ckpt#backbone", *words)
+    )
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])

@@ -20,7 +20,7 @@ from dcfast.models.custom import build_custom, using_module
 from dcfast.runs.weights import open_weights, statistics_of
 from dcfast_loaders import PixelFormat
 from support.evaluating import refusal, run_eval, scored
-from support.runs import TINY, dcfast, largest_gap, last_checkpoint, train_tiny
+from support.runs import TINY, dcfast, largest_gap, last_checkpoint, train_tiny, write_images
 from support.weights import TRANSFORMERS, VIT, scrambled, transformers_features, transformers_model
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -66,7 +66,8 @@ def test_a_run_starts_from_one_outlives_it_and_exports_it(name, images, tmp_path
     source, run, out = tmp_path / "model", tmp_path / "run", tmp_path / "out"
     model = saved(source, name, max_shard_size="10kB")
     settings = {"model.weights": source, "eval.knn": False, "train.epochs": 1}
-    settings |= {"train.activation_checkpointing": name == "Dinov2Model"}
+    is_dino = name == "Dinov2Model"
+    settings |= {"train.activation_checkpointing": True} if is_dino else {"coloring.weight": 0}
     train_tiny(images, tmp_path / "whole", settings)
     train_tiny(images, run, settings | {"run.stop_after_steps": 2})
     shutil.rmtree(source)
@@ -251,8 +252,6 @@ def test_a_model_on_the_hub_gives_transformers_own_features(name):
 
 @pytest.mark.pretrained
 def test_the_default_run_takes_models_on_the_hub(tmp_path):
-    from support.runs import write_images
-
     images = write_images(tmp_path / "images", classes=2, train=2, val=1)
     names = {"model.weights": "microsoft/resnet-50", "method.teacher": "facebook/dinov2-small"}
     settings = names | {"train.epochs": 1, "data.image_size": 32, "data.workers": 0}
