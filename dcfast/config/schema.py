@@ -261,8 +261,8 @@ class ModelSettings(Section):
     )
     weights: OptionalWeights = setting(
         None,
-        "Where the encoder starts: a timm name, a run, an export or a state dict. It implies the "
-        "backbone and the normalisation.",
+        "Where the encoder starts: a run, an export, a model of timm or transformers, or a "
+        "checkpoint. It implies the backbone and the normalisation.",
         resumable=True,
     )
     stem: Literal["auto", "small", "standard"] = setting(
