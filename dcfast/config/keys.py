@@ -46,9 +46,11 @@ def require_known(key: str, method: str | None = None) -> None:
         return
     readers = [other for other in METHODS if name in METHODS.settings(other).model_fields]
     if readers:
+        is_of_teacher = name == "teacher" and method not in METHODS.built_in
+        advice = " To give it one, subclass dcfast.TeacherSettings." if is_of_teacher else ""
         raise UserError(
             f"In [method], {name} is a setting of {' and '.join(readers)}, "
-            f"but the method is {method}."
+            f"but the method is {method}.{advice}"
         )
     others = [known for known in FIELDS if not depends_on_method(known)]
     own = [f"method.{known}" for known in METHODS.settings(method).model_fields]

@@ -1,11 +1,13 @@
 """Functions from the user's program: naming them for a run's record, and explaining a failure."""
 
+import dis
 import inspect
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -65,15 +67,35 @@ def _describe(value: Any, depth: int) -> str:
         return call(inner(value.func), value.args, value.keywords)
     if inspect.ismethod(value):
         return f"{inner(value.__self__)}.{value.__name__}"
-    if inspect.isfunction(value) and value.__name__ == "<lambda>":
-        # Only what it mentions tells one lambda from another.
-        code = value.__code__
-        numbers = [repr(number) for number in code.co_consts if isinstance(number, int | float)]
-        return f"lambda({', '.join([*code.co_names, *numbers])})"
+    if inspect.isfunction(value):
+        given = _defined_with(value)
+        return call(_name_of(value), (), given) if given else _name_of(value)
     if inspect.isclass(value) or inspect.isroutine(value):
         return value.__name__
     layers = list(value) if isinstance(value, nn.Sequential | nn.ModuleList) else []
     return call(type(value).__name__, layers, _made_with(value))
+
+
+def _name_of(function: FunctionType) -> str:
+    if function.__name__ != "<lambda>":
+        return function.__name__
+    code = function.__code__  # Only what it mentions tells one lambda from another.
+    numbers = [repr(number) for number in code.co_consts if isinstance(number, int | float)]
+    return f"lambda({', '.join([*code.co_names, *numbers])})"
+
+
+def _defined_with(function: FunctionType) -> dict[str, Any]:
+    """Its defaults and what it closes over, less whatever it may change as it works."""
+    parameters = inspect.signature(function).parameters.values()
+    given = {each.name: each.default for each in parameters if each.default is not each.empty}
+    given |= inspect.getclosurevars(function).nonlocals
+    steps = dis.get_instructions(function)
+    assigned = {step.argval for step in steps if step.opname == "STORE_DEREF"}
+    return {
+        name: value
+        for name, value in given.items()
+        if name not in assigned and not isinstance(value, list | dict | set)
+    }
 
 
 def _made_with(instance: Any) -> dict[str, Any]:
@@ -82,4 +104,5 @@ def _made_with(instance: Any) -> dict[str, Any]:
         names = inspect.signature(type(instance)).parameters
     except ValueError:  # A class written in C may not say.
         return {}
-    return {name: getattr(instance, name) for name in names if hasattr(instance, name)}
+    kept = [spelling for name in names for spelling in (name, f"_{name}")]
+    return {name: getattr(instance, name) for name in kept if hasattr(instance, name)}

@@ -145,6 +145,8 @@ def _use_of_host(operator: Any, arguments: Any, result: Any) -> str | None:
         return "copies from the GPU" if made[0].is_cpu else "copies from the CPU"
     if name == "lift_fresh":  # `torch.tensor` has made its copy out of sight.
         return "copies from the CPU"
+    if torch.Tag.pointwise in tags and any(tensor.is_cpu for tensor in given):
+        return "takes a number from a tensor on the CPU"
     if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
         indices = [index for index in arguments[1] if index is not None]
         if any(index.is_cpu for index in indices):

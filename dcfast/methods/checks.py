@@ -10,7 +10,11 @@ from dcfast.methods.method import Method
 
 # The run has outputs and metrics of these names, which a method's own would replace.
 TAKEN_OUTPUTS = ("features", "colored")
-TAKEN_TERMS = ("coloring", "step", "epoch", "lr", "seconds", "images_per_second", "skipped")
+TAKEN_TERMS = (
+    *("coloring", "step", "epoch", "lr", "seconds", "images_per_second", "skipped"),
+    *("spread", "effective_rank", "dead_columns", "target_sharpness"),
+    *("online_knn_top1", "online_linear_top1", "online_pretraining_images"),
+)
 
 
 def checked_outputs(method: Method, outputs: Any, samples: int) -> Tensors:

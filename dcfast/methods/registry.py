@@ -4,12 +4,13 @@ A name is only ever looked up. So a recipe or a run folder can cause no import o
 """
 
 import inspect
+import math
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import EntryPoint, entry_points
-from types import SimpleNamespace
-from typing import Any, TypeVar, get_type_hints
+from types import NoneType, SimpleNamespace
+from typing import Any, TypeVar, get_args, get_type_hints
 
 from dcfast.errors import UserError
 from dcfast.methods.method import Method, MethodSettings
@@ -141,4 +142,15 @@ def _name_of(method: type[Method]) -> str:
             f"{settings.__name__} has a setting that no flag could give. "
             "Use numbers, text, booleans, paths and tuples of those."
         )
+    for key in sorted(settings.model_fields.keys() - MethodSettings.model_fields.keys()):
+        field = settings.model_fields[key]
+        _require_storable(f"{settings.__name__}.{key}", field.default, field.annotation)
     return name
+
+
+def _require_storable(setting: str, default: object, annotation: object) -> None:
+    """JSON has no infinity. TOML has no None, so a setting that is None is left out of it."""
+    if isinstance(default, float) and not math.isfinite(default):
+        raise UserError(f"{setting} is {default}, which a run cannot store. Use None for no limit.")
+    if default is not None and NoneType in get_args(annotation):
+        raise UserError(f"{setting} may be None, so None must be its default.")

@@ -39,6 +39,7 @@ LAYERS = {
     in {"activation", "batchnorm", "conv", "dropout", "flatten", "instancenorm", "linear"}
     | {"normalization", "padding", "pooling"}
 }
+TAPPING = ("taps", "default_tap", "find_tap", "trunk_to", "pool_tap")
 # Tells two modules of one name apart.
 SECOND = " #"
 
@@ -98,7 +99,10 @@ def _with_backbone_methods(module: nn.Module) -> nn.Module:
     methods = _TimmModule if is_timm_s else CustomBackbone
     if not isinstance(module, CustomBackbone):
         # A wrapper module would rename the weights. `methods` comes last, and so hides nothing.
-        module.__class__ = type(type(module).__name__, (type(module), methods), {})
+        # But one of dcfast's own encoders would mix its numbered taps with the traced ones.
+        tapping = {name: vars(CustomBackbone)[name] for name in TAPPING}
+        own = tapping if isinstance(module, Backbone) else {}
+        module.__class__ = type(type(module).__name__, (type(module), methods), own)
     return module
 
 

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from dcfast.config.loading import Tables
 from dcfast.errors import UserError
 from dcfast.models.custom import using_module
 from dcfast.models.sizes import area, as_size, shaped_like
@@ -32,8 +34,8 @@ SHARE_OF_LAYERS = 0.25
 
 
 def implied_flags(module: nn.Module, state: RunState, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """A run that has begun keeps its verdict, since a new instance may stand in to resume it."""
-    if record := state.binding_record:
+    """A run that has saved keeps its verdict, since a new instance may stand in to resume it."""
+    if state.has_weights and (record := state.record):
         copy, source = state.folder.initial_encoder, record.sources.get("model.weights")
         if Path(source or "").name != copy.name:
             return {}
@@ -44,14 +46,24 @@ def implied_flags(module: nn.Module, state: RunState, flags: Mapping[str, Any]) 
     if "model.weights" in flags or not (_own_spec(module) or has_learnt(module)):
         log.info("The module is taken to be untrained.")
         return {}
-    log.info("The module has been trained, so it is protected as model.weights would be.")
+    log.info(
+        "The module has been trained, so it is protected as model.weights would be. "
+        "To train it as a new one, set model.weights to ''."
+    )
     start = {"model.weights": str(state.folder.initial_encoder), "model.stem": "standard"}
     return start | _expected_input(module)
 
 
+def forget_other_module(tables: Tables, state: RunState) -> None:
+    """A run's `config.toml` names the copy of its own module, which must not replace this one."""
+    weights = tables.get("model", {}).get("weights")
+    if isinstance(weights, str) and Path(weights).name == state.folder.initial_encoder.name:
+        del tables["model"]["weights"]
+
+
 def is_start(weights: str | Path | None, state: RunState) -> bool:
     """Whether `model.weights` names the copy of the module that is still to be made."""
-    return weights == state.folder.initial_encoder and state.binding_record is None
+    return weights == state.folder.initial_encoder and not state.has_weights
 
 
 def as_encoder(spec: EncoderSpec) -> StoredEncoder:
@@ -79,11 +91,12 @@ def has_learnt(module: nn.Module) -> bool:
 
     A norm's scales start equal, and a layer's weights start independent of each other.
     """
-    norms = (part for part in module.modules() if "norm" in type(part).__name__.lower())
+    parts = [part for part in module.modules() if not is_lazy(getattr(part, "weight", None))]
+    norms = (part for part in parts if "norm" in type(part).__name__.lower())
     scales = (getattr(norm, "weight", None) for norm in norms)
     if any(isinstance(scale, Tensor) and (scale != scale.flatten()[0]).any() for scale in scales):
         return True
-    layers = (part for part in module.modules() if isinstance(part, nn.Conv2d | nn.Linear))
+    layers = (part for part in parts if isinstance(part, nn.Conv2d | nn.Linear))
     matrices = [layer.weight.flatten(1) for layer in layers]
     matrices = [matrix for matrix in matrices if min(matrix.shape) >= SMALLEST_SIDE]
     sample = matrices[:: len(matrices) // MOST_MATRICES + 1]

@@ -102,7 +102,7 @@ class ResolvedRun:
         """What the folder keeps a copy of. A program's module is overwritten, so it always is."""
         if self.start:
             return self.start.encoder
-        if self.program.module is None or self.state.has_pretrained:
+        if self.program.module is None or self.state.has_weights:
             return None
         return given_module.as_encoder(self.spec)
 
@@ -135,6 +135,8 @@ def choose_settings(
         flags = given_module.implied_flags(program.module, state, flags) | flags
     if tables is None:
         tables = default_recipe(flags, state, program, world)
+    if program.module is not None:
+        given_module.forget_other_module(tables, state)
     return build_config(tables, flags)
 
 

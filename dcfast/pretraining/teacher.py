@@ -48,7 +48,9 @@ def open_teacher(
     """None where the run has no teacher, or has no more need of it. `module` is a program's."""
     settings, student = networks.method, networks.spec
     has_features = state.has_pretrained and state.folder.teacher_features.exists()
-    if not isinstance(settings, TeacherSettings) or state.is_finished or has_features:
+    if not isinstance(settings, TeacherSettings) or state.is_finished:
+        return None
+    if has_features and module is None:
         return None
     try:
         if module is None:
@@ -69,7 +71,18 @@ def open_teacher(
         raise UserError(
             f"The teacher takes no method.teacher_size of {as_flag(size)}: {error}"
         ) from None
-    return StoredEncoder(network, spec, teacher.step, teacher.total_steps)
+    teacher = StoredEncoder(network, spec, teacher.step, teacher.total_steps)
+    if has_features and state.record and state.record.teacher_digest != _name_of(teacher):
+        raise UserError(
+            f"{state.folder.path} began with another teacher than this module. "
+            "Pass that one to resume it, or choose another folder."
+        )
+    return None if has_features else teacher
+
+
+def _name_of(teacher: StoredEncoder) -> str:
+    weights = sorted(teacher.network.state_dict().items())
+    return digest(teacher_as_first_named(teacher.spec), *(tensor.numpy() for _, tensor in weights))
 
 
 def _teacher_framing(teacher: StoredEncoder, size: Size, student: EncoderSpec) -> dict[str, Any]:
@@ -101,8 +114,7 @@ def store_features(
     teacher: StoredEncoder, split: Split, feeding: Feeding, state: RunState, world: World
 ) -> None:
     """Write a standardised float16 row for each image into the run's folder."""
-    folder, weights = state.folder, sorted(teacher.network.state_dict().items())
-    name = digest(teacher_as_first_named(teacher.spec), *(tensor.numpy() for _, tensor in weights))
+    folder, name = state.folder, _name_of(teacher)
     if state.has_pretrained and state.record and state.record.teacher_digest != name:
         raise UserError(
             f"{folder.teacher_features} is missing, and method.teacher holds other weights "

@@ -15,6 +15,7 @@ from dcfast.runs import upgrades
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunFolder, RunState, load_target
 from dcfast.runs.record import Record
+from dcfast.settings import MODULE_PREFIX
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import Dataset, PixelFormat
 
@@ -36,6 +37,12 @@ class Binding:
     @property
     def bound_settings(self) -> dict[str, Any]:
         return {key: value for key, value in self.settings.items() if not effects(key).resumable}
+
+    @property
+    def needs_its_program(self) -> bool:
+        """Whether Python gave it something that no command could."""
+        teacher = str(self.settings.get("method.teacher"))
+        return bool(self.program) or teacher.startswith(MODULE_PREFIX)
 
     @property
     def scoring_fingerprint(self) -> str:
@@ -65,7 +72,7 @@ def bind_folder(
         _require_empty(folder)
     elif changes := differences(binding, state):
         raise UserError(
-            _how_to_go_on(binding.settings, state, changes)
+            _how_to_go_on(binding, state, changes)
             or f"{folder.path} holds a different run: {'; '.join(changes.values())}. "
             f"Repeat what it began with to resume it, or {ELSEWHERE}."
         )
@@ -78,7 +85,7 @@ def bind_folder(
     record = _next_record(binding, state)
     if state.record is None:  # Without it, whatever a crash left would look foreign.
         write_json(folder.record, record)
-    if start and not (state.has_pretrained and folder.initial_encoder.exists()):
+    if start and not (state.has_weights and folder.initial_encoder.exists()):
         start.save(folder.initial_encoder)
     elif not (start or state.has_pretrained):
         folder.initial_encoder.unlink(missing_ok=True)
@@ -119,21 +126,27 @@ def differences(binding: Binding, state: RunState) -> dict[str, str]:
 
 
 def _next_record(binding: Binding, state: RunState) -> dict[str, Any]:
-    entries = binding.entries()
-    kept = state.record.model_dump(exclude_none=True) if state.record else {}
-    is_other = digest([kept.get(key) for key in entries]) != digest(list(entries.values()))
-    if is_other and not state.has_pretrained:
-        # Whatever else is there, such as the untrained score, is of a run that never began.
-        of_target = ("target_digest", "target_checkpoint") if state.has_target_work else ()
-        kept = {key: value for key, value in kept.items() if key in of_target}
-    record = state.binding_record
-    if "target_digest" in kept and record is None:  # It was removed, to be built again.
-        kept = {}
+    entries, record = binding.entries(), state.binding_record
     about = {
         "began_in_format": record.began_in_format if record else upgrades.CURRENT,
         "sources": {key: binding.settings[key] for key in ("data.root", "model.weights")},
     }
-    return kept | stamp("run") | entries | about
+    return _notes_that_hold(state, entries) | stamp("run") | entries | about
+
+
+def _notes_that_hold(state: RunState, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """What the record has noted, such as scores and checkpoints, that is still of this run."""
+    notes = state.record.model_dump(exclude_none=True) if state.record else {}
+    if state.has_pretrained:
+        return notes
+    if "target_digest" in notes and not state.has_target_work:  # It was removed, to be built again.
+        return {}
+    # Digests take a tuple and the list that JSON made of it for the same.
+    if digest([notes.get(key) for key in entries]) == digest(list(entries.values())):
+        return notes
+    # Another run takes the place of one that never began, and keeps only its target stage.
+    of_target = ("target_digest", "target_checkpoint") if state.has_target_work else ()
+    return {key: value for key, value in notes.items() if key in of_target}
 
 
 def _other_images(binding: Binding, record: Record, has_pretrained: bool) -> dict[str, str]:
@@ -225,13 +238,11 @@ def _require_target(
         )
 
 
-def _how_to_go_on(
-    settings: Mapping[str, Any], state: RunState, changes: Collection[str]
-) -> str | None:
+def _how_to_go_on(binding: Binding, state: RunState, changes: Collection[str]) -> str | None:
     """The message for a run that has finished, and is asked for nothing but more epochs."""
     if set(changes) != {"train.epochs"} or not state.is_finished:
         return None
-    folder = state.folder
+    folder, settings = state.folder, binding.settings
     stored = flatten(folder.read_config())
     done, wanted = stored["train.epochs"], settings["train.epochs"]
     if wanted < done:
@@ -246,6 +257,15 @@ def _how_to_go_on(
         flags["coloring.target"] = folder.target
         if load_target(folder.target).provenance.get("withheld"):
             flags["target.require_signal"] = "always"
+    advice = (
+        f"{folder.path} has finished: train.epochs is {done} there and {wanted} here, "
+        "and its learning rate has already fallen to the end of its schedule. To go on, start a "
+        "new run from its encoder"
+    )
+    if binding.needs_its_program:
+        out = flags.pop("run.dir")
+        given = {key: str(each) if isinstance(each, Path) else each for key, each in flags.items()}
+        return f"{advice}. Repeat this call with out={out!r}, and these settings too: {given}"
     # What this command changed besides, such as where the images are now.
     others = {key: value for key, value in settings.items() if value != stored[key]}
     others.pop("run.stop_after_steps", None)
@@ -256,11 +276,7 @@ def _how_to_go_on(
             words += [f"--{key}", *map(str, paths or [""])]
         elif value is not None:
             words += [f"--{key}", str(value)]
-    return (
-        f"{folder.path} has finished: train.epochs is {done} there and {wanted} here, "
-        "and its learning rate has already fallen to the end of its schedule. To go on, start a "
-        f"new run from its encoder: {shlex.join(words)}"
-    )
+    return f"{advice}: {shlex.join(words)}"
 
 
 def _change(name: str, there: object, here: object) -> str:

@@ -73,6 +73,7 @@ class RunFolder:
             folder=self,
             record=record,
             is_finished=self.is_finished(),
+            has_weights=has_saved or has_ended,
             has_pretrained=has_logged or has_saved or has_ended,
             has_target_work=self.target.exists() or bool(self.target_checkpoints.steps()),
         )
@@ -109,8 +110,10 @@ class RunState:
     folder: RunFolder
     record: Record | None
     is_finished: bool
+    has_weights: bool
+    """Pre-training has saved some, so it goes on from those and not from its start."""
     has_pretrained: bool
-    """A run that failed before its first step, for want of memory say, has nothing to lose."""
+    """It has taken a step. One that failed sooner, for want of memory say, has nothing to lose."""
     has_target_work: bool
     """The target is there, or a part of the stage that builds it."""
 

@@ -56,8 +56,7 @@ class Record(BaseModel):
 
     @property
     def implied_of_teacher(self) -> dict[str, Any]:
-        """Earlier releases resized every image alike, whatever the teacher's own filter was."""
-        return {"interpolation": "bicubic"} if self.began_in_format <= 2 else {}
+        return upgrades.IMPLIED_OF_TEACHER.get(self.began_in_format, {})
 
     def saved_step(self, stage: str) -> int:
         """The step of the stage's latest checkpoint, whether or not it is still there."""
@@ -79,13 +78,14 @@ class Record(BaseModel):
 
     def every_setting(self) -> dict[str, Any]:
         """With today's defaults for any that it lacks, and nothing from `config.toml`."""
-        return flatten(build_config({}, self.settings | self.sources | {"run.dir": "."}))
+        try:
+            return flatten(build_config({}, self.settings | self.sources | {"run.dir": "."}))
+        except UserError as error:  # An outside method's settings may have been edited since.
+            raise UserError(f"The run's recorded settings no longer fit. {error}") from None
 
 
 def kept_by_study(records: Iterable[Record]) -> dict[str, Any]:
-    """A study that an earlier release began goes on cropping, so that all its runs compare."""
-    is_earlier = any(record.began_in_format <= 2 for record in records)
-    return dict(upgrades.IMPLIED_SETTINGS[2]) if is_earlier else {}
+    return upgrades.kept_by_study(record.began_in_format for record in records)
 
 
 def read_record(path: Path, settings_file: Path) -> Record:

@@ -3,7 +3,7 @@
 No other file knows an old run format. A finished run's files are never rewritten.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ IMPLIED_SETTINGS[1] = IMPLIED_SETTINGS[2] | {
     "target.rank": 0,
     "target.require_signal": "never",
 }
+# Format 2 resized every image alike, whatever the teacher's own filter was.
+IMPLIED_OF_TEACHER = {2: {"interpolation": "bicubic"}}
 # The entries of `run.json` that say what a run is.
 BINDING = ("settings", "data_fingerprint", "scoring_fingerprint", "weights_digest")
 UNFAIR_BASELINE = (
@@ -42,6 +44,11 @@ def implied_settings(version: int, stored: Mapping[str, Any]) -> dict[str, Any]:
     if stored.get("method.correlation") != "auto":  # Only that variant of Barlow Twins reads it.
         implied.pop("method.auto_views", None)
     return implied
+
+
+def kept_by_study(versions: Iterable[int]) -> dict[str, Any]:
+    """A study that an earlier release began goes on cropping, so that all its runs compare."""
+    return dict(IMPLIED_SETTINGS[2]) if any(version <= 2 for version in versions) else {}
 
 
 def upgrade_settings(tables: Tables, version: int) -> None:

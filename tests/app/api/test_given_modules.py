@@ -1,6 +1,8 @@
 """A module from a program is protected if it has been trained, and may also teach."""
 
 import json
+import re
+from ast import literal_eval
 from copy import deepcopy
 
 import pytest
@@ -55,6 +57,7 @@ def after_a_trial_pass():
         (lambda: trained(nn.Identity), True),
         (Net, False),
         (after_a_trial_pass, False),
+        (lambda: nn.Sequential(nn.LazyConv2d(32, 3), nn.LazyBatchNorm2d()), False),
         (lambda: torchvision.models.resnet18(zero_init_residual=True), False),
         (torchvision.models.squeezenet1_1, False),
         (lambda: timm.create_model("test_vit"), False),
@@ -119,6 +122,84 @@ def test_a_new_module_learns_at_the_full_rate_and_its_start_is_kept(images, tmp_
         )
     assert RunFolder(tmp_path).read_config().optimizer.encoder_lr_scale == 1
     assert largest_gap(load_file(tmp_path / "initial_encoder.safetensors"), start) == 0
+
+
+class Stop(Exception):
+    pass
+
+
+def failing_once_at(call):
+    calls = 0
+
+    def transform(images):
+        nonlocal calls
+        calls += 1
+        if calls == call:
+            raise Stop
+        return images
+
+    return transform
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "call", "scale"),
+    [(trained, Net, 1, 1), (Net, trained, 1, 0.1), (Net, Net, 5, 1)],
+)
+def test_a_run_that_failed_unsaved_starts_from_the_module_of_its_next_call(
+    images, tmp_path, first, second, call, scale
+):
+    # E is bound to the normalisation, which a trained module would otherwise bring.
+    settings = TINY | {"eval.knn": False, "model.stem": "standard"}
+    settings |= {"data.mean": [0.5] * 3, "data.std": [0.25] * 3}
+    given = {"recipe": "small_cpu", "settings": settings, "transform": failing_once_at(call)}
+    with pytest.raises(dcfast.UserError, match="Stop"):
+        dcfast.pretrain(images, tmp_path, model=first(), **given)
+    assert (tmp_path / "target.safetensors").exists()
+    module = second()
+    start = deepcopy(module.state_dict())
+    dcfast.pretrain(images, tmp_path, model=module, **given)
+    assert RunFolder(tmp_path).read_config().optimizer.encoder_lr_scale == scale
+    assert largest_gap(load_file(tmp_path / "initial_encoder.safetensors"), start) == 0
+
+
+def test_another_run_s_settings_do_not_bring_its_module(images, tmp_path):
+    settings = TINY | {"coloring.weight": 0, "eval.knn": False}
+    dcfast.pretrain(images, tmp_path / "a", recipe="small_cpu", model=trained(), settings=settings)
+    module = Net()
+    start = deepcopy(module.state_dict())
+    for steps in (2, 0):
+        stop = {"run.stop_after_steps": steps}
+        recipe = tmp_path / "a/config.toml"
+        dcfast.pretrain(images, tmp_path / "b", recipe=recipe, model=module, settings=stop)
+    assert largest_gap(load_file(tmp_path / "b/initial_encoder.safetensors"), start) == 0
+    assert RunFolder(tmp_path / "b").read_config().optimizer.encoder_lr_scale == 1
+
+
+@pytest.mark.parametrize("kind", ["lazy", "dcfast's own"])
+def test_other_kinds_of_module_train_with_coloring(images, finished_run, tmp_path, kind):
+    lazy = nn.Sequential(Net(), nn.LazyLinear(32))
+    module = lazy if kind == "lazy" else dcfast.load_encoder(finished_run)
+    settings = TINY | {"eval.knn": False}
+    summary = dcfast.pretrain(images, tmp_path, recipe="small_cpu", model=module, settings=settings)
+    assert summary["target"] is not None
+    assert largest_gap(module.state_dict(), load_file(tmp_path / "encoder.safetensors")) == 0
+
+
+def test_a_run_takes_only_its_own_teacher_and_goes_on_only_from_python(images, tmp_path):
+    def call(teacher, settings, out=tmp_path / "run"):
+        settings = TINY | {"eval.knn": False, "method.teacher_size": 32} | settings
+        return dcfast.pretrain(
+            images, out, recipe="small_distill", teacher=teacher, settings=settings
+        )
+
+    call(trained(), {"run.stop_after_steps": 2})
+    with pytest.raises(dcfast.UserError, match="another teacher"):
+        call(Net(), {})
+    assert call(trained(), {})["finished"]
+    with pytest.raises(dcfast.UserError, match="Repeat this call") as refusal:
+        call(trained(), {"train.epochs": TINY["train.epochs"] + 1})
+    out, settings = re.search("out=(.*), and these settings too: (.*)", str(refusal.value)).groups()
+    assert call(trained(), literal_eval(settings), literal_eval(out))["finished"]
 
 
 def test_a_module_that_is_not_finite_is_refused_and_left_as_it_is(images, tmp_path):

@@ -29,6 +29,7 @@ USES_OF_THE_HOST = {
         lambda x: x.copy_(torch.ones(3)),
         lambda x: x[torch.tensor([2, 0])],
     ],
+    "from a tensor on the CPU": [lambda x: x * torch.ones(())],
     "draws random numbers on the CPU": [lambda x: x * float(torch.rand(()))],
     "Python's or NumPy's": [lambda x: x * random.random(), lambda x: x * np.random.rand()],
 }
@@ -56,7 +57,7 @@ def obstacles_of(name):
 def test_edgenext_s_copy_is_traced_to_its_file_and_a_resnet_has_none():
     (obstacle,) = obstacles_of("edgenext_xx_small")
     assert obstacle.endswith("of edgenext.py copies from the CPU")
-    assert obstacles_of("resnet18") == []
+    assert obstacles_of("resnet18") == obstacles_of("test_convnext") == []
 
 
 @pytest.fixture

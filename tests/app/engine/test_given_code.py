@@ -255,12 +255,19 @@ def descriptions(strength):
         def __init__(self, strength):
             self.strength, self.calls = strength, id(self)
 
+    class Hidden:
+        def __init__(self, strength):
+            self._strength = strength
+
     odd = {"file": Path.cwd(), "text": str(Path.cwd()), "thing": object(), "set": set("abcdef")}
     made = [
         partial(torch.optim.RMSprop, alpha=strength),
         partial(print, torch.full((2,), strength), **odd),
         torch.nn.Sequential(torch.nn.Dropout2d(strength)),
         Noise(strength),
+        Hidden(strength),
+        lambda images: images * strength,
+        lambda images, share=strength: images * share,
     ]
     return [describe_callable(each) for each in made]
 

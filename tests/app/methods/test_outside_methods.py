@@ -209,6 +209,8 @@ def test_a_study_takes_an_outside_method_s_settings(tmp_path):
         (lambda: api.register_method(type("Child", (Barlow,), {})), "as a built-in method is"),
         (lambda: register({"name": (str, "a.b")}), "with a name of letters"),
         (lambda: register({"table": (dict[str, int], {})}), "no flag could give"),
+        (lambda: register({"cap": (float, float("inf"))}), "cannot store"),
+        (lambda: register({"cap": (int | None, 3)}), "None must be its default"),
         (lambda: register(losses=api.Method.losses), "must define `losses`"),
     ],
 )
