@@ -1,4 +1,4 @@
-"""The answer that a run ends with: is its encoder better than the one that it started from?"""
+"""The answer that a run ends with: is its encoder better than those that the user already had?"""
 
 import logging
 import math
@@ -16,6 +16,7 @@ from sklearn.preprocessing import StandardScaler
 
 from dcfast.evaluation.features import BLOCK_ROWS, Features
 from dcfast.evaluation.labelled import Labelled
+from dcfast.models.sizes import as_flag, as_size
 from dcfast.runtime.world import World
 
 log = logging.getLogger(__name__)
@@ -23,20 +24,23 @@ log = logging.getLogger(__name__)
 LABELS_PER_CLASS, DRAWS = 5, 8
 # Past this many classes, the probes would take minutes.
 MOST_CLASSES = 100
-OWN_SIZE = "own_size_"
-TITLES = {
-    "knn": "kNN",
-    "few_labels": f"linear probe, {LABELS_PER_CLASS} labels a class",
-    "own_size_knn": "kNN, the start at its own size",
-    "own_size_few_labels": f"{LABELS_PER_CLASS} labels, likewise",
+MEASURES = {"knn": "kNN", "few_labels": f"linear probe, {LABELS_PER_CLASS} labels a class"}
+ROLES = {
+    "start": "the start",
+    "own_size": "the start at its own size",
+    "first_start": "the first run's start",
+    "teacher": "the teacher",
 }
 VERDICTS = {
     "better": "The encoder is better than the one that it started from.",
     "no better": "The encoder is no better than the one that it started from: chance could give "
     "this difference.",
-    "worse": "The encoder is worse than the one that it started from. Keep that one.",
+    "worse": "The encoder is worse than the one that it started from.",
     "mixed": "The encoder is better than its start by one measure, and worse by the other.",
 }
+
+Hits = Mapping[str, Sequence[float]]
+Rows = dict[str, dict[str, Any]]
 
 
 def few_label_hits(
@@ -70,35 +74,65 @@ def few_label_hits(
     return {"few_labels": table.mean(0).tolist(), "few_labels_by_draw": table.mean(1).tolist()}
 
 
-def at_own_size(hits: Mapping[str, Sequence[float]]) -> dict[str, Sequence[float]]:
-    return {OWN_SIZE + name: values for name, values in hits.items()}
-
-
-def compare(
-    before: Mapping[str, Sequence[float]], after: Mapping[str, Sequence[float]]
-) -> dict[str, Any]:
-    """From each measure's hits, image by image, for the start and for the end."""
-    rows = {name: _paired(before, after, name) for name in TITLES if name in before}
+def compare(before: Hits, after: Hits) -> dict[str, Any]:
+    """From each measure's hits, image by image: for every role, and for the run's result."""
+    comparison = {
+        _key(role, measure): _paired(before, _key(role, measure), after, measure)
+        for role in ROLES
+        for measure in MEASURES
+        if _key(role, measure) in before
+    }
+    rows = rows_by_role(comparison)
+    outcomes = {role: {outcome(row) for row in own.values()} for role, own in rows.items()}
+    starts = [outcomes[role] for role in ("start", "own_size") if role in outcomes]
     # Beating a start that was shown smaller images than it knows is not enough.
-    starts = {name.startswith(OWN_SIZE) for name in rows}
-    beaten = {name.startswith(OWN_SIZE) for name, row in rows.items() if row["interval"][0] > 0}
-    better = beaten == starts
-    worse = any(row["interval"][1] < 0 for row in rows.values())
+    better = all("better" in found for found in starts)
+    worse = any("worse" in found for found in starts)
     verdict = ("mixed" if worse else "better") if better else "worse" if worse else "no better"
-    return {**rows, "verdict": verdict}
+    return {**comparison, "verdict": verdict, "use": _choice(rows, outcomes)}
 
 
-def _paired(
-    before: Mapping[str, Sequence[float]], after: Mapping[str, Sequence[float]], name: str
-) -> dict[str, Any]:
+def _choice(rows: Mapping[str, Rows], outcomes: Mapping[str, set[str]]) -> str:
+    """The best of those that beat the result, or else of the starts that it has not beaten."""
+    unbeaten = [role for role, found in outcomes.items() if "better" not in found]
+    winners = [role for role in unbeaten if "worse" in outcomes[role]]
+    # A teacher that only ties is the larger network, and so no reason to leave the result.
+    equals = [role for role in unbeaten if role != "teacher"]
+
+    def score(role: str) -> float:
+        return sum(row["start"] for row in rows[role].values())
+
+    return max(winners or equals, key=score, default="result")
+
+
+def outcome(row: Mapping[str, Any]) -> str:
+    """How the result did in one row."""
+    low, high = row["interval"]
+    return "better" if low > 0 else "worse" if high < 0 else "no better"
+
+
+def rows_by_role(comparison: Mapping[str, Any]) -> dict[str, Rows]:
+    rows = {
+        role: {name: row for name in MEASURES if (row := comparison.get(_key(role, name)))}
+        for role in ROLES
+    }
+    return {role: own for role, own in rows.items() if own}
+
+
+def _key(role: str, measure: str) -> str:
+    return measure if role == "start" else f"{role}_{measure}"
+
+
+def _paired(before: Hits, key: str, after: Hits, measure: str) -> dict[str, Any]:
     """Both encoders see the same images and labels, so only their differences add to the noise."""
-    start, end = (100 * float(np.mean(hits[name])) for hits in (before, after))
+    start, end = (100 * float(np.mean(hits)) for hits in (before[key], after[measure]))
     # One image that gains and one that loses keep the interval honest where few answers change
     # (Bonett and Price, 2012).
-    gaps = np.append(np.subtract(after[name], before[name]), [1, -1])
+    gaps = np.append(np.subtract(after[measure], before[key]), [1, -1])
     margin = _margin(gaps)
-    if (draws := f"{name}_by_draw") in before:
-        margin = math.hypot(margin, _margin(np.subtract(after[draws], before[draws])))
+    if f"{key}_by_draw" in before:
+        by_draw = np.subtract(after[f"{measure}_by_draw"], before[f"{key}_by_draw"])
+        margin = math.hypot(margin, _margin(by_draw))
     centre = float(gaps.mean())
     interval = [100 * max(-1, centre - margin), 100 * min(1, centre + margin)]
     return {"start": start, "end": end, "gain": end - start, "interval": interval}
@@ -108,11 +142,42 @@ def _margin(gaps: np.ndarray) -> float:
     return float(stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps))
 
 
-def log_comparison(comparison: Mapping[str, Any], images: int, scored_on: str) -> None:
-    log.info("\nTop-1 accuracy on %d images of %s:", images, scored_on)
-    log.info("  %-32s %6s %6s %7s  %s", "", "start", "end", "gain", "95% interval")
-    for name, title in TITLES.items():
-        if row := comparison.get(name):
-            figures = row["start"], row["end"], row["gain"], *row["interval"]
-            log.info("  %-32s %6.1f %6.1f %+7.1f  %+.1f to %+.1f", title, *figures)
-    log.info("%s\n", VERDICTS[comparison["verdict"]])
+def log_comparison(summary: Mapping[str, Any]) -> None:
+    if not (comparison := summary.get("comparison")):
+        return
+    rows, costs = rows_by_role(comparison), summary.get("encoders", {})
+    scored = summary["knn"]["images"], summary["knn"]["scored_on"]
+    log.info("\nTop-1 accuracy on %d images of %s.", *scored)
+    log.info("In brackets are the result's gain over that encoder, and its 95% interval.")
+    titles = ["pixels", "MB", "ms an image"] if costs else []
+    table = [["", *titles, *(MEASURES[name] for name in rows["start"])]]
+    for role, own in rows.items():
+        table.append([ROLES[role], *_cost_cells(costs.get(role)), *map(_cell, own.values())])
+    ends = [f"{row['end']:.1f}" for row in rows["start"].values()]
+    table.append(["the result", *_cost_cells(costs.get("start")), *ends])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        log.info("  %s", "  ".join(map(str.ljust, cells, widths)).rstrip())
+    log.info(VERDICTS[comparison["verdict"]])
+    if costs:  # A run from nothing has no other encoder to offer.
+        log.info("%s", _advice(comparison["use"], costs))
+    log.info("")
+
+
+def _cell(row: Mapping[str, Any]) -> str:
+    low, high = row["interval"]
+    return f"{row['start']:.1f} ({row['gain']:+.1f}, {low:+.1f} to {high:+.1f})"
+
+
+def _cost_cells(cost: Mapping[str, Any] | None) -> list[str]:
+    if cost is None:
+        return []
+    size = as_flag(as_size(cost["image_size"]))
+    return [size, f"{cost['megabytes']:.1f}", f"{cost['milliseconds']:.1f}"]
+
+
+def _advice(role: str, costs: Mapping[str, Any]) -> str:
+    if role == "result":
+        return "Use the result."
+    source = costs[role].get("source")
+    return f"For accuracy, use {ROLES[role]}" + (f", {source}." if source else ".")

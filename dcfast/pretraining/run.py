@@ -17,6 +17,7 @@ from dcfast.engine.speed import check_speed
 from dcfast.engine.task import Tensors
 from dcfast.engine.trainer import under
 from dcfast.errors import UserError
+from dcfast.evaluation.labelled import why_unscorable
 from dcfast.loading import GrowingViews, log_precision_for_depth, training_loader
 from dcfast.pixels import adopt_format
 from dcfast.pretraining import given_module
@@ -27,9 +28,10 @@ from dcfast.pretraining.memory import check_memory
 from dcfast.pretraining.monitor import Monitor
 from dcfast.pretraining.online import OnlineProbes
 from dcfast.pretraining.resolve import ResolvedRun
-from dcfast.pretraining.scores import RunScores, larger_own_size
+from dcfast.pretraining.rivals import larger_own_size, open_rivals
+from dcfast.pretraining.scores import RunScores
 from dcfast.pretraining.task import PretrainTask
-from dcfast.pretraining.teacher import open_teacher, store_features, stored_features
+from dcfast.pretraining.teacher import store_features, stored_features, teacher_for
 from dcfast.runs.binding import bind_folder, bind_target
 from dcfast.runs.encoder_file import StoredEncoder, save_encoder
 from dcfast.runs.folder import RunFolder, lock_folder
@@ -78,7 +80,7 @@ def open_run(run: ResolvedRun, world: World, *, pretrains: bool) -> Iterator[Ope
     check_overlap(run.data)
     teacher, loggers = None, run.program.loggers
     if pretrains:
-        teacher = open_teacher(run.networks, run.program.teacher, run.data.train, state)
+        teacher = teacher_for(run.networks, run.program.teacher, run.data.train, state)
     with ExitStack() as stack:
         loader = stack.enter_context(training_loader(feeding, run.data.train, world))
         world.barrier()  # Every rank has read the folder before one changes it.
@@ -108,7 +110,7 @@ def pretrain(run: ResolvedRun, world: World) -> dict[str, Any]:
         plan = _plan(run, opened)
         if run.folder.is_finished():
             return _finished(run, plan, world)
-        scores = _scores(run, world)
+        scores = _scores(run, opened.teacher, world)
         if run.start and not run.state.has_pretrained and world.is_main:
             log_expected_time(run.feeding, opened.teacher, scores, world)
         target = _target(run, opened, world) if run.networks.coloring.weight else None
@@ -192,21 +194,25 @@ def _plan(run: ResolvedRun, opened: Opened) -> Plan:
     )
 
 
-def _scores(run: ResolvedRun, world: World) -> RunScores:
-    if run.start and run.program.module is not None:
+def _scores(run: ResolvedRun, teacher: StoredEncoder | None, world: World) -> RunScores:
+    source, own_size = run.config.model.weights, None
+    if run.start and source and run.program.module is None:
+        own_size = larger_own_size(source, run.start.encoder, run.spec.image_size)
+    elif run.start and run.program.module is not None:
         own_size = given_module.larger_own_size(run.program.module, run.spec)
-    else:
-        own_size = larger_own_size(run.config.model.weights, run.spec.image_size)
+    # They are scored once, before the first step.
+    needs_rivals = run.config.eval.knn and not (run.state.has_weights or why_unscorable(run.data))
     return RunScores(
         networks=run.networks,
         data=run.data,
         folder=run.folder,
         world=world,
-        workers=run.feeding.workers,
+        feeding=run.feeding,
         is_wanted=run.config.eval.knn,
         holds_out=run.config.data.hold_out,
         has_start=run.start is not None,
         own_size=own_size,
+        rivals=open_rivals(run, teacher, world) if needs_rivals else {},
     )
 
 
@@ -216,8 +222,7 @@ def _finished(run: ResolvedRun, plan: Plan, world: World) -> dict[str, Any]:
     elif world.is_main:
         _restore_encoder(run, plan.total_steps)
     summary = read_json(run.folder.summary)
-    if comparison := summary.get("comparison"):
-        log_comparison(comparison, summary["knn"]["images"], summary["knn"]["scored_on"])
+    log_comparison(summary)
     return summary
 
 

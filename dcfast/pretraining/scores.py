@@ -1,44 +1,50 @@
 """The scores before and after a run, as entries of its summary."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 
-from dcfast.config.parts import Networks
+from dcfast.config.parts import Feeding, Networks
 from dcfast.config.schema import DataSettings
 from dcfast.data import ListingRules, list_data
 from dcfast.engine.batchnorm import batch_norms, synchronise_batchnorm
 from dcfast.engine.gradients import micro_batch_slices
+from dcfast.engine.speed import resolve_precision
 from dcfast.errors import UserError
 from dcfast.evaluation.accuracy import classification_scores
-from dcfast.evaluation.features import extract_features
+from dcfast.evaluation.features import Features, extract_features
 from dcfast.evaluation.knn import knn_predictions
 from dcfast.evaluation.labelled import Labelled, scoring_splits, why_unscorable
 from dcfast.evaluation.results import scores_in_words
 from dcfast.models.backbone import Backbone
-from dcfast.models.sizes import area, in_pixels, shaped_like
+from dcfast.models.sizes import in_pixels
+from dcfast.models.spec import EncoderSpec
 from dcfast.pretraining.comparison import (
     MOST_CLASSES,
-    at_own_size,
+    ROLES,
     compare,
     few_label_hits,
     log_comparison,
 )
+from dcfast.pretraining.rivals import Rival, cost_of
+from dcfast.pretraining.teacher import cached_features
+from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunFolder
-from dcfast.runs.weights import configured_card
 from dcfast.runtime.world import World
-from dcfast_kernels.augment import Size, sides
-from dcfast_loaders import DataError, Dataset, Loader
+from dcfast_kernels.augment import Size
+from dcfast_loaders import DataError, Dataset, Loader, Split
 
 log = logging.getLogger(__name__)
 
 # At BatchNorm's usual momentum, the steps before these weigh 3e-5 in its statistics.
 REPLAYED_STEPS = 50
+
+FeaturesOf = Callable[[Split], Features]
 
 
 @dataclass(frozen=True)
@@ -47,13 +53,14 @@ class RunScores:
     data: Dataset
     folder: RunFolder
     world: World
-    workers: int | None
+    feeding: Feeding
     is_wanted: bool
     holds_out: bool
     has_start: bool
     """Whether the encoder began with weights that know something."""
     own_size: Size | None
     """A larger size that those were trained for, at which they may do far better."""
+    rivals: Mapping[str, Rival]
 
     def before_training(self, encoder: Backbone, loader: Loader) -> dict[str, Any] | None:
         """Kept in the run's record, since on ImageNet it takes minutes that a resume can spare."""
@@ -65,12 +72,9 @@ class RunScores:
         if labelled and (stored is None or stored["data"] != labelled.digest):
             if not self.has_start:  # Starting weights are scored as they came.
                 encoder = without_learning(encoder, self.networks, loader, self.world)
-            stored = self._score(encoder, labelled, "before training")
-            if stored and self.own_size:
-                when = f"before training, at {in_pixels(self.own_size)}"
-                own = self._score(encoder, labelled, when, self.own_size)
-                assert own is not None
-                stored["hits"] |= at_own_size(own["hits"])
+            stored = self._score(self._features(encoder), labelled, "before training")
+            if stored and self.has_start:
+                self._add_rivals(stored, encoder, labelled)
             if self.world.is_main:
                 self.folder.update_record(start_scores=stored)
         return stored
@@ -78,23 +82,50 @@ class RunScores:
     def after_training(self, encoder: Backbone, start: dict[str, Any] | None) -> dict[str, Any]:
         """`start` is what `before_training` gave."""
         labelled = self._labelled("after training")
-        end = self._score(encoder, labelled, "after training") if labelled else None
+        end = labelled and self._score(self._features(encoder), labelled, "after training")
         before, after = (scores and scores["knn"] for scores in (start, end))
-        comparison = None
-        if start and end:
-            comparison = compare(start["hits"], end["hits"] | at_own_size(end["hits"]))
-        if comparison and after:
-            log_comparison(comparison, after["images"], after["scored_on"])
-        elif self.is_wanted and self.has_start:
-            log.info("Without labels, nothing shows whether the encoder is better than its start.")
-        return {
+        summary = {
             "knn_top1": after and after["top1"],
             "knn_scored_on": after and after["scored_on"],
             "knn": after,
             "knn_top1_untrained": before and before["top1"],
             "knn_untrained": before,
-            "comparison": comparison,
+            "comparison": compare(start["hits"], end["hits"]) if start and end else None,
         }
+        if start and "encoders" in start:
+            summary["encoders"] = start["encoders"]
+        if self.is_wanted and self.has_start and not summary["comparison"]:
+            log.info("Without labels, nothing shows whether the encoder is better than its start.")
+        log_comparison(summary)
+        return summary
+
+    def _add_rivals(self, stored: dict[str, Any], start: Backbone, labelled: Labelled) -> None:
+        """Their hits, and what each encoder costs."""
+        device, spec = self.world.device, self.networks.spec
+        precision = resolve_precision(self.feeding.train.precision, device)
+        costs = stored["encoders"] = {}
+
+        def add(role: str, encoder: StoredEncoder, features: FeaturesOf) -> None:
+            when = f"of {ROLES[role]}, at {in_pixels(encoder.spec.image_size)}"
+            scores = self._score(features, labelled, when)
+            assert scores is not None
+            stored["hits"] |= {f"{role}_{name}": hits for name, hits in scores["hits"].items()}
+            costs[role] = cost_of(encoder, precision, device)
+
+        start = deepcopy(start)  # Timing takes it off the device.
+        costs["start"] = cost_of(StoredEncoder(start, spec, 0, 0), precision, device)
+        if self.own_size:
+            larger = spec.model_copy(update={"image_size": self.own_size})
+            add("own_size", StoredEncoder(start, larger, 0, 0), self._features(start, larger))
+        for role, rival in self.rivals.items():
+            cached = partial(cached_features, rival.encoder, feeding=self.feeding, world=self.world)
+            add(role, rival.encoder, cached)
+            costs[role]["source"] = rival.source
+
+    def _features(self, encoder: Backbone, spec: EncoderSpec | None = None) -> FeaturesOf:
+        options: dict[str, Any] = {"workers": self.feeding.workers, "keep_images": True}
+        spec = spec or self.networks.spec
+        return partial(extract_features, encoder, spec, world=self.world, **options)
 
     def _labelled(self, when: str) -> Labelled | None:
         if not self.is_wanted:
@@ -104,15 +135,8 @@ class RunScores:
             return None
         return scoring_splits(self.data, held_out=self.holds_out)
 
-    def _score(
-        self, encoder: Backbone, labelled: Labelled, when: str, size: Size | None = None
-    ) -> dict[str, Any] | None:
-        world, workers, spec = self.world, self.workers, self.networks.spec
-        spec = spec.model_copy(update={"image_size": size or spec.image_size})
-        bank, queries = (
-            extract_features(encoder, spec, split, world, workers=workers, keep_images=True)
-            for split in (labelled.train, labelled.test)
-        )
+    def _score(self, features: FeaturesOf, labelled: Labelled, when: str) -> dict[str, Any] | None:
+        world, bank, queries = self.world, features(labelled.train), features(labelled.test)
         if not (bank.total(world) and queries.total(world)):
             log.warning("kNN %s is skipped, because one of its splits has no readable image.", when)
             return None
@@ -124,16 +148,6 @@ class RunScores:
         if self.has_start and len(labelled.classes) <= MOST_CLASSES:
             hits |= few_label_hits(bank, queries, labelled, world)
         return {"knn": scores, "hits": hits, "data": labelled.digest}
-
-
-def larger_own_size(weights: str | Path | None, run_size: Size) -> Size | None:
-    """The size that a model with a configuration was trained for, if the run shows it less."""
-    card = configured_card(weights) if weights else None
-    # A transformer of timm's has had its position embeddings resized to the run's images.
-    if card is None or card.size is None or card.is_built_for_its_size:
-        return None
-    size = shaped_like(sides(card.size)[-1], run_size)
-    return size if area(size) > area(run_size) else None
 
 
 def share_seen_in_pretraining(

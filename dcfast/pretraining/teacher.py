@@ -9,6 +9,7 @@ import logging
 import time
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,13 @@ from dcfast.config.parts import Feeding, Networks
 from dcfast.config.schema import DataSettings
 from dcfast.engine.speed import Autocast, resolve_precision
 from dcfast.errors import DamagedFile, UserError
-from dcfast.evaluation.features import BLOCK_ROWS, Features, feature_batches, feature_width
+from dcfast.evaluation.features import (
+    BLOCK_ROWS,
+    Features,
+    feature_batches,
+    feature_width,
+    rank_share,
+)
 from dcfast.methods.method import TeacherSettings
 from dcfast.models.channels import adapt_channels
 from dcfast.models.sizes import as_flag, in_pixels, shaped_like, takes_one_size
@@ -42,42 +49,58 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_SAVES = 20
 
 
-def open_teacher(
+def teacher_for(
     networks: Networks, module: nn.Module | None, split: Split, state: RunState
 ) -> StoredEncoder | None:
     """None where the run has no teacher, or has no more need of it. `module` is a program's."""
-    settings, student = networks.method, networks.spec
+    settings = networks.method
     has_features = state.has_pretrained and state.folder.teacher_features.exists()
     if not isinstance(settings, TeacherSettings) or state.is_finished:
         return None
     if has_features and module is None:
         return None
-    try:
-        if module is None:
-            teacher = open_weights(settings.teacher, settings.teacher_size or USUAL_SIZE)
-        else:
-            teacher = as_teacher(module, settings.teacher_size, student)
-    except UserError as error:
-        raise UserError(f"method.teacher cannot be used: {error}") from None
-    size = settings.teacher_size or teacher.spec.image_size
-    spec = teacher.spec.model_copy(update=_teacher_framing(teacher, size, student))
-    if state.binding_record:
-        spec = spec.model_copy(update=state.binding_record.implied_of_teacher)
-    spec = spec.with_format(_teacher_format(teacher.spec.format, student, split))
-    network = adapt_channels(teacher.network, teacher.spec, spec.channels, "method.teacher")
-    try:
-        feature_width(network, spec, World())
-    except (AssertionError, RuntimeError) as error:
-        raise UserError(
-            f"The teacher takes no method.teacher_size of {as_flag(size)}: {error}"
-        ) from None
-    teacher = StoredEncoder(network, spec, teacher.step, teacher.total_steps)
-    if has_features and state.record and state.record.teacher_digest != _name_of(teacher):
+    source = settings.teacher if module is None else module
+    teacher = open_teacher(source, settings.teacher_size, networks.spec, split)
+    if record := state.binding_record:
+        teacher = replace(teacher, spec=teacher.spec.model_copy(update=record.implied_of_teacher))
+    if has_features and record and record.teacher_digest != _name_of(teacher):
         raise UserError(
             f"{state.folder.path} began with another teacher than this module. "
             "Pass that one to resume it, or choose another folder."
         )
     return None if has_features else teacher
+
+
+def open_teacher(
+    source: str | Path | nn.Module, size: int | None, student: EncoderSpec, split: Split
+) -> StoredEncoder:
+    """With no `size`, at the one that dcfast trained it at, or else at the usual one."""
+    try:
+        if isinstance(source, nn.Module):
+            teacher = as_teacher(source, size, student)
+        else:
+            teacher = open_weights(source, size or USUAL_SIZE)
+    except UserError as error:
+        raise UserError(f"method.teacher cannot be used: {error}") from None
+    shown = size or teacher.spec.image_size
+    teacher = beside_student(teacher, shown, student, split, "method.teacher")
+    try:
+        feature_width(teacher.network, teacher.spec, World())
+    except (AssertionError, RuntimeError) as error:
+        raise UserError(
+            f"The teacher takes no method.teacher_size of {as_flag(shown)}: {error}"
+        ) from None
+    return teacher
+
+
+def beside_student(
+    encoder: StoredEncoder, size: Size, student: EncoderSpec, split: Split, name: str
+) -> StoredEncoder:
+    """A frozen encoder, fed with as much of each image as the student is, and the same bands."""
+    spec = encoder.spec.model_copy(update=_teacher_framing(encoder, size, student))
+    spec = spec.with_format(_teacher_format(encoder.spec.format, student, split))
+    network = adapt_channels(encoder.network, encoder.spec, spec.channels, name)
+    return replace(encoder, network=network, spec=spec)
 
 
 def _name_of(teacher: StoredEncoder) -> str:
@@ -142,6 +165,16 @@ def stored_features(folder: RunFolder) -> Tensor:
     return rows
 
 
+def cached_features(
+    encoder: StoredEncoder, split: Split, feeding: Feeding, world: World
+) -> Features:
+    """This rank's share, as `extract_features` gives it, but through the teachers' cache."""
+    rows, found = _features(feeding, encoder, _name_of(encoder), split, world)
+    share = torch.from_numpy(rank_share(len(split), world))
+    readable = share[found[share]]
+    return Features(rows[readable].float(), readable)
+
+
 def _digest_of(rows: Tensor) -> str:
     return digest(*(block.numpy() for block in rows.split(BLOCK_ROWS)))
 
@@ -165,7 +198,7 @@ def _features(
         rows[share[hits]], found[share[hits]] = values[places[hits]], True
     missing = share[~found.numpy()[share]]
     log.info(
-        "Teacher %s at %s: %d images are in its cache, and %d are left.",
+        "%s at %s: %d images are in its cache, and %d are left.",
         teacher.spec.architecture,
         in_pixels(teacher.spec.image_size),
         len(share) - len(missing),
@@ -177,7 +210,7 @@ def _features(
         found[indices], done = True, done + len(indices)
         _store(cache, hashes[indices.numpy()], rows[indices])
         left = round((time.monotonic() - started) * (len(missing) / done - 1))
-        log.info("teacher %d/%d  %s left", done, len(missing), timedelta(seconds=left))
+        log.info("features %d/%d  %s left", done, len(missing), timedelta(seconds=left))
     teacher.network.cpu()
     for block in (*rows.split(64 * BLOCK_ROWS), found) if world.size > 1 else ():
         block.copy_(world.all_reduce_sum(block.to(world.device, torch.float32)))

@@ -18,7 +18,7 @@ from dcfast.evaluation.results import read_results, scores_in_words
 from dcfast.models.custom import UnknownModule
 from dcfast.models.sizes import as_size, in_pixels
 from dcfast.pretraining import online
-from dcfast.pretraining.comparison import TITLES, VERDICTS
+from dcfast.pretraining.comparison import MEASURES, ROLES, outcome, rows_by_role
 from dcfast.pretraining.scores import share_seen_in_pretraining
 from dcfast.reports.confusion import Confusion
 from dcfast.reports.matrices import draw_matrices, run_correlations
@@ -153,12 +153,13 @@ def _run_scores(folder: RunFolder, settings: DataSettings) -> Iterator[Score]:
 
 def _gains(folder: RunFolder) -> Iterator[Score]:
     comparison = folder.read_summary().get("comparison") or {}
-    for name, title in TITLES.items():
-        if row := comparison.get(name):
+    for role, rows in rows_by_role(comparison).items():
+        for measure, row in rows.items():
             low, high = row["interval"]
             figures = f"{row['gain']:+.1f} points (95% interval {low:+.1f} to {high:+.1f})"
-            protocol = f"{title}, from {row['start']:.1f} to {row['end']:.1f}"
-            yield Score("gain over its start", figures, protocol, VERDICTS[comparison["verdict"]])
+            protocol = f"{MEASURES[measure]}, from {row['start']:.1f} to {row['end']:.1f}"
+            verdict = f"The encoder is {outcome(row)} than {ROLES[role]} by this measure."
+            yield Score(f"gain over {ROLES[role]}", figures, protocol, verdict)
 
 
 def _online_scores(rows: list[dict[str, Any]]) -> Iterator[Score]:

@@ -56,13 +56,6 @@ class Card(BaseModel):
     def architecture(self) -> str:
         return split_name(self.backbone)[0]
 
-    @property
-    def is_built_for_its_size(self) -> bool:
-        import timm
-
-        name = self.architecture
-        return timm.is_model(name) and bool(timm.get_pretrained_cfg_value(name, "fixed_input_size"))
-
     def spec(self, size: Size, channels: int, *, small_stem: bool = False) -> EncoderSpec:
         share, own = min(1.0, self.crop_share), self.size
         if isinstance(own, int):  # Both libraries round the resized side down.

@@ -275,7 +275,7 @@ def test_the_verdict_answers_to_the_start_at_its_own_size(right, verdict):
         return [1] * count + [0] * (100 - count)
 
     start = {"knn": hits(50), "own_size_knn": hits(right)}
-    assert compare(start, dict.fromkeys(start, hits(70)))["verdict"] == verdict
+    assert compare(start, {"knn": hits(70)})["verdict"] == verdict
 
 
 def test_weights_that_are_given_as_a_backbone_are_pointed_to_their_setting(images, tmp_path):
@@ -333,6 +333,8 @@ def test_the_default_command_runs_and_exports_to_torchvision(tmp_path):
     assert alone["settings"]["data.image_size"] == 224
     own_size = comparison["own_size_knn"]
     assert (own_size["start"], own_size["end"]) == (alone["top1"], comparison["knn"]["end"])
+    teacher = json.loads((tmp_path / "run/summary.json").read_text())["encoders"]["teacher"]
+    assert (teacher["image_size"], round(teacher["megabytes"])) == (224, 87)
     out = tmp_path / "r18.safetensors"
     assert dcfast("export", tmp_path / "run", "--format", "torchvision", "--out", out).code == 0
     misfit = torchvision.models.resnet18().load_state_dict(load_file(out), strict=False)

@@ -1,0 +1,132 @@
+"""The encoders that a user already has besides a run's start, and what each costs to run."""
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dcfast.engine.speed import Autocast
+from dcfast.errors import UserError
+from dcfast.methods.method import TeacherSettings
+from dcfast.models.sizes import area, shaped_like
+from dcfast.pretraining.given_module import USUAL_SIZE
+from dcfast.pretraining.resolve import ResolvedRun
+from dcfast.pretraining.teacher import beside_student, open_teacher
+from dcfast.runs.encoder_file import StoredEncoder, load_encoder_file
+from dcfast.runs.folder import RunFolder
+from dcfast.runs.foreign.cards import timm_card
+from dcfast.runs.weights import configured_card, is_on_disk, is_plain_state_dict
+from dcfast.runtime.world import World
+from dcfast.settings import weights_source
+from dcfast_kernels.augment import Size, sides
+
+log = logging.getLogger(__name__)
+
+TIMED_IMAGES = {"cpu": 8, "cuda": 128}
+# A teacher that the run shows this share of its usual pixels is not run again on larger images.
+ENOUGH_PIXELS = 0.75
+# Nor is any on a CPU for more training images than this, where that would take many minutes.
+MOST_IMAGES_ON_A_CPU = 5000
+
+
+@dataclass(frozen=True)
+class Rival:
+    source: str
+    encoder: StoredEncoder
+
+
+def open_rivals(run: ResolvedRun, teacher: StoredEncoder | None, world: World) -> dict[str, Rival]:
+    """By their roles. A run from nothing has none, since it sets out to beat no download."""
+    rivals = {}
+    try:
+        if run.start and (first := _first_start(run)):
+            rivals["first_start"] = first
+    except UserError as error:  # This run needs nothing else of the earlier ones.
+        log.warning("The first run's start is left out of the comparison. %s", error)
+    if run.start and teacher and isinstance(settings := run.networks.method, TeacherSettings):
+        source = settings.teacher if run.program.teacher is None else run.program.teacher
+        rivals["teacher"] = Rival(str(settings.teacher), _at_its_best(teacher, source, run, world))
+    return rivals
+
+
+def _first_start(run: ResolvedRun) -> Rival | None:
+    """What the earliest of the runs that this one continues began from."""
+    source, found, seen = run.config.model.weights, None, {run.folder.path.resolve()}
+    while isinstance(source, Path):
+        folder = RunFolder(source.parent if source.name == run.folder.encoder.name else source)
+        record = folder.read_record() if folder.initial_encoder.is_file() else None
+        if record is None or record.weights_digest is None or folder.path.resolve() in seen:
+            break
+        seen.add(folder.path.resolve())
+        source = weights_source(record.sources["model.weights"] or "")
+        found = source, folder.initial_encoder
+    if found is None:
+        return None
+    source, copy = found
+    encoder, size = load_encoder_file(copy), run.spec.image_size
+    if _is_built_for_its_size(encoder):
+        size = encoder.spec.image_size
+    size = larger_own_size(source, encoder, size) or size
+    fed = beside_student(encoder, size, run.spec, run.data.train, "The first start")
+    return Rival(source if isinstance(source, str) else str(copy), fed)
+
+
+def _at_its_best(
+    teacher: StoredEncoder, source: str | Path | nn.Module, run: ResolvedRun, world: World
+) -> StoredEncoder:
+    """At its usual size, where the run showed it much less to save time."""
+    is_slow = world.device.type == "cpu" and len(run.data.train) > MOST_IMAGES_ON_A_CPU
+    if is_slow or area(teacher.spec.image_size) >= ENOUGH_PIXELS * area(USUAL_SIZE):
+        return teacher
+    try:
+        usual = open_teacher(source, None, run.spec, run.data.train)
+    except UserError:  # It takes only the size that it was given.
+        return teacher
+    return usual if area(usual.spec.image_size) > area(teacher.spec.image_size) else teacher
+
+
+def larger_own_size(source: str | Path, encoder: StoredEncoder, run_size: Size) -> Size | None:
+    """The size that these weights were trained for, if the run shows them less."""
+    if _is_built_for_its_size(encoder):
+        return None
+    spec, card = encoder.spec, configured_card(source)
+    is_foreign = isinstance(source, Path) and is_on_disk(source) and is_plain_state_dict(source)
+    is_timm_s = not (spec.backbone == "small" or spec.small_stem or spec.is_transformers)
+    if card is None and is_foreign and is_timm_s:  # All that is known is its architecture.
+        card = timm_card(spec.architecture.removeprefix("timm/"))
+    size = shaped_like(card.size if card and card.size else spec.image_size, run_size)
+    return size if area(size) > area(run_size) else None
+
+
+def _is_built_for_its_size(encoder: StoredEncoder) -> bool:
+    """A transformer of timm's has had its position embeddings resized to the run's images."""
+    return bool(getattr(encoder.network, "pretrained_cfg", {}).get("fixed_input_size"))
+
+
+def cost_of(encoder: StoredEncoder, precision: str, device: torch.device) -> dict[str, Any]:
+    weights = encoder.network.state_dict().values()
+    return {
+        "image_size": encoder.spec.image_size,
+        "megabytes": sum(tensor.nbytes for tensor in weights) / 1e6,
+        "milliseconds": 1000 * seconds_per_image(encoder, precision, device),
+    }
+
+
+@torch.no_grad()
+def seconds_per_image(encoder: StoredEncoder, precision: str, device: torch.device) -> float:
+    network = Autocast(encoder.network, device, precision).to(device).eval()
+    count = TIMED_IMAGES[device.type]
+    batch = torch.zeros(
+        count, *sides(encoder.spec.image_size), encoder.spec.channels, device=device
+    )
+    times = []
+    for _ in range(3):  # The first call prepares its kernels, and another may be interrupted.
+        started = time.monotonic()
+        network(batch.permute(0, 3, 1, 2)).cpu()
+        times.append(time.monotonic() - started)
+    network.cpu()
+    return min(times) / count
