@@ -1,5 +1,6 @@
 """A ResNet as the pickle that detectron2 reads, with the configuration file that it needs."""
 
+import io
 import logging
 import pickle
 import re
@@ -7,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from dcfast.artifacts.files import write_bytes
@@ -41,7 +43,8 @@ def save_detectron2(path: Path, resnet: Any, spec: EncoderSpec, record: Mapping[
         "matching_heuristics": True,
         "dcfast": {**record, "settings": settings},
     }
-    write_bytes(path, pickle.dumps(contents, protocol=4))
+    _PortablePickler(file := io.BytesIO(), protocol=4).dump(contents)
+    write_bytes(path, file.getvalue())
     config = _nested({"VERSION": CONFIG_VERSION, "MODEL.WEIGHTS": str(path.absolute()), **settings})
     write_bytes(config_path(path), yaml.safe_dump(config, default_flow_style=None).encode())
     log.info(
@@ -49,6 +52,15 @@ def save_detectron2(path: Path, resnet: Any, spec: EncoderSpec, record: Mapping[
         "without it, the weights load and give wrong features.",
         config_path(path),
     )
+
+
+class _PortablePickler(pickle.Pickler):
+    """NumPy 2 pickles an array by a private module's name, which NumPy 1 lacks."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return np.ndarray, (value.shape, value.dtype.str, bytearray(value.tobytes()))
+        return NotImplemented
 
 
 def config_path(weights: Path) -> Path:

@@ -103,9 +103,7 @@ def _trace_encoder(network: nn.Module, channels: int, size: tuple[int, int]) -> 
 
     The exporter drops what a network assumes about sizes, so only running the graph can tell.
     """
-    # timm builds these for one size, and a transformer's grid of patches is traced as a constant.
-    is_fixed = getattr(network, "pretrained_cfg", {}).get("fixed_input_size", False)
-    if not (is_fixed or (isinstance(network, TransformersBackbone) and network.patch_side > 1)):
+    if _may_take_any_size(network):
         with suppress(torch.onnx.OnnxExporterError):
             model = _trace(network, channels, *TRACED_SIZE, any_size=True)
             if _agrees(model, network, channels, [size, *CHECKED_SIZES]):
@@ -118,6 +116,16 @@ def _trace_encoder(network: nn.Module, channels: int, size: tuple[int, int]) -> 
     if not _agrees(model, network, channels, [size]):
         raise UserError("This encoder's ONNX graph does not give its features, so none is written.")
     return model
+
+
+def _may_take_any_size(network: nn.Module) -> bool:
+    # timm builds these for one size, and a transformer's grid of patches is traced as a constant.
+    is_fixed = getattr(network, "pretrained_cfg", {}).get("fixed_input_size", False)
+    has_patches = isinstance(network, TransformersBackbone) and network.patch_side > 1
+    # TensorFlow's padding nests a formula of the size in each layer, and the exporter's time
+    # grows exponentially with their depth.
+    pads_by_size = any(type(part).__name__.endswith("2dSame") for part in network.modules())
+    return not (is_fixed or has_patches or pads_by_size)
 
 
 def _trace(network: nn.Module, channels: int, height: int, width: int, *, any_size: bool) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 import yaml
@@ -182,6 +183,28 @@ def test_a_convolutional_graph_takes_any_size(exported, name, shape):
     (features,) = session.run(None, {"images": images.numpy()})
     expected = load_encoder_file(exported / name).network(images).numpy()
     np.testing.assert_allclose(features, expected, atol=1e-4, rtol=0)
+
+
+def test_a_model_with_tensorflow_s_padding_exports_for_its_own_size(tmp_path):
+    network = timm.create_model("test_efficientnet", pad_type="same", num_classes=0).eval()
+    save_onnx(tmp_path / "same.onnx", network, (3, 32, 32), {})
+    session = onnxruntime.InferenceSession(tmp_path / "same.onnx")
+    assert session.get_inputs()[0].shape[1:] == [3, 32, 32]
+    (features,) = session.run(None, {"images": IMAGES.numpy()})
+    np.testing.assert_allclose(features, network(IMAGES).detach(), atol=1e-5)
+
+
+def test_detectron2_s_pickle_names_nothing_that_only_one_numpy_has(exported):
+    named = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    with (exported / "resnet18.pkl").open("rb") as file:
+        Noting(file).load()
+    assert named == {"numpy.ndarray", "builtins.bytearray"}
 
 
 class ScaledByWidth(torch.nn.Module):
