@@ -91,7 +91,7 @@ def has_learnt(module: nn.Module) -> bool:
 
     A norm's scales start equal, and a layer's weights start independent of each other.
     """
-    parts = [part for part in module.modules() if not is_lazy(getattr(part, "weight", None))]
+    parts = [part for part in module.modules() if not any(map(is_lazy, part.parameters()))]
     norms = (part for part in parts if "norm" in type(part).__name__.lower())
     scales = (getattr(norm, "weight", None) for norm in norms)
     if any(isinstance(scale, Tensor) and (scale != scale.flatten()[0]).any() for scale in scales):

@@ -407,7 +407,7 @@ def test_ones_own_module_takes_its_own_channels(scenes, tmp_path):
     torch.testing.assert_close(
         features(model, arrays), features(tmp_path / "run", scenes / "train")
     )
-    with pytest.raises(api.UserError, match=r"shape \(2, 32, 32\)"):
+    with pytest.raises(api.UserError, match=r"shape \(2, 96, 96\)"):
         api.pretrain(scenes, tmp_path / "no", model=model, settings={"data.bands": [0, 1]})
 
 

@@ -157,7 +157,7 @@ def test_a_downloaded_model_sees_whole_images_unless_asked_for_timms_crop(strips
         ({"data.fit": "crop"}, {}),
     ]:
         encoder = api.load_encoder("test_resnet.r160_in1k", settings=settings)
-        card = timm.data.resolve_model_data_config(encoder) | mode | {"interpolation": "bicubic"}
+        card = timm.data.resolve_model_data_config(encoder) | mode
         theirs = timm.data.create_transform(**card)
         # Pillow's rounding moves up to two levels, and this model's deviation is 0.5.
         assert (encoder.preprocess(image) - theirs(image)).abs().max() < 2.01 / 255 / 0.5

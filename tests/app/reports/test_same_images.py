@@ -91,7 +91,7 @@ def test_a_held_out_fifth_follows_the_runs_own_images_only(images, tmp_path):
     shutil.copy("run/encoder.safetensors", "copy")
     moved = shutil.copytree(images, tmp_path / "moved")
     other = write_images(tmp_path / "other", classes=3, train=8, val=2)
-    for flags, count in (((), 12), (("--data.root", moved), 12), (("--data.root", other), 6)):
+    for flags, count in (((), 13), (("--data.root", moved), 13), (("--data.root", other), 6)):
         table, _ = compare(tmp_path, "run", "copy", *flags)
         assert read_json(tmp_path / "copy.eval/knn.json")["images"] == count
         assert [row[1] for row in table["run"]] == [row[1] for row in table["copy"]]

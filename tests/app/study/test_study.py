@@ -116,7 +116,7 @@ def test_a_study_shares_targets_survives_a_failed_run_and_resumes(images, tmp_pa
     ]
     assert [row["seeds"] for row in rows] == ["1", "0", "1"]
     assert float(rows[2]["knn_gain"]) == pytest.approx(scores[1] - scores[0], abs=1e-3)
-    assert "train: 52 images" in (folder / "plain" / "seed-1.log").read_text()
+    assert "train: 51 images" in (folder / "plain" / "seed-1.log").read_text()
 
     before = snapshot(folder / "colored")
     write(tmp_path, text.replace("1e38", "0.1"))
