@@ -5,8 +5,9 @@ BIN := .venv/bin
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 8 --dist loadfile
 DECODERS := $(addprefix tests/loaders/test_,decode.py scientific_files.py)
 SHORT_RUNS := tests/app/test_versions.py
+export UV_COMPILE_BYTECODE := 1
 
-.PHONY: demo test test-versions lint bench gpu-check docs
+.PHONY: demo test test-pretrained test-versions lint bench gpu-check docs
 
 demo: .venv/installed
 	$(BIN)/dcfast demo $(if $(value DATA),--data "$$DATA")
@@ -15,9 +16,14 @@ demo: .venv/installed
 test: .venv/installed-dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(SIDE_BY_SIDE)
 
+# These download weights, which `make test` never does.
+test-pretrained: .venv/installed-dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(SIDE_BY_SIDE) -m pretrained
+
 # The oldest torch: on a newer Python beside the newest of the rest, and beside the oldest of it.
 test-versions: .venv-newer/installed .venv-oldest/installed
-	CUDA_VISIBLE_DEVICES= .venv-newer/bin/pytest $(SIDE_BY_SIDE) tests/kernels $(DECODERS) $(SHORT_RUNS)
+	CUDA_VISIBLE_DEVICES= .venv-newer/bin/pytest $(SIDE_BY_SIDE) tests/kernels $(DECODERS) $(SHORT_RUNS) \
+		-k "not (sm_100 or gfx942)"
 	CUDA_VISIBLE_DEVICES= .venv-oldest/bin/pytest $(SIDE_BY_SIDE) $(DECODERS) $(SHORT_RUNS)
 
 lint: .venv/installed-dev

@@ -233,7 +233,7 @@ def test_a_module_teaches_one_of_its_own_class(images, tmp_path):
 @pytest.mark.pretrained
 def test_imagenet_s_resnet_from_timm_keeps_what_it_knows(real_data, tmp_path):
     module = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0)
-    settings = {"train.epochs": 2, "data.image_size": 128, "method.teacher_size": 112}
+    settings = {"train.epochs": 2, "data.image_size": 128, "method.teacher_size": 196}
     summary = dcfast.pretrain(real_data / "photos", tmp_path, model=module, settings=settings)
     comparison = summary["comparison"]
     assert comparison["own_size_knn"]["start"] > 80
