@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dcfast.artifacts.files import check_stamp, write_bytes
 from dcfast.errors import DamagedFile, UserError
+from dcfast.models.sizes import is_built_for_a_size
 from dcfast.models.spec import EncoderSpec
 from dcfast.models.transformers_backbone import TransformersBackbone
 
@@ -119,13 +120,12 @@ def _trace_encoder(network: nn.Module, channels: int, size: tuple[int, int]) -> 
 
 
 def _may_take_any_size(network: nn.Module) -> bool:
-    # timm builds these for one size, and a transformer's grid of patches is traced as a constant.
-    is_fixed = getattr(network, "pretrained_cfg", {}).get("fixed_input_size", False)
+    # A transformer's grid of patches is traced as a constant.
     has_patches = isinstance(network, TransformersBackbone) and network.patch_side > 1
     # TensorFlow's padding nests a formula of the size in each layer, and the exporter's time
     # grows exponentially with their depth.
     pads_by_size = any(type(part).__name__.endswith("2dSame") for part in network.modules())
-    return not (is_fixed or has_patches or pads_by_size)
+    return not (is_built_for_a_size(network) or has_patches or pads_by_size)
 
 
 def _trace(network: nn.Module, channels: int, height: int, width: int, *, any_size: bool) -> Any:

@@ -7,6 +7,9 @@ from torch import nn
 
 from dcfast_kernels.augment import Size, sides
 
+# What most pretrained weights were trained at.
+USUAL_SIZE = 224
+
 
 def as_size(size: int | Sequence[int]) -> Size:
     """A square is always one number, so that equal sizes compare and are stored alike."""
@@ -26,9 +29,13 @@ def shaped_like(size: Size, model: Size, multiple: int = 1) -> Size:
     return as_size([multiple * max(1, round(scale * side / multiple)) for side in model])
 
 
+def is_built_for_a_size(network: nn.Module) -> bool:
+    """As timm's transformers are, whose position embeddings follow the image size."""
+    return bool(getattr(network, "pretrained_cfg", {}).get("fixed_input_size"))
+
+
 def takes_one_size(network: nn.Module) -> bool:
-    fixed = getattr(network, "pretrained_cfg", {}).get("fixed_input_size", False)
-    return fixed and not getattr(network, "dynamic_img_size", False)
+    return is_built_for_a_size(network) and not getattr(network, "dynamic_img_size", False)
 
 
 def in_pixels(size: Size) -> str:

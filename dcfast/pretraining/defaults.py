@@ -18,7 +18,7 @@ from dcfast.config.recipes import bundled_recipes
 from dcfast.config.schema import PRETRAINED_LR_SCALE
 from dcfast.errors import UserError
 from dcfast.methods.method import MethodSettings, TeacherSettings
-from dcfast.pretraining.given_module import USUAL_SIZE
+from dcfast.models.sizes import USUAL_SIZE
 from dcfast.runs.weights import architecture_of
 from dcfast.runtime.world import World
 from dcfast_loaders import Fit, Split

@@ -33,7 +33,7 @@ def log_expected_time(
         seconds = count * seconds_per_image(encoder, precision, world.device) / world.size
         return timedelta(seconds=round(seconds))
 
-    own = duration(StoredEncoder(spec.build(), spec, step=0, total_steps=0), passes)
+    own = duration(StoredEncoder(spec.build(), spec), passes)
     teaching = duration(teacher, images) if teacher else timedelta()
     for rival in scores.rivals.values():
         own += duration(rival.encoder, scored - images if rival.encoder is teacher else scored)

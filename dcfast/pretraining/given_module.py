@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from dcfast.config.loading import Tables
-from dcfast.errors import UserError
 from dcfast.models.custom import using_module
-from dcfast.models.sizes import area, as_size, shaped_like
+from dcfast.models.sizes import USUAL_SIZE, as_size, takes_one_size
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunState
@@ -25,7 +24,6 @@ from dcfast_loaders import ORDINARY, PixelFormat
 
 log = logging.getLogger(__name__)
 
-USUAL_SIZE = 224
 # Random weights give 1, within a tenth from this size on. Trained layers give 1.5 to 10.
 LEAST_STRUCTURE, SMALLEST_SIDE = 1.3, 16
 MOST_MATRICES, LARGEST_SIDE = 12, 512
@@ -66,10 +64,6 @@ def is_start(weights: str | Path | None, state: RunState) -> bool:
     return weights == state.folder.initial_encoder and not state.has_weights
 
 
-def as_encoder(spec: EncoderSpec) -> StoredEncoder:
-    return StoredEncoder(spec.build(), spec, step=0, total_steps=0)
-
-
 def as_teacher(module: nn.Module, size: Size | None, student: EncoderSpec) -> StoredEncoder:
     """A copy of it. Unless it says otherwise, it is fed as its student is, at 224 pixels."""
     own, expected = _own_spec(module), _expected_input(module)
@@ -80,9 +74,8 @@ def as_teacher(module: nn.Module, size: Size | None, student: EncoderSpec) -> St
     }
     with using_module(module) as backbone:
         changes = {"backbone": backbone, "image_size": size or usual, **statistics}
-        teacher = as_encoder((own or student).model_copy(update=changes))
-    teacher.network.eval()
-    return teacher
+        spec = (own or student).model_copy(update=changes)
+        return StoredEncoder(spec.build().eval(), spec)
 
 
 @torch.no_grad()
@@ -131,20 +124,12 @@ def _expected_input(module: nn.Module) -> dict[str, Any]:
     card = getattr(module, "pretrained_cfg", {})
     expected = {f"data.{name}": list(values) for name, values in statistics_of(module).items()}
     patches = getattr(module, "patch_embed", None)
-    if card.get("fixed_input_size") and not getattr(module, "dynamic_img_size", False):
+    if takes_one_size(module):
         expected["data.image_size"] = list(getattr(patches, "img_size", card["input_size"][1:]))
     return expected
 
 
-def larger_own_size(module: nn.Module, spec: EncoderSpec) -> Size | None:
-    """The size that it was trained at, as far as that is known, if the run shows it less."""
-    own, card = _own_spec(module), getattr(module, "pretrained_cfg", {})
-    known = own.image_size if own else card.get("input_size", [USUAL_SIZE])[-1]
-    size = shaped_like(known, spec.image_size)
-    if area(size) <= area(spec.image_size):
-        return None
-    try:
-        spec.model_copy(update={"image_size": size}).build()
-    except UserError:  # It takes only the one size.
-        return None
-    return size
+def own_size(module: nn.Module) -> Size:
+    """The size that it was trained at, as far as that is known."""
+    spec, card = _own_spec(module), getattr(module, "pretrained_cfg", {})
+    return spec.image_size if spec else card.get("input_size", [USUAL_SIZE])[-1]

@@ -104,7 +104,7 @@ class ResolvedRun:
             return self.start.encoder
         if self.program.module is None or self.state.has_weights:
             return None
-        return given_module.as_encoder(self.spec)
+        return StoredEncoder(self.spec.build(), self.spec)
 
 
 @contextmanager
@@ -188,7 +188,8 @@ def resolve(
     if start:
         config = config.with_interpolation(start.encoder.spec.interpolation)
     if is_of_module:
-        start = InitialWeights.of(given_module.as_encoder(config.encoder_spec), "the module")
+        spec = config.encoder_spec
+        start = InitialWeights.of(StoredEncoder(spec.build(), spec), "the module")
     data = data.with_format(config.encoder_spec.format)
     return ResolvedRun(config, state, data, start, program)
 

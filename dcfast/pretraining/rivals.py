@@ -12,8 +12,8 @@ from torch import nn
 from dcfast.engine.speed import Autocast
 from dcfast.errors import UserError
 from dcfast.methods.method import TeacherSettings
-from dcfast.models.sizes import area, shaped_like
-from dcfast.pretraining.given_module import USUAL_SIZE
+from dcfast.models.sizes import USUAL_SIZE, area, is_built_for_a_size, shaped_like
+from dcfast.pretraining import given_module
 from dcfast.pretraining.resolve import ResolvedRun
 from dcfast.pretraining.teacher import beside_student, open_teacher
 from dcfast.runs.encoder_file import StoredEncoder, load_encoder_file
@@ -67,10 +67,10 @@ def _first_start(run: ResolvedRun) -> Rival | None:
     if found is None:
         return None
     source, copy = found
-    encoder, size = load_encoder_file(copy), run.spec.image_size
-    if _is_built_for_its_size(encoder):
-        size = encoder.spec.image_size
-    size = larger_own_size(source, encoder, size) or size
+    encoder = load_encoder_file(copy)
+    size = encoder.spec.image_size
+    if not is_built_for_a_size(encoder.network):
+        size = _if_larger(_own_size(source, encoder), run.spec.image_size) or run.spec.image_size
     fed = beside_student(encoder, size, run.spec, run.data.train, "The first start")
     return Rival(source if isinstance(source, str) else str(copy), fed)
 
@@ -89,22 +89,35 @@ def _at_its_best(
     return usual if area(usual.spec.image_size) > area(teacher.spec.image_size) else teacher
 
 
-def larger_own_size(source: str | Path, encoder: StoredEncoder, run_size: Size) -> Size | None:
-    """The size that these weights were trained for, if the run shows them less."""
-    if _is_built_for_its_size(encoder):
+def larger_own_size(run: ResolvedRun) -> Size | None:
+    """The size that the starting weights were trained for, if the run shows them less."""
+    source, module = run.config.model.weights, run.program.module
+    if run.start is None or source is None:
         return None
+    if module is None:
+        own = _own_size(source, run.start.encoder)
+        is_resized = is_built_for_a_size(run.start.encoder.network)
+        return None if is_resized else _if_larger(own, run.spec.image_size)
+    size = _if_larger(given_module.own_size(module), run.spec.image_size)
+    try:
+        run.spec.model_copy(update={"image_size": size or run.spec.image_size}).build()
+    except UserError:  # It takes only the one size.
+        return None
+    return size
+
+
+def _own_size(source: str | Path, encoder: StoredEncoder) -> Size:
     spec, card = encoder.spec, configured_card(source)
     is_foreign = isinstance(source, Path) and is_on_disk(source) and is_plain_state_dict(source)
     is_timm_s = not (spec.backbone == "small" or spec.small_stem or spec.is_transformers)
     if card is None and is_foreign and is_timm_s:  # All that is known is its architecture.
         card = timm_card(spec.architecture.removeprefix("timm/"))
-    size = shaped_like(card.size if card and card.size else spec.image_size, run_size)
+    return card.size if card and card.size else spec.image_size
+
+
+def _if_larger(own: Size, run_size: Size) -> Size | None:
+    size = shaped_like(own, run_size)
     return size if area(size) > area(run_size) else None
-
-
-def _is_built_for_its_size(encoder: StoredEncoder) -> bool:
-    """A transformer of timm's has had its position embeddings resized to the run's images."""
-    return bool(getattr(encoder.network, "pretrained_cfg", {}).get("fixed_input_size"))
 
 
 def cost_of(encoder: StoredEncoder, precision: str, device: torch.device) -> dict[str, Any]:

@@ -20,7 +20,6 @@ from dcfast.errors import UserError
 from dcfast.evaluation.labelled import why_unscorable
 from dcfast.loading import GrowingViews, log_precision_for_depth, training_loader
 from dcfast.pixels import adopt_format
-from dcfast.pretraining import given_module
 from dcfast.pretraining.checks import check_encoder, require_unit_scale
 from dcfast.pretraining.comparison import log_comparison
 from dcfast.pretraining.estimate import log_expected_time
@@ -195,11 +194,6 @@ def _plan(run: ResolvedRun, opened: Opened) -> Plan:
 
 
 def _scores(run: ResolvedRun, teacher: StoredEncoder | None, world: World) -> RunScores:
-    source, own_size = run.config.model.weights, None
-    if run.start and source and run.program.module is None:
-        own_size = larger_own_size(source, run.start.encoder, run.spec.image_size)
-    elif run.start and run.program.module is not None:
-        own_size = given_module.larger_own_size(run.program.module, run.spec)
     # They are scored once, before the first step.
     needs_rivals = run.config.eval.knn and not (run.state.has_weights or why_unscorable(run.data))
     return RunScores(
@@ -211,7 +205,7 @@ def _scores(run: ResolvedRun, teacher: StoredEncoder | None, world: World) -> Ru
         is_wanted=run.config.eval.knn,
         holds_out=run.config.data.hold_out,
         has_start=run.start is not None,
-        own_size=own_size,
+        own_size=larger_own_size(run),
         rivals=open_rivals(run, teacher, world) if needs_rivals else {},
     )
 

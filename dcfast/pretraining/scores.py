@@ -113,10 +113,10 @@ class RunScores:
             costs[role] = cost_of(encoder, precision, device)
 
         start = deepcopy(start)  # Timing takes it off the device.
-        costs["start"] = cost_of(StoredEncoder(start, spec, 0, 0), precision, device)
+        costs["start"] = cost_of(StoredEncoder(start, spec), precision, device)
         if self.own_size:
             larger = spec.model_copy(update={"image_size": self.own_size})
-            add("own_size", StoredEncoder(start, larger, 0, 0), self._features(start, larger))
+            add("own_size", StoredEncoder(start, larger), self._features(start, larger))
         for role, rival in self.rivals.items():
             cached = partial(cached_features, rival.encoder, feeding=self.feeding, world=self.world)
             add(role, rival.encoder, cached)

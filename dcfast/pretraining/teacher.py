@@ -32,10 +32,10 @@ from dcfast.evaluation.features import (
 )
 from dcfast.methods.method import TeacherSettings
 from dcfast.models.channels import adapt_channels
-from dcfast.models.sizes import as_flag, in_pixels, shaped_like, takes_one_size
+from dcfast.models.sizes import USUAL_SIZE, as_flag, in_pixels, shaped_like, takes_one_size
 from dcfast.models.spec import EncoderSpec
 from dcfast.pixels import format_for_learning
-from dcfast.pretraining.given_module import USUAL_SIZE, as_teacher
+from dcfast.pretraining.given_module import as_teacher
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunFolder, RunState
 from dcfast.runs.upgrades import teacher_as_first_named

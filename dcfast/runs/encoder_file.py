@@ -18,8 +18,8 @@ from dcfast.runs.folder import RunFolder
 class StoredEncoder:
     network: Backbone
     spec: EncoderSpec
-    step: int
-    total_steps: int
+    step: int = 0
+    total_steps: int = 0
 
     def save(self, path: Path) -> None:
         weights = self.network.state_dict()

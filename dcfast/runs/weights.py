@@ -108,7 +108,7 @@ def _open(
     network, spec = open_file(file, size, choices, backbone, quiet=quiet)
     if spec.is_transformers and _is_exported(file):
         spec = _exported_spec(file.with_name(RECORD)).model_copy(update={"backbone": spec.backbone})
-    return StoredEncoder(network, spec, step=0, total_steps=0)
+    return StoredEncoder(network, spec)
 
 
 def _open_name(name: str, size: Size | None, *, quiet: bool) -> StoredEncoder:
@@ -118,7 +118,7 @@ def _open_name(name: str, size: Size | None, *, quiet: bool) -> StoredEncoder:
             "Pass that module to `dcfast.pretrain` again."
         )
     if not name.startswith(HUB_PREFIX):
-        return StoredEncoder(*open_timm_name(name, size), step=0, total_steps=0)
+        return StoredEncoder(*open_timm_name(name, size))
     _card_on_hub(name)  # So that a model which cannot be used is not downloaded.
     return _open(hub.fetch_weights(name.removeprefix(HUB_PREFIX)), size, None, quiet=quiet)
 

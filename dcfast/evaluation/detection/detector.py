@@ -20,6 +20,7 @@ from dcfast.errors import UserError
 from dcfast.evaluation.detection.annotations import Benchmark
 from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.models.recompute import recompute_blocks
+from dcfast.models.sizes import is_built_for_a_size
 from dcfast.runtime.world import World
 from dcfast_kernels.augment import sides
 from dcfast_loaders import free_memory
@@ -163,9 +164,9 @@ def find_levels(encoder: EvalEncoder) -> list[PyramidLevel]:
     """The encoder's last feature map at each stride, up to four of them."""
     network: Any = encoder.network.eval()
     blank = torch.zeros(1, encoder.spec.channels, TRIAL_SIDE, TRIAL_SIDE)
-    is_fixed = getattr(network, "pretrained_cfg", {}).get("fixed_input_size")
+    maps = [] if is_built_for_a_size(network) else network.forward_stages(blank).maps
     levels = {}
-    for stage, output in enumerate(() if is_fixed else network.forward_stages(blank).maps):
+    for stage, output in enumerate(maps):
         stride = round(TRIAL_SIDE / output.shape[2])
         levels[stride] = PyramidLevel(stage, stride, output.shape[1])
     found = [level for stride, level in sorted(levels.items()) if stride >= FINEST_STRIDE][-4:]
