@@ -274,6 +274,8 @@ def _typed(key: str, text: str, method: str | None = None) -> Any:
     text, takes_list = str(text), is_list(key, method)
     if not text and takes_list:
         return []
+    if takes_list and depends_on_method(key) and holds_paths(key, method):  # Or models' names.
+        return [text] if os.path.exists(text) else text.split(",")  # noqa: PTH110
     # A path stays as it was typed, since a list of classes may be a bundled one.
     if not text or holds_paths(key, method) or key == "method.name":
         return _paths_in(text) if takes_list else text

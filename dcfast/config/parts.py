@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from dcfast.config.keys import decides, flatten
@@ -15,7 +16,7 @@ from dcfast.engine.settings import (
     TrainSettings,
 )
 from dcfast.methods.coloring import ColoringSettings
-from dcfast.methods.method import MethodSettings
+from dcfast.methods.method import MethodSettings, TeacherSettings
 from dcfast.models.sizes import as_size
 from dcfast.models.spec import EncoderSpec
 from dcfast_kernels import Backend
@@ -104,10 +105,15 @@ class Networks:
     train: TrainSettings
     kernels: Backend
     seed: int
+    teachers: tuple[str | Path, ...]
 
     @classmethod
     def of(cls, config: Config) -> Self:
+        method, teachers = config.method, tuple[str | Path, ...]()
+        if isinstance(method, TeacherSettings) and config.adapter.teachers:
+            teachers = method.teacher, *method.more_teachers
         return cls(
+            teachers=teachers,
             spec=config.encoder_spec,
             method=config.method,
             coloring=config.coloring,
@@ -116,6 +122,11 @@ class Networks:
             kernels=config.engine.kernels,
             seed=config.run.seed,
         )
+
+    @property
+    def learns_from_rows(self) -> bool:
+        """Whether the method has a target for each image: the teachers', or an adapter's."""
+        return isinstance(self.method, TeacherSettings)
 
     @property
     def has_twin_encoders(self) -> bool:

@@ -313,6 +313,28 @@ class TargetSettings(Section):
     )
 
 
+class AdapterSettings(Section):
+    """Ours: a linear layer over the encoder's stages, which is solved for and not trained."""
+
+    rank: int = setting(
+        0, "The directions that each part of the adapter keeps. 0 is no adapter.", ge=0, le=2048
+    )
+    labels: bool = setting(
+        True, "Let the training images' labels, if any, choose its stages, views and target."
+    )
+    turns: float | None = setting(
+        None,
+        "The weight of a turned and mirrored view. At 0, orientation counts. Unset, it is chosen.",
+        ge=0,
+        le=100,
+    )
+    teachers: bool = setting(
+        True,
+        "Use the method's teachers. If not, none is opened, and the adapter is what it learns.",
+    )
+    images: int = setting(20_000, "The most images that it is solved from.", ge=2)
+
+
 class EvalSettings(Section):
     """None of these changes what is trained."""
 
@@ -356,6 +378,7 @@ class Config(Section):
     method: AnyMethodSettings = DEFAULT_METHOD
     coloring: ColoringSettings = ColoringSettings()
     target: TargetSettings = TargetSettings()
+    adapter: AdapterSettings = AdapterSettings()
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     engine: EngineSettings = EngineSettings()
@@ -422,6 +445,13 @@ class Config(Section):
             raise ValueError(
                 "train.frozen_batchnorm needs model.weights, whose statistics it keeps"
             )
+        needs_adapter = {
+            "train.epochs cannot be 0": not self.train.epochs,
+            "adapter.teachers cannot be false": not self.adapter.teachers,
+        }
+        for fault, is_asked in needs_adapter.items():
+            if is_asked and not (self.adapter.rank and self.model.weights):
+                raise ValueError(f"{fault}, except in a run with model.weights and an adapter.rank")
         start = self.train.start_size
         if (self.target.rank or 0) > self.coloring.width:
             raise ValueError(

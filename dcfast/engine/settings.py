@@ -28,7 +28,10 @@ class TrainSettings(Section):
     read_by = RUN | UNFROZEN_EVALUATIONS
 
     epochs: int = setting(
-        100, "Passes over the training images.", PRETRAIN | {"linear", "finetune"}, ge=1
+        100,
+        "Passes over the training images. With 0, a run only solves for its adapter.",
+        PRETRAIN | {"linear", "finetune"},
+        ge=0,
     )
     warmup_epochs: float = setting(
         10.0, "The learning rate rises for this long, or for half the run.", PRETRAIN, ge=0
@@ -49,6 +52,13 @@ class TrainSettings(Section):
         False,
         "The encoder's BatchNorm keeps the statistics that `model.weights` came with.",
         PRETRAIN,
+    )
+    frozen_stages: float = setting(
+        0.0,
+        "The share of the encoder's stages, from the first, that stay as they are.",
+        PRETRAIN,
+        ge=0,
+        lt=1,
     )
     activation_checkpointing: bool = setting(
         False,

@@ -15,6 +15,7 @@ from dcfast.engine.loop import train
 from dcfast.engine.task import Batches, Task, Tensors
 from dcfast.evaluation.encoders import EvalEncoder
 from dcfast.export.classifier_file import Classifier
+from dcfast.models.adapter import split_adapter
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.world import World
 
@@ -42,8 +43,8 @@ class Evaluation:
         return Feeding.of(self.config)
 
     def classifier(self, head: nn.Linear, classes: tuple[str, ...]) -> Classifier:
-        encoder = self.encoder
-        return Classifier(encoder.network, head, classes, self.spec, encoder.spec.image_size)
+        backbone, adapter = split_adapter(self.encoder.network)
+        return Classifier(backbone, head, classes, self.spec, self.encoder.spec.image_size, adapter)
 
     def total_steps(self, batches: Batches) -> int:
         return self.config.eval.steps or self.config.train.epochs * batches.steps_per_epoch

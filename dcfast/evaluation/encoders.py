@@ -13,6 +13,7 @@ from dcfast.artifacts.files import digest
 from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError, first_line
 from dcfast.export.onnx_file import OnnxEncoder, load_onnx
+from dcfast.models.adapter import Adapted, split_adapter
 from dcfast.models.backbone import Backbone
 from dcfast.models.channels import adapt_channels
 from dcfast.models.custom import as_encoder
@@ -48,6 +49,9 @@ class EvalEncoder:
             )
         return replace(self, network=network, spec=spec)
 
+    def without_adapter(self) -> "EvalEncoder":
+        return replace(self, network=split_adapter(self.network)[0])
+
     def fitted(self, settings: DataSettings) -> "EvalEncoder":
         """The encoder with `data.fit` in place of its own fit, where that was given."""
         given = settings.model_dump(include={"fit"}, exclude_unset=True)
@@ -68,7 +72,7 @@ def open_eval_encoder(
             raise UserError(f"{source} takes only images of {in_pixels(spec.image_size)}.")
         return EvalEncoder(name, graph, spec, digest(source.read_bytes()), results)
     stored = open_for_inference(source, image_size)
-    network, spec = stored.network, stored.spec
+    network, spec = stored.adapted, stored.spec
     if image_size not in (None, spec.image_size) and takes_one_size(network):
         raise UserError(
             f"{name} takes only images of {in_pixels(spec.image_size)}, "
@@ -109,7 +113,7 @@ def _from_module(module: nn.Module) -> EvalEncoder:
         )
     # A copy, since an evaluation moves its network to the device, and fine-tuning trains it.
     network: nn.Module = module
-    if isinstance(module, Backbone):
+    if isinstance(module, Backbone | Adapted):
         network = deepcopy(module).cpu().eval()
     elif not isinstance(module, OnnxEncoder):
         network = as_encoder(module, spec.image_shape).eval()

@@ -31,6 +31,7 @@ from dcfast.evaluation.results import result_id, save_result, scores_in_words
 from dcfast.evaluation.settings import asked_size, check_flags, deciding_settings, evaluation_config
 from dcfast.export.onnx_file import OnnxEncoder
 from dcfast.loading import log_precision_for_depth
+from dcfast.models.adapter import Adapted
 from dcfast.pixels import encoder_format
 from dcfast.runs.folder import lock_folder
 from dcfast.runtime.launch import require_kernels
@@ -69,6 +70,9 @@ def evaluate(
     encoder = open_eval_encoder(source, image_size=size)
     if task not in FROZEN and isinstance(encoder.network, OnnxEncoder):
         raise UserError(f"{encoder.name} is an ONNX graph, which cannot be trained. Name its run.")
+    if task not in FROZEN and isinstance(encoder.network, Adapted):
+        log.info("This trains the backbone, and so leaves the adapter out.")
+        encoder = encoder.without_adapter()
     data: Benchmark | Labelled
     if task in DETECTORS:
         flags = {"data.image_size": default_short_side(encoder), **flags}

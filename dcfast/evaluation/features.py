@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 # 64 images of 224×224, which any card that can train has room for.
 PIXELS_PER_BATCH = 64 * 224 * 224
+# A CPU is a fifth faster on a batch whose activations stay near its caches.
+PIXELS_PER_THREAD = 8 * 224 * 224
 MAX_BATCH = 256
 # Whatever copies features copies this many rows at a time: 4 MB for a ResNet-50.
 BLOCK_ROWS = 512
@@ -44,6 +47,9 @@ class Features:
 
     def __getitem__(self, rows: slice) -> "Features":
         return Features(self.values[rows], self.indices[rows])
+
+    def columns(self, kept: slice) -> "Features":
+        return Features(self.values[:, kept], self.indices)
 
     def labels(self, split: Split) -> Tensor:
         return torch.as_tensor(split.labels)[self.indices]
@@ -93,19 +99,40 @@ def feature_batches(
 ) -> Iterator[Features]:
     """The readable images at these positions, in order, with their features on the CPU."""
     network.to(device).eval()
-    batch_size = max(1, min(MAX_BATCH, PIXELS_PER_BATCH // area(spec.image_size)))
+    options: dict[str, Any] = {"workers": workers, "bar": "features" * bar, "keep": keep_images}
+    for indices, images in image_batches(spec, split, positions, device, **options):
+        yield Features(network(images).cpu(), indices)
+
+
+def image_batches(
+    spec: EncoderSpec,
+    split: Split,
+    positions: Positions,
+    device: torch.device,
+    *,
+    workers: int | None,
+    bar: str,
+    keep: bool = False,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The positions that can be read, with their images. `bar` titles a progress bar, if any."""
+    if not len(positions):
+        return
+    pixels = PIXELS_PER_BATCH
+    if device.type == "cpu":
+        pixels = min(pixels, PIXELS_PER_THREAD * torch.get_num_threads())
+    batch_size = max(1, min(MAX_BATCH, pixels // area(spec.image_size)))
     batches = plain_batches(
         split.subset(positions).with_format(spec.format),
         **vars(spec.preprocessing),
         batch_size=batch_size,
         device=device,
         workers=workers,
-        keep=keep_images,
+        keep=keep,
     )
     if bar:
-        batches = track(batches, "features", -(-len(positions) // batch_size))
+        batches = track(batches, bar, -(-len(positions) // batch_size))
     for batch in batches:
-        yield Features(network(batch.views[0]).cpu(), torch.from_numpy(positions)[batch.indices])
+        yield torch.from_numpy(positions)[batch.indices], batch.views[0]
 
 
 class FeatureBuffer:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ from dcfast.evaluation.features import (
     reload_in_half_precision,
 )
 from dcfast.evaluation.labelled import Labelled, share_of_each_class
-from dcfast.export.classifier_file import linear_layer
+from dcfast.export.classifier_file import PlainHead, linear_layer
+from dcfast.models.adapter import Adapted, BothFeatures
 from dcfast.runtime.world import World
 from dcfast_loaders import Split, epoch_order, free_memory, to_device
 
@@ -165,17 +167,39 @@ class FeatureBatches:
 
 
 def evaluate_linear(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
+    """An adapted encoder gets a second probe on its backbone, for timm and torchvision."""
+    encoder = evaluation.encoder
+    if not isinstance(encoder.network, Adapted):
+        result, head = _probe(evaluation, data, slice(None))
+        return result | {"classifier": evaluation.classifier(head, data.classes)}
+    network = BothFeatures(encoder.network)
+    both = replace(evaluation, encoder=replace(encoder, network=network))
+    result, head = _probe(both, data, network.adapted_columns)
+    log.info("The same probe follows, on the backbone's own features.")
+    alone, plain_head = _probe(
+        replace(both, task="backbone", loggers=()), data, network.own_columns
+    )
+    classifier = replace(
+        evaluation.classifier(head, data.classes),
+        without_adapter=PlainHead(plain_head, alone["top1"], result["top1"]),
+    )
+    return result | {"top1_without_adapter": alone["top1"], "classifier": classifier}
+
+
+def _probe(
+    evaluation: Evaluation, data: Labelled, columns: slice
+) -> tuple[dict[str, Any], nn.Linear]:
     config, world = evaluation.config, evaluation.world
     batch_size, paper = config.train.batch_size, config.eval.protocol == "paper"
     train, test = frozen_features(evaluation, data.train, data.test, period=batch_size)
-    standardise, indices, width = (
-        Standardise(train.values, world),
-        train.indices,
-        train.values.shape[1],
-    )
+    train, test = train.columns(columns), test.columns(columns)
+    standardise = Standardise(train.values, world)
+    indices, width = train.indices, train.values.shape[1]
     # Half the size leaves room for sixteen classifiers and their optimiser.
     del train
-    train = reload_in_half_precision(evaluation, indices, width, standardise)
+    train = reload_in_half_precision(
+        evaluation, indices, width, lambda rows: standardise(rows[:, columns])
+    )
     if fits_on_device(train.values, world.device):
         train = Features(train.values.to(world.device), train.indices)
 
@@ -225,13 +249,13 @@ def evaluate_linear(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
     )
     name = "the paper's" if paper else "fast"
     length = f"{steps} steps ({steps / batches.steps_per_epoch:.4g} epochs)"
-    return {
+    result = {
         "protocol": f"linear probe, {name}: {length}, the learning rate {how}",
         "rate": learning_rates[best],
         **trials,
         **classification_scores(Predictions.from_scores(scores, world), data.classes),
-        "classifier": evaluation.classifier(head, data.classes),
     }
+    return result, head
 
 
 def fits_on_device(values: Tensor, device: torch.device) -> bool:

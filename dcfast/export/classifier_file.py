@@ -3,18 +3,33 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from dcfast.artifacts.files import digest, load_tensors, save_tensors
 from dcfast.errors import DamagedFile, UserError
 from dcfast.export.onnx_file import OnnxEncoder
+from dcfast.models.adapter import (
+    Adapter,
+    adapter_record,
+    adapter_tensors,
+    take_adapter,
+    with_adapter,
+)
 from dcfast.models.backbone import Backbone
 from dcfast.models.custom import UnknownModule
 from dcfast.models.sizes import as_size
 from dcfast.models.spec import EncoderSpec
 from dcfast_kernels.augment import Size
+
+
+class PlainHead(NamedTuple):
+    """A probe on the backbone's own features, beside one on the adapted features."""
+
+    layer: nn.Linear
+    top1: float
+    adapted_top1: float
 
 
 @dataclass(frozen=True)
@@ -26,14 +41,23 @@ class Classifier:
     """How images are fed to it."""
     built_for: Size
     """The image size that shaped a transformer's weights. It may be fed another."""
+    adapter: Adapter | None = None
+    without_adapter: PlainHead | None = None
+
+    @property
+    def adapted(self) -> nn.Module:
+        return with_adapter(self.encoder, self.adapter)
 
     @property
     def network(self) -> nn.Sequential:
-        return nn.Sequential(self.encoder, self.head).eval()
+        return nn.Sequential(self.adapted, self.head).eval()
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return nn.ModuleDict({"encoder": self.encoder, "head": self.head}).state_dict()
+        parts = nn.ModuleDict({"encoder": self.encoder, "head": self.head})
+        if self.without_adapter:
+            parts["plain_head"] = self.without_adapter.layer
+        return parts.state_dict() | adapter_tensors(self.adapter)
 
     @property
     def record(self) -> dict[str, Any]:
@@ -50,7 +74,10 @@ class Classifier:
 
 def save_classifier(path: Path, classifier: Classifier, identity: str) -> None:
     """`identity` is the `id` of the result that scored it."""
-    building = {"built_by": classifier.built_by, "built_for": classifier.built_for}
+    building: dict[str, Any] = {"built_by": classifier.built_by, "built_for": classifier.built_for}
+    building |= adapter_record(classifier.adapter)
+    if classifier.without_adapter:
+        building["top1_without_and_with_adapter"] = classifier.without_adapter[1:]
     save_tensors(
         path, "classifier", classifier.tensors, {**classifier.record, **building, "id": identity}
     )
@@ -69,7 +96,11 @@ def load_classifier(path: Path) -> Classifier:
     if "format" in record:
         raise UserError(f"{path} was exported for {record['format']}. {advice}")
     spec, built_for = EncoderSpec.model_validate(record["spec"]), as_size(record["built_for"])
-    weight, bias = tensors.pop("head.weight"), tensors.pop("head.bias")
+    head, adapter, plain = _take_layer(tensors, "head"), take_adapter(tensors, record), None
+    if adapter:
+        plain = PlainHead(
+            _take_layer(tensors, "plain_head"), *record["top1_without_and_with_adapter"]
+        )
     weights = {name.removeprefix("encoder."): tensor for name, tensor in tensors.items()}
     try:
         encoder = _build_encoder(spec, record["built_by"], built_for, weights)
@@ -78,8 +109,11 @@ def load_classifier(path: Path) -> Classifier:
             f"{path} is built on your own module, whose code dcfast cannot store. In Python, load "
             "its tensors `encoder.*` into that module and `head.*` into an nn.Linear after it."
         ) from None
-    head = linear_layer(weight, bias)
-    return Classifier(encoder, head, tuple(record["classes"]), spec, built_for)
+    return Classifier(encoder, head, tuple(record["classes"]), spec, built_for, adapter, plain)
+
+
+def _take_layer(tensors: dict[str, Tensor], name: str) -> nn.Linear:
+    return linear_layer(tensors.pop(f"{name}.weight"), tensors.pop(f"{name}.bias"))
 
 
 def linear_layer(weight: Tensor, bias: Tensor) -> nn.Linear:

@@ -3,6 +3,7 @@
 import json
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors
@@ -16,7 +17,7 @@ from dcfast.export.stock_models import Source, as_timm, as_torchvision
 from dcfast.export.transformers_folder import save_transformers
 from dcfast.models.custom import UnknownModule
 from dcfast.runs.encoder_file import encoder_record
-from dcfast.runs.folder import prepare_output
+from dcfast.runs.folder import RunFolder, prepare_output
 from dcfast.runs.weights import file_of, named_source, open_for_inference
 
 log = logging.getLogger(__name__)
@@ -31,15 +32,17 @@ SUFFIXES = {
 
 def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
     source = _open(path)
-    spec = source.spec
+    spec, left_out = source.spec, None
+    if source.adapter and library != "onnx":
+        source, left_out = _without_adapter(source, path)
     if isinstance(source, Classifier):
         if library == "detectron2":
             raise UserError(f"{path} is a classifier, and detectron2 takes an encoder. Name a run.")
         kind, record = "classifier", source.record
-        encoder, head = source.encoder, source.head
+        encoder, head = source.adapted, source.head
     else:
         kind, record = "encoder", encoder_record(spec, source.step, source.total_steps)
-        encoder, head = source.network, None
+        encoder, head = source.adapted, None
     record = {**stamp(kind), "format": library, **record}
 
     if library != "transformers":
@@ -64,6 +67,12 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
         call = "timm.create_model" if library == "timm" else "torchvision.models.get_model"
         shown = (f"{k}={v!r}" for k, v in arguments.items() if k != "pretrained_cfg_overlay")
         log.info("It fits %s(%s).", call, ", ".join(shown))
+    if left_out:
+        log.warning(
+            "%s has no place for the adapter, which --format onnx keeps. "
+"This is the backbone alone. %s",
+            *(library, left_out),
+        )
     if out.suffix != SUFFIXES.get(library, out.suffix):
         log.warning("Loaders go by a file's name, and expect it to end in %s.", SUFFIXES[library])
     log.info(
@@ -78,6 +87,30 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
     )
     if not spec.format.is_ordinary:
         log.info("Read them as its record's pixel_format says: %s.", spec.format)
+
+
+def _without_adapter(source: Source, path: Path) -> tuple[Source, str]:
+    """What other libraries can hold of it, and a sentence on what that scores."""
+    if isinstance(source, Classifier):
+        assert source.without_adapter is not None
+        head, top1, adapted_top1 = source.without_adapter
+        scores = f"With a probe of its own it scores {top1:.1f}, against {adapted_top1:.1f}."
+        return replace(source, head=head, adapter=None, without_adapter=None), scores
+    folder = RunFolder(path.parent if path.name == RunFolder(path).encoder.name else path)
+    comparison = folder.read_summary().get("comparison") or {}
+    rows = {
+        "kNN": comparison.get("backbone_knn"),
+        "5 labels a class": comparison.get("backbone_few_labels"),
+    }
+    if not source.total_steps:  # Its backbone is the start's.
+        rows = {"kNN": comparison.get("knn"), "5 labels a class": comparison.get("few_labels")}
+    listed = [
+        f"{row['start']:.1f} by {name}, against {row['end']:.1f}"
+        for name, row in rows.items()
+        if row
+    ]
+    scores = f"It scores {'; and '.join(listed)}." if listed else "`dcfast eval` can score it."
+    return replace(source, adapter=None), scores
 
 
 def _shown(values: tuple[float, ...]) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dcfast.artifacts.files import check_stamp, write_bytes
 from dcfast.errors import DamagedFile, UserError
+from dcfast.models.adapter import split_adapter
 from dcfast.models.sizes import is_built_for_a_size
 from dcfast.models.spec import EncoderSpec
 from dcfast.models.transformers_backbone import TransformersBackbone
@@ -119,7 +120,8 @@ def _trace_encoder(network: nn.Module, channels: int, size: tuple[int, int]) -> 
     return model
 
 
-def _may_take_any_size(network: nn.Module) -> bool:
+def _may_take_any_size(encoder: nn.Module) -> bool:
+    network, _ = split_adapter(encoder)
     # A transformer's grid of patches is traced as a constant.
     has_patches = isinstance(network, TransformersBackbone) and network.patch_side > 1
     # TensorFlow's padding nests a formula of the size in each layer, and the exporter's time

@@ -5,13 +5,17 @@ The teacher sees each whole image once, before training, and every view is pulle
 
 from typing import Literal
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from dcfast.engine.task import Tensors
 from dcfast.methods.method import Method, TeacherSettings
 from dcfast.models.backbone import Backbone
 from dcfast.models.heads import MAX_WIDTH, Layers, projection_head
 from dcfast.settings import setting
+
+# The ridge weighs as much as this many images.
+RIDGE_IMAGES = 300
 
 
 class DistillSettings(TeacherSettings):
@@ -42,6 +46,20 @@ class Distill(Method):
         # Nothing standardises this output, so it needs the bias that other heads leave out.
         head[-1] = nn.Linear(inputs, widths["width"])
         return head
+
+    @torch.no_grad()
+    def start_from(self, features: Tensor, indices: Tensor) -> None:
+        """A linear head begins at its least-squares solution."""
+        if self.settings.layers > 1:
+            return
+        centre, targets = features.mean(0), self.rows["teacher"][indices].double()
+        centred = (features - centre).double()
+        gram = centred.T @ centred
+        gram.diagonal().add_(RIDGE_IMAGES * centred.square().mean() + 1e-12)
+        weight = torch.linalg.solve(gram, centred.T @ targets).T
+        layer = [*self.head.children()][-1]
+        bias = targets.mean(0) - weight @ centre.double()
+        layer.load_state_dict({"weight": weight, "bias": bias})
 
     def losses(self, outputs: Tensors) -> Tensors:
         errors = outputs["embeddings"].float() - outputs["teacher"].detach()[:, None]

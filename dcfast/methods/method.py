@@ -19,6 +19,7 @@ from dcfast.runtime.world import World
 from dcfast.settings import WeightsSource, setting
 from dcfast_kernels import Backend
 
+MOST_TEACHERS = 4
 Temperature = Annotated[
     float, Field(gt=0, description="Divides the similarities before the softmax.")
 ]
@@ -67,9 +68,12 @@ class TeacherSettings(MethodSettings):
     teacher: WeightsSource = setting(
         "vit_small_patch14_dinov2.lvd142m", "The frozen encoder, named as `model.weights` is."
     )
+    more_teachers: tuple[WeightsSource, ...] = setting(
+        (), "Further teachers, whose features join the first one's.", max_length=MOST_TEACHERS - 1
+    )
     teacher_size: int | None = setting(
         None,
-        "The side of the teacher's images. Unset, the size that dcfast trained it at, or else 224.",
+        "The side of the teachers' images. Unset, the size that dcfast trained it at, or else 224.",
         ge=16,
         le=2048,
     )
@@ -87,7 +91,7 @@ class RunContext:
     kernels: Backend
     world: World
     teacher_features: Callable[[], Tensor] = _no_teacher
-    """Gives the teacher's standardised features, with a row for each training image."""
+    """Gives the teachers' standardised features, or an adapter's, for each training image."""
 
     @property
     def loss_options(self) -> dict[str, Any]:
@@ -134,6 +138,9 @@ class Method(nn.Module, ABC):
     def soft_targets(self, outputs: Tensors) -> Tensor | None:
         """The distributions that the views learn to predict, in a method that has them."""
         return None
+
+    def start_from(self, features: Tensor, indices: Tensor) -> None:
+        """In a run with an adapter: the starting encoder's features of some training images."""
 
     def begin_step(self, progress: float) -> None:
         """Set what follows a schedule. `progress` runs from 0 towards 1."""

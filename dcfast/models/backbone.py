@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from dcfast.errors import UserError, nearest
@@ -67,6 +68,19 @@ class Backbone(nn.Module, ABC):
     def pool_tap(self, output: Tensor) -> Tensor:
         """A layer's activation averaged over the image, from the output of its source."""
         return average_over_image(output.relu())
+
+
+def freeze_stages(encoder: Backbone, share: float, blank: Tensor) -> None:
+    """Stop training whatever this share of the stages, from the first, is computed from."""
+    trained = [parameter for parameter in encoder.parameters() if parameter.requires_grad]
+    was_training = encoder.training
+    maps = encoder.eval().forward_stages(blank).maps
+    encoder.train(was_training)
+    if not (count := int(share * len(maps))) or not maps[count - 1].requires_grad:
+        return
+    early = torch.autograd.grad(maps[count - 1].sum(), trained, allow_unused=True)
+    for parameter, gradient in zip(trained, early, strict=True):
+        parameter.requires_grad_(gradient is None)
 
 
 class Tap:

@@ -1,11 +1,12 @@
 """Weights that were trained on RGB, fitted to another number of channels as timm fits them."""
 
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
 from dcfast.errors import UserError
+from dcfast.models.adapter import Adapted
 from dcfast.models.spec import EncoderSpec
 from dcfast_loaders import ORDINARY
 
@@ -19,6 +20,9 @@ def adapt_channels(network: Network, spec: EncoderSpec, channels: int, name: str
     """
     if channels == spec.channels:
         return network
+    if isinstance(network, Adapted) and not spec.is_custom:
+        backbone = adapt_channels(network.backbone, spec, channels, name)
+        return cast(Network, Adapted(backbone, network.adapter))
     if not (names := _input_layers(network, spec)):
         raise channel_mismatch(name, spec.channels, channels)
     from timm.models import adapt_input_conv  # Importing timm takes a second.

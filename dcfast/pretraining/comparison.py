@@ -16,6 +16,7 @@ from sklearn.preprocessing import StandardScaler
 
 from dcfast.evaluation.features import BLOCK_ROWS, Features
 from dcfast.evaluation.labelled import Labelled
+from dcfast.methods.method import MOST_TEACHERS
 from dcfast.models.sizes import as_flag, as_size
 from dcfast.runtime.world import World
 
@@ -23,13 +24,22 @@ log = logging.getLogger(__name__)
 
 LABELS_PER_CLASS, DRAWS = 5, 8
 # Past this many classes, the probes would take minutes.
-MOST_CLASSES = 100
+MOST_CLASSES = 200
 MEASURES = {"knn": "kNN", "few_labels": f"linear probe, {LABELS_PER_CLASS} labels a class"}
+TEACHERS = {"teacher": "the teacher"}
+TEACHERS |= {f"teacher_{number}": f"teacher {number}" for number in range(2, MOST_TEACHERS + 1)}
+# What the run made on its way.
+OF_THE_RUN = {"closed_form": "the start with an adapter", "backbone": "the result's backbone alone"}
 ROLES = {
     "start": "the start",
     "own_size": "the start at its own size",
     "first_start": "the first run's start",
-    "teacher": "the teacher",
+    **TEACHERS,
+    **OF_THE_RUN,
+}
+HOW_TO_GET = {
+    "closed_form": "which --train.epochs 0 gives",
+    "backbone": "which --format timm exports",
 }
 VERDICTS = {
     "better": "The encoder is better than the one that it started from.",
@@ -97,7 +107,7 @@ def _choice(rows: Mapping[str, Rows], outcomes: Mapping[str, set[str]]) -> str:
     unbeaten = [role for role, found in outcomes.items() if "better" not in found]
     winners = [role for role in unbeaten if "worse" in outcomes[role]]
     # A teacher that only ties is the larger network, and so no reason to leave the result.
-    equals = [role for role in unbeaten if role != "teacher"]
+    equals = [role for role in unbeaten if role not in TEACHERS | OF_THE_RUN]
 
     def score(role: str) -> float:
         return sum(row["start"] for row in rows[role].values())
@@ -154,10 +164,12 @@ def log_comparison(summary: Mapping[str, Any]) -> None:
     for role, own in rows.items():
         table.append([ROLES[role], *_cost_cells(costs.get(role)), *map(_cell, own.values())])
     ends = [f"{row['end']:.1f}" for row in rows["start"].values()]
-    table.append(["the result", *_cost_cells(costs.get("start")), *ends])
+    table.append(["the result", *_cost_cells(costs.get("result", costs.get("start"))), *ends])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
         log.info("  %s", "  ".join(map(str.ljust, cells, widths)).rstrip())
+    if (summary.get("adapter") or {}).get("used_labels"):
+        log.info("The training images' labels took part in choosing the adapter.")
     log.info(VERDICTS[comparison["verdict"]])
     if costs:  # A run from nothing has no other encoder to offer.
         log.info("%s", _advice(comparison["use"], costs))
@@ -179,5 +191,5 @@ def _cost_cells(cost: Mapping[str, Any] | None) -> list[str]:
 def _advice(role: str, costs: Mapping[str, Any]) -> str:
     if role == "result":
         return "Use the result."
-    source = costs[role].get("source")
+    source = HOW_TO_GET.get(role) or costs[role].get("source")
     return f"For accuracy, use {ROLES[role]}" + (f", {source}." if source else ".")

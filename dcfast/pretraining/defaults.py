@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
+from dcfast.adapting.choice import FEW_IMAGES
 from dcfast.config.loading import Tables, read_recipe
 from dcfast.config.recipes import bundled_recipes
 from dcfast.config.schema import PRETRAINED_LR_SCALE
 from dcfast.errors import UserError
-from dcfast.methods.method import MethodSettings, TeacherSettings
 from dcfast.models.sizes import USUAL_SIZE
 from dcfast.runs.weights import architecture_of
 from dcfast.runtime.world import World
@@ -28,8 +27,13 @@ log = logging.getLogger(__name__)
 # The schedule that was validated. A faster machine takes the same steps, since a longer schedule
 # or a larger batch would move the encoder further than anyone has tried.
 BATCH_SIZE, VIEWS, MOST_EPOCHS = 32, 12_000, 15
+# An adapter does most of the work, and leaves a few epochs of the last stages.
+ADAPTED_EPOCHS, FEWEST_VIEWS, FROZEN_STAGES = 3, 3600, 0.6
+# It gains nothing from enlarging images further. With many images, it costs less than its backbone
+# at the usual size does.
+LARGEST_ENLARGEMENT, LARGEST_OF_MANY = 128, 192
 # What the teacher's one pass may read in all. A CPU's takes minutes on two cores.
-TEACHER_PIXELS = {"cpu": 7_000**2, "cuda": 450_000**2}
+TEACHER_PIXELS = {"cpu": 5_000**2, "cuda": 450_000**2}
 SMALLEST_TEACHER_SIZE = 112
 # Pretrained networks shrink an image 32 times, so even small images are shown to them this large.
 SMALLEST_SIZE = 96
@@ -44,10 +48,12 @@ FROM_NOTHING = {"distill": "small_distill"}
 class Asked(NamedTuple):
     """What the user's own settings fix, before the rest is chosen."""
 
-    method: MethodSettings
+    teacher: str | Path | None
+    """None also for a module, which may take only the size that it was made for."""
     fit: Fit
     epochs: int | None
     from_nothing: bool
+    adapts: bool
 
 
 def folder_for(flags: Mapping[str, Any]) -> Path:
@@ -62,16 +68,19 @@ def for_this_machine(tables: Tables, world: World) -> Tables:
     return tables
 
 
-def base_recipe(flags: Mapping[str, Any]) -> Tables:
+def base_recipe(flags: Mapping[str, Any], *, is_module: bool) -> Tables:
     # An encoder that is named without weights has nothing to keep, and is trained from nothing.
     has_weights = flags.get("model.weights", "model.backbone" not in flags)
     method = flags.get("method.name", "distill" if "method.teacher" in flags else "")
     name = "own_images" if has_weights else FROM_NOTHING.get(method, "small_cpu")
-    return read_recipe(bundled_recipes()[name]) | {"data": {"eval_crop": 1.0}}
+    tables = read_recipe(bundled_recipes()[name]) | {"data": {"eval_crop": 1.0}}
+    if is_module:  # It is to hold the result, and has no place for an adapter.
+        tables.pop("adapter", None)
+    return tables
 
 
-def choose(train: Split, asked: Asked, teacher: nn.Module | None, world: World) -> dict[str, Any]:
-    """Settings by dotted key. `teacher` is a program's module."""
+def choose(train: Split, asked: Asked, world: World) -> dict[str, Any]:
+    """Settings by dotted key."""
     headers = train.probe(train.store.header)
     side = _usual_side([(header.height, header.width) for header in headers], asked.fit)
     log.info(
@@ -82,11 +91,12 @@ def choose(train: Split, asked: Asked, teacher: nn.Module | None, world: World) 
     # bf16 would round these to 8 bits.
     is_deep = any(file.header.is_deep for file in train.sampled_files)
     choices: dict[str, Any] = {"train.precision": "auto" if is_deep else _precision(world)}
-    choices |= _choose(len(train), side, asked.epochs, asked.from_nothing, world)
-    # A module may take only the size that it was made for.
-    if isinstance(asked.method, TeacherSettings) and teacher is None:
-        size = _teacher_size(asked.method.teacher, len(train), side, world)
-        choices["method.teacher_size"] = size
+    choices |= _choose(len(train), side, asked, world)
+    # A first layer that was adapted to other bands has the most to learn.
+    if asked.adapts and not asked.from_nothing and all(header.bands <= 3 for header in headers):
+        choices["train.frozen_stages"] = FROZEN_STAGES
+    if asked.teacher:
+        choices["method.teacher_size"] = _teacher_size(asked.teacher, len(train), side, world)
     return choices
 
 
@@ -103,18 +113,23 @@ def _usual_side(extents: list[tuple[int, int]], fit: Fit) -> int:
     return int(np.median({"crop": short, "squash": np.sqrt(short * long), "pad": long}[fit]))
 
 
-def _choose(
-    images: int, side: int, epochs: int | None, from_nothing: bool, world: World
-) -> dict[str, Any]:
-    if from_nothing:
+def _choose(images: int, side: int, asked: Asked, world: World) -> dict[str, Any]:
+    if asked.from_nothing:
         size = min(side, LARGEST_SIZE_FROM_NOTHING[world.device.type])
         batch = max(2, world.size, min(256, images // 4))
         return {"data.image_size": max(16, size), "train.batch_size": batch}
-    epochs = epochs or int(np.clip(round(VIEWS / images), 1, MOST_EPOCHS))
+    views, size = VIEWS, 2 * side
+    if asked.adapts:
+        views = np.clip(ADAPTED_EPOCHS * images, FEWEST_VIEWS, VIEWS)
+        size = max(side, min(size, LARGEST_ENLARGEMENT))
+        size = size if images < FEW_IMAGES else min(size, LARGEST_OF_MANY)
+    epochs = asked.epochs
+    if epochs is None:
+        epochs = int(np.clip(round(views / images), 1, MOST_EPOCHS))
     share_of_rate = min(1, images / IMAGES_FOR_FULL_RATE)
     return {
         # Half of the size that the weights know can cost photographs 25 points of kNN.
-        "data.image_size": int(np.clip(2 * side // 16 * 16, SMALLEST_SIZE, USUAL_SIZE)),
+        "data.image_size": int(np.clip(size // 16 * 16, SMALLEST_SIZE, USUAL_SIZE)),
         "train.batch_size": max(2, world.size, min(BATCH_SIZE, images // 2)),
         "train.epochs": epochs,
         "train.warmup_epochs": epochs / 10,

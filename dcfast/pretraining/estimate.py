@@ -1,15 +1,16 @@
 """How long a run will take, from one small batch through each network."""
 
 import logging
+from collections.abc import Sequence
 from datetime import timedelta
 
-from dcfast.config.parts import Feeding
+from dcfast.adapting.fit import SAMPLE
+from dcfast.config.schema import AdapterSettings
 from dcfast.engine.speed import resolve_precision
 from dcfast.models.sizes import area
 from dcfast.pretraining.rivals import seconds_per_image
 from dcfast.pretraining.scores import RunScores
 from dcfast.runs.encoder_file import StoredEncoder
-from dcfast.runtime.world import World
 
 log = logging.getLogger(__name__)
 
@@ -18,25 +19,29 @@ STEP_IN_FORWARD_PASSES = 4
 
 
 def log_expected_time(
-    feeding: Feeding, teacher: StoredEncoder | None, scores: RunScores, world: World
+    scores: RunScores, teachers: Sequence[StoredEncoder], adapter: AdapterSettings
 ) -> None:
     """It leaves out the time to read the images."""
-    images, spec = len(scores.data.train), feeding.spec
-    precision = resolve_precision(feeding.train.precision, world.device)
+    feeding, world = scores.feeding, scores.world
+    images, spec, train = len(scores.data.train), feeding.spec, feeding.train
+    precision = resolve_precision(train.precision, world.device)
     # The scores see every image before and after, and again if the start knows a larger size.
-    scorings = 2 + area(scores.own_size or 0) / area(spec.image_size)
+    scorings = 1 + bool(train.epochs) + area(scores.own_size or 0) / area(spec.image_size)
     scored = (images + len(scores.data.val or ())) * scores.is_wanted
-    passes = scorings * scored
-    passes += STEP_IN_FORWARD_PASSES * feeding.train.epochs * feeding.view_count * images
+    step = 1 + (STEP_IN_FORWARD_PASSES - 1) * (1 - train.frozen_stages)
+    passes = scorings * scored + step * train.epochs * feeding.view_count * images
+    if adapter.rank:
+        solved = min(images, adapter.images)
+        passes += (1 + bool(train.epochs)) * (solved + 2 * min(solved, SAMPLE))
 
-    def duration(encoder: StoredEncoder, count: float) -> timedelta:
-        seconds = count * seconds_per_image(encoder, precision, world.device) / world.size
-        return timedelta(seconds=round(seconds))
-
-    own = duration(StoredEncoder(spec.build(), spec), passes)
-    teaching = duration(teacher, images) if teacher else timedelta()
+    own = passes * seconds_per_image(StoredEncoder(spec.build(), spec), precision, world.device)
+    teaching = images * sum(seconds_per_image(each, precision, world.device) for each in teachers)
     for rival in scores.rivals.values():
-        own += duration(rival.encoder, scored - images if rival.encoder is teacher else scored)
-    log.info("Expect this run to take about %s.", own + teaching)
-    if teaching:
-        log.info("Of that, %s is the teacher's pass, which skips images that it knows.", teaching)
+        is_cached = any(rival.encoder is teacher for teacher in teachers)
+        own += (scored - images * is_cached) * rival.cost["milliseconds"] / 1000
+    total, part = (
+        timedelta(seconds=round(each / world.size)) for each in (own + teaching, teaching)
+    )
+    log.info("Expect this run to take about %s.", total)
+    if part:
+        log.info("Of that, %s is the teacher's pass, which skips images that it knows.", part)

@@ -19,6 +19,7 @@ from dcfast.config.keys import flatten
 from dcfast.config.loading import Tables
 from dcfast.config.parts import Feeding, Networks, Stepping, TargetStage
 from dcfast.config.recipes import find_recipe
+from dcfast.config.schema import AdapterSettings
 from dcfast.data import Images
 from dcfast.engine.loggers import Logger
 from dcfast.engine.plan import describe_callable
@@ -81,6 +82,10 @@ class ResolvedRun:
     @property
     def stepping(self) -> Stepping:
         return Stepping.of(self.config)
+
+    @property
+    def adapter(self) -> AdapterSettings:
+        return self.config.adapter
 
     @property
     def target_stage(self) -> TargetStage:
@@ -147,16 +152,17 @@ def default_recipe(
     if state.binding_record and state.folder.config.exists():
         log.info("Using the settings that %s began with.", state.folder.path)
         return defaults.for_this_machine(read_recipe_or_run(state.folder.config), world)
-    tables = defaults.base_recipe(flags)
+    tables = defaults.base_recipe(flags, is_module=program.module is not None)
     asked = build_config(tables, flags)
     train = program.images.listed(asked.data).train
     fixed = defaults.Asked(
-        method=asked.method,
+        teacher=next(iter(Networks.of(asked).teachers), None) if program.teacher is None else None,
         fit=asked.data.fit,
         epochs=asked.train.epochs if "train.epochs" in flags else None,
         from_nothing=asked.model.weights is None,
+        adapts=asked.adapter.rank > 0,
     )
-    choices = defaults.choose(train, fixed, program.teacher, world)
+    choices = defaults.choose(train, fixed, world)
     for key, value in choices.items():
         section, name = key.split(".")
         own = tables[section]

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from dcfast.engine.speed import Autocast
+from dcfast.engine.speed import Autocast, resolve_precision
 from dcfast.errors import UserError
-from dcfast.methods.method import TeacherSettings
 from dcfast.models.sizes import USUAL_SIZE, area, is_built_for_a_size, shaped_like
 from dcfast.pretraining import given_module
+from dcfast.pretraining.comparison import TEACHERS
 from dcfast.pretraining.resolve import ResolvedRun
-from dcfast.pretraining.teacher import beside_student, open_teacher
+from dcfast.pretraining.teacher import beside_student, open_teacher, teacher_sources
 from dcfast.runs.encoder_file import StoredEncoder, load_encoder_file
 from dcfast.runs.folder import RunFolder
 from dcfast.runs.foreign.cards import timm_card
@@ -26,34 +27,42 @@ from dcfast_kernels.augment import Size, sides
 
 log = logging.getLogger(__name__)
 
-TIMED_IMAGES = {"cpu": 8, "cuda": 128}
+TIMED_IMAGES = {"cpu": 4, "cuda": 128}
 # A teacher that the run shows this share of its usual pixels is not run again on larger images.
 ENOUGH_PIXELS = 0.75
 # Nor is any on a CPU for more training images than this, where that would take many minutes.
-MOST_IMAGES_ON_A_CPU = 5000
+MOST_IMAGES_ON_A_CPU = 3000
 
 
 @dataclass(frozen=True)
 class Rival:
-    source: str
     encoder: StoredEncoder
+    cost: dict[str, Any]
 
 
-def open_rivals(run: ResolvedRun, teacher: StoredEncoder | None, world: World) -> dict[str, Rival]:
+def open_rivals(
+    run: ResolvedRun, teachers: Sequence[StoredEncoder], world: World
+) -> dict[str, Rival]:
     """By their roles. A run from nothing has none, since it sets out to beat no download."""
-    rivals = {}
+    found = {}
     try:
         if run.start and (first := _first_start(run)):
-            rivals["first_start"] = first
+            found["first_start"] = first
     except UserError as error:  # This run needs nothing else of the earlier ones.
         log.warning("The first run's start is left out of the comparison. %s", error)
-    if run.start and teacher and isinstance(settings := run.networks.method, TeacherSettings):
-        source = settings.teacher if run.program.teacher is None else run.program.teacher
-        rivals["teacher"] = Rival(str(settings.teacher), _at_its_best(teacher, source, run, world))
-    return rivals
+    sources = teacher_sources(run.networks, run.program.teacher) if run.start else []
+    for role, name, source, teacher in zip(
+        TEACHERS, run.networks.teachers, sources, teachers, strict=False
+    ):
+        found[role] = str(name), _at_its_best(teacher, source, run, world)
+    precision = resolve_precision(run.stepping.train.precision, world.device)
+    return {
+        role: Rival(encoder, cost_of(encoder, precision, world.device) | {"source": name})
+        for role, (name, encoder) in found.items()
+    }
 
 
-def _first_start(run: ResolvedRun) -> Rival | None:
+def _first_start(run: ResolvedRun) -> tuple[str, StoredEncoder] | None:
     """What the earliest of the runs that this one continues began from."""
     source, found, seen = run.config.model.weights, None, {run.folder.path.resolve()}
     while isinstance(source, Path):
@@ -69,10 +78,10 @@ def _first_start(run: ResolvedRun) -> Rival | None:
     source, copy = found
     encoder = load_encoder_file(copy)
     size = encoder.spec.image_size
-    if not is_built_for_a_size(encoder.network):
+    if not (is_built_for_a_size(encoder.network) or encoder.adapter):
         size = _if_larger(_own_size(source, encoder), run.spec.image_size) or run.spec.image_size
     fed = beside_student(encoder, size, run.spec, run.data.train, "The first start")
-    return Rival(source if isinstance(source, str) else str(copy), fed)
+    return source if isinstance(source, str) else str(copy), fed
 
 
 def _at_its_best(
@@ -121,7 +130,7 @@ def _if_larger(own: Size, run_size: Size) -> Size | None:
 
 
 def cost_of(encoder: StoredEncoder, precision: str, device: torch.device) -> dict[str, Any]:
-    weights = encoder.network.state_dict().values()
+    weights = encoder.adapted.state_dict().values()
     return {
         "image_size": encoder.spec.image_size,
         "megabytes": sum(tensor.nbytes for tensor in weights) / 1e6,
@@ -131,7 +140,7 @@ def cost_of(encoder: StoredEncoder, precision: str, device: torch.device) -> dic
 
 @torch.no_grad()
 def seconds_per_image(encoder: StoredEncoder, precision: str, device: torch.device) -> float:
-    network = Autocast(encoder.network, device, precision).to(device).eval()
+    network = Autocast(encoder.adapted, device, precision).to(device).eval()
     count = TIMED_IMAGES[device.type]
     batch = torch.zeros(
         count, *sides(encoder.spec.image_size), encoder.spec.channels, device=device

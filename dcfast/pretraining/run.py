@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from dcfast.adapting.fit import Fitted
 from dcfast.artifacts.files import write_json
 from dcfast.artifacts.metrics import seconds_spent
 from dcfast.config.loading import read_json
@@ -20,6 +21,7 @@ from dcfast.errors import UserError
 from dcfast.evaluation.labelled import why_unscorable
 from dcfast.loading import GrowingViews, log_precision_for_depth, training_loader
 from dcfast.pixels import adopt_format
+from dcfast.pretraining.adaptation import Adaptation
 from dcfast.pretraining.checks import check_encoder, require_unit_scale
 from dcfast.pretraining.comparison import log_comparison
 from dcfast.pretraining.estimate import log_expected_time
@@ -30,9 +32,9 @@ from dcfast.pretraining.resolve import ResolvedRun
 from dcfast.pretraining.rivals import larger_own_size, open_rivals
 from dcfast.pretraining.scores import RunScores
 from dcfast.pretraining.task import PretrainTask
-from dcfast.pretraining.teacher import store_features, stored_features, teacher_for
+from dcfast.pretraining.teacher import open_teachers, store_features, stored_targets
 from dcfast.runs.binding import bind_folder, bind_target
-from dcfast.runs.encoder_file import StoredEncoder, save_encoder
+from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunFolder, lock_folder
 from dcfast.runtime.launch import require_kernels
 from dcfast.runtime.world import World
@@ -51,7 +53,7 @@ class Opened:
     loader: Loader
     given_target: ColoringTarget | None
     weights: Tensors | None
-    teacher: StoredEncoder | None
+    teachers: Sequence[StoredEncoder]
     loggers: Sequence[Logger]
 
 
@@ -71,15 +73,15 @@ def open_run(run: ResolvedRun, world: World, *, pretrains: bool) -> Iterator[Ope
         require_unit_scale(run.spec)
     check_encoder(feeding, coloring)
     given = given_target(run.target_stage, folder)
-    if not state.is_finished:
+    if stepping.train.epochs and not state.is_finished:
         builds = bool(coloring.weight) and given is None and not folder.target.exists()
         check_memory(
             run.networks, run.target_stage, world, builds_target=builds, pretrains=pretrains
         )
     check_overlap(run.data)
-    teacher, loggers = None, run.program.loggers
+    teachers, loggers = [], run.program.loggers
     if pretrains:
-        teacher = teacher_for(run.networks, run.program.teacher, run.data.train, state)
+        teachers = open_teachers(run.networks, run.program.teacher, run.data.train, state)
     with ExitStack() as stack:
         loader = stack.enter_context(training_loader(feeding, run.data.train, world))
         world.barrier()  # Every rank has read the folder before one changes it.
@@ -91,7 +93,7 @@ def open_run(run: ResolvedRun, world: World, *, pretrains: bool) -> Iterator[Ope
                 names, settings = stepping.run.loggers, binding.bound_settings
                 loggers = stack.enter_context(open_loggers(names, folder.path, settings, loggers))
         world.barrier()
-        yield Opened(loader, given, weights, teacher, loggers)
+        yield Opened(loader, given, weights, teachers, loggers)
 
 
 def make_target(run: ResolvedRun, world: World) -> None:
@@ -106,43 +108,87 @@ def make_target(run: ResolvedRun, world: World) -> None:
 def pretrain(run: ResolvedRun, world: World) -> dict[str, Any]:
     """Start the run or resume it, and return its summary."""
     with open_run(run, world, pretrains=True) as opened:
-        plan = _plan(run, opened)
-        if run.folder.is_finished():
-            return _finished(run, plan, world)
-        scores = _scores(run, opened.teacher, world)
+        plan, folder = _plan(run, opened), run.folder
+        if folder.is_finished():
+            return _finished(run, opened, plan, world)
+        scores = _scores(run, opened.teachers, world)
+        if run.start:
+            log.info(
+                "The encoder starts from the '%s' in %s.", run.spec.architecture, run.start.source
+            )
         if run.start and not run.state.has_pretrained and world.is_main:
-            log_expected_time(run.feeding, opened.teacher, scores, world)
-        target = _target(run, opened, world) if run.networks.coloring.weight else None
+            log_expected_time(scores, opened.teachers, run.adapter)
+        colors = run.networks.coloring.weight and plan.total_steps
+        target = _target(run, opened, world) if colors else None
         statistics = report(target) if target and world.is_main else None
-        task = _task(run, opened, target, world)
-        before = scores.before_training(task.encoder, opened.loader)
+        if opened.teachers:
+            store_features(opened.teachers, run.data.train, run.feeding, run.state, world)
+        first = _first_adapter(run, opened, plan, world)
 
-        probes = OnlineProbes(run.config.eval, run.feeding, run.data, plan.total_steps, world)
-        with (
-            closing(Monitor(probes, plan, world)) as monitor,
-            GrowingViews(run.feeding, opened.loader, world) as batches,
-            train(task, batches, plan, world, [monitor]) as trainer,
-        ):
-            weights = trainer.weights("encoder.")
-        step, total_steps = trainer.step, plan.total_steps
+        task = _task(run, opened, target, first, world) if plan.total_steps else None
+        start = task.encoder if task else run.spec.build(opened.weights).eval()
+        own = run.start.encoder.adapter if run.start else None
+        solved = first.adapter if first else None
+        before = scores.before_training(start, opened.loader, own=own, solved=solved)
+        if task:
+            weights, step, engine = _train(run, opened, task, plan, world)
+            result = _result(run, weights, step, plan, world)
+        else:
+            result = StoredEncoder(start, run.spec, adapter=solved)
+            engine = {"world_size": world.size, "zero_stage": 0}
         if world.is_main:
-            save_encoder(run.folder.encoder, weights, run.spec, step=step, total_steps=total_steps)
+            result.save(folder.encoder)
+
+        record = folder.read_record()
+        assert record is not None
         summary = {
-            "finished": step == total_steps,
-            "step": step,
-            "total_steps": total_steps,
-            **scores.after_training(run.spec.restore(weights), before),
-            "world_size": trainer.backend.world_size,
-            "zero_stage": trainer.backend.zero_stage,
+            "finished": result.step == result.total_steps,
+            "step": result.step,
+            "total_steps": result.total_steps,
+            **scores.after_training(result, before),
+            "adapter": record.adapter,
+            **engine,
             "target": statistics,
-            "coloring_weight": task.coloring.peak_weight if task.coloring else 0.0,
-            "seconds": _report_time(run.folder),
+            "coloring_weight": task.coloring.peak_weight if task and task.coloring else 0.0,
         }
+        log_comparison(summary)
+        summary["seconds"] = _report_time(folder) | record.seconds
         if world.is_main:
-            write_json(run.folder.summary, summary)
-        state = "Finished" if summary["finished"] else f"Stopped after step {step}"
-        log.info("%s. The encoder is %s.", state, run.folder.encoder)
+            write_json(folder.summary, summary)
+        state = "Finished" if summary["finished"] else f"Stopped after step {result.step}"
+        log.info("%s. The encoder is %s.", state, folder.encoder)
         return summary
+
+
+def _first_adapter(run: ResolvedRun, opened: Opened, plan: Plan, world: World) -> Fitted | None:
+    """Weights that know something are adapted before the first step, as well as after the last."""
+    has_begun = run.state.has_weights and plan.total_steps
+    if has_begun or not (run.adapter.rank and run.start):
+        return None
+    return Adaptation(run, world).of_start(run.spec.build(opened.weights))
+
+
+def _train(
+    run: ResolvedRun, opened: Opened, task: PretrainTask, plan: Plan, world: World
+) -> tuple[Tensors, int, dict[str, int]]:
+    """The encoder's weights, the step that they are from, and what trained them."""
+    probes = OnlineProbes(run.config.eval, run.feeding, run.data, plan.total_steps, world)
+    with (
+        closing(Monitor(probes, plan, world)) as monitor,
+        GrowingViews(run.feeding, opened.loader, world) as batches,
+        train(task, batches, plan, world, [monitor]) as trainer,
+    ):
+        weights = trainer.weights("encoder.")
+    engine = {"world_size": trainer.backend.world_size, "zero_stage": trainer.backend.zero_stage}
+    return weights, trainer.step, engine
+
+
+def _result(
+    run: ResolvedRun, weights: Tensors, step: int, plan: Plan, world: World
+) -> StoredEncoder:
+    network = run.spec.restore(weights)
+    adapter = Adaptation(run, world).of_result(network) if run.adapter.rank else None
+    return StoredEncoder(network, run.spec, step, plan.total_steps, adapter)
 
 
 def _target(run: ResolvedRun, opened: Opened, world: World) -> ColoringTarget:
@@ -162,16 +208,19 @@ def _target(run: ResolvedRun, opened: Opened, world: World) -> ColoringTarget:
 
 
 def _task(
-    run: ResolvedRun, opened: Opened, target: ColoringTarget | None, world: World
+    run: ResolvedRun,
+    opened: Opened,
+    target: ColoringTarget | None,
+    first: Fitted | None,
+    world: World,
 ) -> PretrainTask:
-    if run.start:
-        log.info("The encoder starts from the '%s' in %s.", run.spec.architecture, run.start.source)
-    if opened.teacher:
-        store_features(opened.teacher, run.data.train, run.feeding, run.state, world)
-    features = partial(stored_features, run.folder)
+    features = partial(stored_targets, run.folder)
     task = PretrainTask(
         run.networks, target, world, weights=opened.weights, teacher_features=features
     )
+    if first:
+        own = first.sample.values[:, : task.encoder.feature_width]
+        task.method.start_from(own, first.sample.indices)
     if task.coloring and task.coloring.peak_weight:
         log.info("The coloring loss has the weight λ = %g.", task.coloring.peak_weight)
     return task
@@ -193,7 +242,7 @@ def _plan(run: ResolvedRun, opened: Opened) -> Plan:
     )
 
 
-def _scores(run: ResolvedRun, teacher: StoredEncoder | None, world: World) -> RunScores:
+def _scores(run: ResolvedRun, teachers: Sequence[StoredEncoder], world: World) -> RunScores:
     # They are scored once, before the first step.
     needs_rivals = run.config.eval.knn and not (run.state.has_weights or why_unscorable(run.data))
     return RunScores(
@@ -206,28 +255,33 @@ def _scores(run: ResolvedRun, teacher: StoredEncoder | None, world: World) -> Ru
         holds_out=run.config.data.hold_out,
         has_start=run.start is not None,
         own_size=larger_own_size(run),
-        rivals=open_rivals(run, teacher, world) if needs_rivals else {},
+        rivals=open_rivals(run, teachers, world) if needs_rivals else {},
     )
 
 
-def _finished(run: ResolvedRun, plan: Plan, world: World) -> dict[str, Any]:
-    if run.folder.encoder.exists():
+def _finished(run: ResolvedRun, opened: Opened, plan: Plan, world: World) -> dict[str, Any]:
+    is_there = run.folder.encoder.exists()
+    world.barrier()
+    if is_there:
         log.info("%s has already finished, and is left as it is.", run.folder.path)
-    elif world.is_main:
-        _restore_encoder(run, plan.total_steps)
+    else:
+        _restore_encoder(run, opened, plan, world)
     summary = read_json(run.folder.summary)
     log_comparison(summary)
     return summary
 
 
-def _restore_encoder(run: ResolvedRun, steps: int) -> None:
-    folder = run.folder
+def _restore_encoder(run: ResolvedRun, opened: Opened, plan: Plan, world: World) -> None:
+    folder, steps, weights = run.folder, plan.total_steps, opened.weights
     missing = f"{folder.path} has finished, but {folder.encoder.name} is missing from it"
-    if steps not in folder.checkpoints.steps():
+    if steps and steps not in folder.checkpoints.steps():
         raise UserError(f"{missing}, and so is its last checkpoint. Put either back.")
-    weights = under("model/encoder.", folder.checkpoints.load(steps).tensors)
-    save_encoder(folder.encoder, weights, run.spec, step=steps, total_steps=steps)
-    log.info("%s. It has been written again from the last checkpoint.", missing)
+    if steps or weights is None:
+        weights = under("model/encoder.", folder.checkpoints.load(steps).tensors)
+    result = _result(run, weights, steps, plan, world)
+    if world.is_main:
+        result.save(folder.encoder)
+    log.info("%s. It has been written again.", missing)
 
 
 def _report_time(folder: RunFolder) -> dict[str, float]:

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from dcfast.config.parts import Feeding, Networks
 from dcfast.config.schema import DataSettings
@@ -21,15 +22,14 @@ from dcfast.evaluation.features import Features, extract_features
 from dcfast.evaluation.knn import knn_predictions
 from dcfast.evaluation.labelled import Labelled, scoring_splits, why_unscorable
 from dcfast.evaluation.results import scores_in_words
+from dcfast.models.adapter import Adapted, Adapter, BothFeatures, with_adapter
 from dcfast.models.backbone import Backbone
 from dcfast.models.sizes import in_pixels
-from dcfast.models.spec import EncoderSpec
 from dcfast.pretraining.comparison import (
     MOST_CLASSES,
     ROLES,
     compare,
     few_label_hits,
-    log_comparison,
 )
 from dcfast.pretraining.rivals import Rival, cost_of
 from dcfast.pretraining.teacher import cached_features
@@ -44,6 +44,9 @@ log = logging.getLogger(__name__)
 # At BatchNorm's usual momentum, the steps before these weigh 3e-5 in its statistics.
 REPLAYED_STEPS = 50
 
+BEFORE, AFTER = "before training", "after training"
+
+Scores = dict[str, Any]
 FeaturesOf = Callable[[Split], Features]
 
 
@@ -62,27 +65,47 @@ class RunScores:
     """A larger size that those were trained for, at which they may do far better."""
     rivals: Mapping[str, Rival]
 
-    def before_training(self, encoder: Backbone, loader: Loader) -> dict[str, Any] | None:
-        """Kept in the run's record, since on ImageNet it takes minutes that a resume can spare."""
+    def before_training(
+        self, start: Backbone, loader: Loader, *, own: Adapter | None, solved: Adapter | None
+    ) -> Scores | None:
+        """Kept in the run's record, since on ImageNet it takes minutes that a resume can spare.
+
+        `own` is the adapter that the start came with, and `solved` the one that this run gave it.
+        """
         record = self.folder.read_record()
         stored = record.start_scores if record else None
         self.world.barrier()
-        labelled = self._labelled("before training")
+        labelled = self._labelled(BEFORE)
         # The validation images and the labels may have changed while the run was stopped.
-        if labelled and (stored is None or stored["data"] != labelled.digest):
-            if not self.has_start:  # Starting weights are scored as they came.
-                encoder = without_learning(encoder, self.networks, loader, self.world)
-            stored = self._score(self._features(encoder), labelled, "before training")
-            if stored and self.has_start:
-                self._add_rivals(stored, encoder, labelled)
-            if self.world.is_main:
-                self.folder.update_record(start_scores=stored)
+        if not labelled or (stored and stored["data"] == labelled.digest):
+            return stored
+        if not self.has_start:  # Starting weights are scored as they came.
+            start = without_learning(start, self.networks, loader, self.world)
+        closed_form = stored = None
+        if solved:
+            names = f"of {ROLES['closed_form']}", None if own else BEFORE
+            closed_form, stored = self._score_both(Adapted(start, solved), labelled, *names)
+        if own or not solved:
+            stored = self._score(self._features(with_adapter(start, own)), labelled, BEFORE)
+        if stored and self.has_start:
+            self._add_rivals(stored, deepcopy(with_adapter(start, own)), labelled)
+            stored["closed_form"] = closed_form
+        if self.world.is_main:
+            self.folder.update_record(start_scores=stored)
         return stored
 
-    def after_training(self, encoder: Backbone, start: dict[str, Any] | None) -> dict[str, Any]:
+    def after_training(self, result: StoredEncoder, start: Scores | None) -> dict[str, Any]:
         """`start` is what `before_training` gave."""
-        labelled = self._labelled("after training")
-        end = labelled and self._score(self._features(encoder), labelled, "after training")
+        labelled, closed_form = self._labelled(AFTER), start and start.get("closed_form")
+        end, others = None, {}
+        if closed_form and not result.total_steps:
+            end = closed_form
+        elif labelled and result.adapter:
+            adapted, alone = Adapted(result.network, result.adapter), f"of {ROLES['backbone']}"
+            end, backbone = self._score_both(adapted, labelled, AFTER, alone)
+            others = {"closed_form": closed_form, "backbone": backbone}
+        elif labelled:
+            end = self._score(self._features(result.network), labelled, AFTER)
         before, after = (scores and scores["knn"] for scores in (start, end))
         summary = {
             "knn_top1": after and after["top1"],
@@ -90,42 +113,58 @@ class RunScores:
             "knn": after,
             "knn_top1_untrained": before and before["top1"],
             "knn_untrained": before,
-            "comparison": compare(start["hits"], end["hits"]) if start and end else None,
+            "comparison": None,
         }
+        if start and end:
+            hits = dict(start["hits"])
+            for role, scores in others.items():
+                hits |= _hits_of(role, scores) if scores else {}
+            summary["comparison"] = compare(hits, end["hits"])
         if start and "encoders" in start:
-            summary["encoders"] = start["encoders"]
+            costs = summary["encoders"] = dict(start["encoders"])
+            if result.adapter:
+                costs["result"] = costs["closed_form"] = self._cost(result)
+                costs["backbone"] = self._cost(replace(result, adapter=None))
         if self.is_wanted and self.has_start and not summary["comparison"]:
             log.info("Without labels, nothing shows whether the encoder is better than its start.")
-        log_comparison(summary)
         return summary
 
-    def _add_rivals(self, stored: dict[str, Any], start: Backbone, labelled: Labelled) -> None:
-        """Their hits, and what each encoder costs."""
-        device, spec = self.world.device, self.networks.spec
-        precision = resolve_precision(self.feeding.train.precision, device)
-        costs = stored["encoders"] = {}
-
-        def add(role: str, encoder: StoredEncoder, features: FeaturesOf) -> None:
-            when = f"of {ROLES[role]}, at {in_pixels(encoder.spec.image_size)}"
-            scores = self._score(features, labelled, when)
-            assert scores is not None
-            stored["hits"] |= {f"{role}_{name}": hits for name, hits in scores["hits"].items()}
-            costs[role] = cost_of(encoder, precision, device)
-
-        start = deepcopy(start)  # Timing takes it off the device.
-        costs["start"] = cost_of(StoredEncoder(start, spec), precision, device)
+    def _add_rivals(self, stored: Scores, start: Backbone, labelled: Labelled) -> None:
+        """Their hits, and what each encoder costs. Timing takes `start` off the device."""
+        spec = self.networks.spec
+        costs = stored["encoders"] = {"start": self._cost(StoredEncoder(start, spec))}
+        rivals = dict(self.rivals)
         if self.own_size:
-            larger = spec.model_copy(update={"image_size": self.own_size})
-            add("own_size", StoredEncoder(start, larger), self._features(start, larger))
-        for role, rival in self.rivals.items():
-            cached = partial(cached_features, rival.encoder, feeding=self.feeding, world=self.world)
-            add(role, rival.encoder, cached)
-            costs[role]["source"] = rival.source
+            larger = StoredEncoder(start, spec.model_copy(update={"image_size": self.own_size}))
+            rivals = {"own_size": Rival(larger, self._cost(larger))} | rivals
+        for role, rival in rivals.items():
+            encoder, costs[role] = rival.encoder, rival.cost
+            cached = partial(cached_features, encoder, feeding=self.feeding, world=self.world)
+            when = f"of {ROLES[role]}, at {in_pixels(encoder.spec.image_size)}"
+            scores = self._score(cached, labelled, when)
+            assert scores is not None
+            stored["hits"] |= _hits_of(role, scores)
 
-    def _features(self, encoder: Backbone, spec: EncoderSpec | None = None) -> FeaturesOf:
+    def _cost(self, encoder: StoredEncoder) -> dict[str, Any]:
+        device = self.world.device
+        return cost_of(encoder, resolve_precision(self.feeding.train.precision, device), device)
+
+    def _score_both(
+        self, encoder: Adapted, labelled: Labelled, adapted: str, alone: str | None
+    ) -> tuple[Scores | None, Scores | None]:
+        """With the adapter and without, from one pass. Each is named for the log."""
+        network = BothFeatures(encoder)
+        bank, queries = map(self._features(network), (labelled.train, labelled.test))
+
+        def score(columns: slice, when: str) -> Scores | None:
+            return self._score_rows(bank.columns(columns), queries.columns(columns), labelled, when)
+
+        first = score(network.adapted_columns, adapted)
+        return first, score(network.own_columns, alone) if alone else None
+
+    def _features(self, encoder: nn.Module) -> FeaturesOf:
         options: dict[str, Any] = {"workers": self.feeding.workers, "keep_images": True}
-        spec = spec or self.networks.spec
-        return partial(extract_features, encoder, spec, world=self.world, **options)
+        return partial(extract_features, encoder, self.networks.spec, world=self.world, **options)
 
     def _labelled(self, when: str) -> Labelled | None:
         if not self.is_wanted:
@@ -135,8 +174,13 @@ class RunScores:
             return None
         return scoring_splits(self.data, held_out=self.holds_out)
 
-    def _score(self, features: FeaturesOf, labelled: Labelled, when: str) -> dict[str, Any] | None:
-        world, bank, queries = self.world, features(labelled.train), features(labelled.test)
+    def _score(self, features: FeaturesOf, labelled: Labelled, when: str) -> Scores | None:
+        return self._score_rows(features(labelled.train), features(labelled.test), labelled, when)
+
+    def _score_rows(
+        self, bank: Features, queries: Features, labelled: Labelled, when: str
+    ) -> Scores | None:
+        world = self.world
         if not (bank.total(world) and queries.total(world)):
             log.warning("kNN %s is skipped, because one of its splits has no readable image.", when)
             return None
@@ -148,6 +192,10 @@ class RunScores:
         if self.has_start and len(labelled.classes) <= MOST_CLASSES:
             hits |= few_label_hits(bank, queries, labelled, world)
         return {"knn": scores, "hits": hits, "data": labelled.digest}
+
+
+def _hits_of(role: str, scores: Scores) -> dict[str, list[float]]:
+    return {f"{role}_{name}": hits for name, hits in scores["hits"].items()}
 
 
 def share_seen_in_pretraining(

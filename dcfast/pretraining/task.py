@@ -14,7 +14,7 @@ from dcfast.methods import METHODS
 from dcfast.methods.checks import checked_outputs, checked_terms
 from dcfast.methods.coloring import Coloring
 from dcfast.methods.method import RunContext
-from dcfast.models.backbone import Tap
+from dcfast.models.backbone import Tap, freeze_stages
 from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import Batch, to_device
@@ -42,6 +42,11 @@ class PretrainTask(Task):
         twinned = networks.has_twin_encoders
         self.second_encoder = spec.build(weights) if twinned else None
         self._encoders = [self.encoder, *([self.second_encoder] if self.second_encoder else [])]
+        for encoder in self._encoders if networks.train.frozen_stages else ():
+            with torch.enable_grad():
+                freeze_stages(
+                    encoder, networks.train.frozen_stages, torch.zeros(1, *spec.image_shape)
+                )
         # One count for every pass, since a recomputed block could not tell which pass it is in.
         counts = networks.view_count, networks.method.full_views, networks.method.small_views
         self._stacked_views = 1 if twinned else math.gcd(*counts)

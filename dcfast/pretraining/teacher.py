@@ -8,7 +8,7 @@ where there is neither that cache nor the teacher.
 import logging
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -49,26 +49,30 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_SAVES = 20
 
 
-def teacher_for(
+def open_teachers(
     networks: Networks, module: nn.Module | None, split: Split, state: RunState
-) -> StoredEncoder | None:
-    """None where the run has no teacher, or has no more need of it. `module` is a program's."""
+) -> list[StoredEncoder]:
+    """None where the run has no more need of them. `module` is a program's, and is the first."""
     settings = networks.method
     has_features = state.has_pretrained and state.folder.teacher_features.exists()
-    if not isinstance(settings, TeacherSettings) or state.is_finished:
-        return None
-    if has_features and module is None:
-        return None
-    source = settings.teacher if module is None else module
-    teacher = open_teacher(source, settings.teacher_size, networks.spec, split)
+    if not networks.teachers or state.is_finished or (has_features and module is None):
+        return []
+    assert isinstance(settings, TeacherSettings)
+    sources = teacher_sources(networks, module)
+    teachers = [open_teacher(each, settings.teacher_size, networks.spec, split) for each in sources]
     if record := state.binding_record:
-        teacher = replace(teacher, spec=teacher.spec.model_copy(update=record.implied_of_teacher))
-    if has_features and record and record.teacher_digest != _name_of(teacher):
+        implied = record.implied_of_teacher
+        teachers = [replace(each, spec=each.spec.model_copy(update=implied)) for each in teachers]
+    if has_features and record and record.teacher_digest != _name_of_all(teachers):
         raise UserError(
             f"{state.folder.path} began with another teacher than this module. "
             "Pass that one to resume it, or choose another folder."
         )
-    return None if has_features else teacher
+    return [] if has_features else teachers
+
+
+def teacher_sources(networks: Networks, module: nn.Module | None) -> list[str | Path | nn.Module]:
+    return [*networks.teachers] if module is None else [module, *networks.teachers[1:]]
 
 
 def open_teacher(
@@ -99,8 +103,11 @@ def beside_student(
     """A frozen encoder, fed with as much of each image as the student is, and the same bands."""
     spec = encoder.spec.model_copy(update=_teacher_framing(encoder, size, student))
     spec = spec.with_format(_teacher_format(encoder.spec.format, student, split))
-    network = adapt_channels(encoder.network, encoder.spec, spec.channels, name)
-    return replace(encoder, network=network, spec=spec)
+    return StoredEncoder(adapt_channels(encoder.adapted, encoder.spec, spec.channels, name), spec)
+
+
+def _name_of_all(teachers: Sequence[StoredEncoder]) -> str:
+    return "+".join(map(_name_of, teachers))
 
 
 def _name_of(teacher: StoredEncoder) -> str:
@@ -134,34 +141,53 @@ def _teacher_format(own: PixelFormat, student: EncoderSpec, split: Split) -> Pix
 
 
 def store_features(
-    teacher: StoredEncoder, split: Split, feeding: Feeding, state: RunState, world: World
+    teachers: Sequence[StoredEncoder], split: Split, feeding: Feeding, state: RunState, world: World
 ) -> None:
     """Write a standardised float16 row for each image into the run's folder."""
-    folder, name = state.folder, _name_of(teacher)
-    if state.has_pretrained and state.record and state.record.teacher_digest != name:
+    folder, names, started = state.folder, _name_of_all(teachers), time.monotonic()
+    if state.has_pretrained and state.record and state.record.teacher_digest != names:
         raise UserError(
             f"{folder.teacher_features} is missing, and method.teacher holds other weights "
             "than the run began with. Put either back."
         )
-    rows, found = _features(feeding, teacher, name, split, world)
+    each = zip(teachers, names.split("+"), strict=True)
+    tables = [_standardised(*_features(feeding, one, name, split, world)) for one, name in each]
     if world.is_main:
-        save_tensors(folder.teacher_features, "features", _standardised(rows, found), {})
-        folder.update_record(teacher_digest=name, teacher_features=_digest_of(rows))
+        rows = torch.cat(tables, 1) if len(tables) > 1 else tables[0]
+        save_tensors(folder.teacher_features, "features", {"values": rows}, {})
+        folder.update_record(teacher_digest=names, teacher_features=_digest_of(rows))
+    folder.add_seconds("teachers", started, world)
+
+
+def store_adapted_features(rows: Tensor, found: Tensor, folder: RunFolder, world: World) -> None:
+    if world.is_main:
+        save_tensors(
+            folder.adapted_features, "features", {"values": _standardised(rows, found)}, {}
+        )
+        folder.update_record(adapted_features=_digest_of(rows))
     world.barrier()
 
 
 def stored_features(folder: RunFolder) -> Tensor:
-    if not folder.teacher_features.exists():
-        raise UserError(f"{folder.teacher_features} is missing.")
-    rows, record = (
-        load_tensors(folder.teacher_features, "features")[0]["values"],
-        folder.read_record(),
-    )
-    if record is None or record.teacher_features != _digest_of(rows):
-        raise UserError(
-            f"{folder.teacher_features} is not the file that the run began with. Put that back, or "
-            "remove this one to compute it again."
-        )
+    record = folder.read_record()
+    advice = "Put that back, or remove this one to compute it again."
+    return _stored(folder.teacher_features, record.teacher_features if record else None, advice)
+
+
+def stored_targets(folder: RunFolder) -> Tensor:
+    """What the run's method learns from."""
+    record = folder.read_record()
+    if record and record.adapted_features:
+        return _stored(folder.adapted_features, record.adapted_features, "Put that back.")
+    return stored_features(folder)
+
+
+def _stored(path: Path, expected: str | None, advice: str) -> Tensor:
+    if not path.exists():
+        raise UserError(f"{path} is missing.")
+    rows = load_tensors(path, "features")[0]["values"]
+    if _digest_of(rows) != expected:
+        raise UserError(f"{path} is not the file that the run began with. {advice}")
     return rows
 
 
@@ -212,8 +238,7 @@ def _features(
         left = round((time.monotonic() - started) * (len(missing) / done - 1))
         log.info("features %d/%d  %s left", done, len(missing), timedelta(seconds=left))
     teacher.network.cpu()
-    for block in (*rows.split(64 * BLOCK_ROWS), found) if world.size > 1 else ():
-        block.copy_(world.all_reduce_sum(block.to(world.device, torch.float32)))
+    world.sum_in_place(rows, found)
     return rows, found
 
 
@@ -252,7 +277,7 @@ def _store(cache: Path, hashes: np.ndarray, values: Tensor) -> None:
         log.warning("The teacher's features cannot be cached in %s: %s.", cache, error.strerror)
 
 
-def _standardised(rows: Tensor, found: Tensor) -> dict[str, Tensor]:
+def _standardised(rows: Tensor, found: Tensor) -> Tensor:
     """Each column gets zero mean and unit variance, in place and a block at a time."""
     blocks, count = rows.split(BLOCK_ROWS), found.sum()
     mean = torch.stack([block.double().sum(0) for block in blocks]).sum(0) / count
@@ -262,4 +287,4 @@ def _standardised(rows: Tensor, found: Tensor) -> dict[str, Tensor]:
     deviation = deviation.clamp(min=max(0.1 * float(deviation.mean()), 1e-12))
     for block, known in zip(blocks, found.split(BLOCK_ROWS), strict=True):
         block.copy_((block - mean) / deviation * known[:, None])
-    return {"values": rows}
+    return rows

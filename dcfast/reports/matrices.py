@@ -14,7 +14,7 @@ from dcfast.engine.trainer import under
 from dcfast.errors import UserError
 from dcfast.loading import training_loader
 from dcfast.pretraining.task import PretrainTask
-from dcfast.pretraining.teacher import stored_features
+from dcfast.pretraining.teacher import stored_targets
 from dcfast.reports.plots import as_png
 from dcfast.runs.folder import RunFolder, load_target
 from dcfast.runtime.world import World
@@ -42,7 +42,7 @@ def run_correlations(
     if not steps:
         raise UserError(f"{folder.path} has no checkpoint to take C and W from.")
     target = load_target(folder.target) if config.coloring.weight else None
-    features = partial(stored_features, folder)
+    features = partial(stored_targets, folder)
     task = PretrainTask(Networks.of(config), target, world, teacher_features=features)
     if not untrained:
         task.load_state_dict(under("model/", folder.checkpoints.load(steps[0]).tensors))

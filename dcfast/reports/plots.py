@@ -3,12 +3,15 @@
 import io
 from collections.abc import Mapping, Sequence
 from itertools import cycle
+from typing import Any
 
 import torch
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from torch import Tensor
+
+from dcfast.pretraining.comparison import MEASURES, ROLES, rows_by_role
 
 COLOURS = [to_hex(colormaps["tab10"](number)) for number in range(10)]
 DPI = 130
@@ -37,6 +40,33 @@ def draw_curves(curves: Sequence[Curve]) -> bytes:
     axes.locator_params(axis="x", nbins=5, integer=True)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
+    return as_png(figure)
+
+
+def draw_comparison(summary: Mapping[str, Any]) -> bytes:
+    """A run's closing table as accuracy against time, or nothing if it compared no encoders."""
+    rows, costs = rows_by_role(summary.get("comparison") or {}), summary.get("encoders")
+    if not (rows and costs):
+        return b""
+    figure = Figure(figsize=(3.6 * len(rows["start"]) + 3.4, 3.2), layout="constrained")
+    (panels,) = figure.subplots(1, len(rows["start"]), squeeze=False)
+    for axes, (measure, first) in zip(panels, rows["start"].items(), strict=True):
+        cost = costs.get("result", costs["start"])
+        label = f"the result, {cost['megabytes']:.0f} MB"
+        axes.plot(cost["milliseconds"], first["end"], "k*", markersize=13, label=label)
+        for (role, own), colour in zip(rows.items(), cycle(COLOURS)):
+            row, cost = own[measure], costs[role]
+            # The bar is the paired interval, so it reaches the result's level only in a tie.
+            low, high = (row["end"] - gain for gain in reversed(row["interval"]))
+            axes.vlines(cost["milliseconds"], low, high, color=colour)
+            label = f"{ROLES[role]}, {cost['megabytes']:.0f} MB"
+            axes.plot(cost["milliseconds"], row["start"], "o", color=colour, label=label)
+        axes.axhline(first["end"], color="black", linewidth=0.6, linestyle=":")
+        axes.set(title=MEASURES[measure], xlabel="milliseconds an image", ylabel="top-1 (%)")
+        axes.set_xlim(left=0)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     return as_png(figure)
 
 

@@ -22,7 +22,7 @@ from dcfast.pretraining.comparison import MEASURES, ROLES, outcome, rows_by_role
 from dcfast.pretraining.scores import share_seen_in_pretraining
 from dcfast.reports.confusion import Confusion
 from dcfast.reports.matrices import draw_matrices, run_correlations
-from dcfast.reports.plots import Curve, draw_spectra
+from dcfast.reports.plots import Curve, draw_comparison, draw_spectra
 from dcfast.reports.samples import Tile, nearest_neighbours, sample_views
 from dcfast.runs.encoder_file import load_encoder_file
 from dcfast.runs.folder import RunFolder, load_target
@@ -60,6 +60,7 @@ class RunReport:
     """What is unfinished or left out, and why."""
     matrices: list[bytes] = field(default_factory=list)
     views: bytes = b""
+    comparison: bytes = b""
     neighbours: list[list[Tile]] = field(default_factory=list)
 
     def note(self, text: str) -> None:
@@ -74,7 +75,7 @@ def read_run(path: Path) -> RunReport:
         raise UserError(f"{path} is not a run folder.")
     folder.read_record()
     rows = read_metrics(folder.metrics)
-    if not rows:
+    if not (rows or folder.is_finished()):
         raise UserError(f"{path} has not finished, and has no step to report on yet.")
     if not all(isinstance(row, dict) and isinstance(row.get("step"), int) for row in rows):
         raise DamagedFile(f"{folder.metrics} has a line with no step. Remove it.")
@@ -94,6 +95,7 @@ def read_run(path: Path) -> RunReport:
 
 def add_pictures(report: RunReport, root: Path | None, world: World) -> None:
     folder, feeding = report.folder, report.feeding
+    report.comparison = draw_comparison(folder.read_summary())
     try:
         encoder = load_encoder_file(folder.encoder) if folder.encoder.exists() else None
     except UnknownModule:
@@ -107,7 +109,7 @@ def add_pictures(report: RunReport, root: Path | None, world: World) -> None:
         matrices = run_correlations(folder, data.train, world)
     else:
         matrices = {"E": load_target(folder.target).dense()} if folder.target.exists() else {}
-        if data:
+        if data and report.feeding.train.epochs:
             report.note("C and W are left out, because the run has no checkpoint.")
     if matrices:
         report.matrices = [draw_matrices(matrices), draw_spectra(matrices)]
@@ -152,13 +154,16 @@ def _run_scores(folder: RunFolder, settings: DataSettings) -> Iterator[Score]:
 
 
 def _gains(folder: RunFolder) -> Iterator[Score]:
-    comparison = folder.read_summary().get("comparison") or {}
+    summary = folder.read_summary()
+    comparison = summary.get("comparison") or {}
     for role, rows in rows_by_role(comparison).items():
         for measure, row in rows.items():
             low, high = row["interval"]
             figures = f"{row['gain']:+.1f} points (95% interval {low:+.1f} to {high:+.1f})"
             protocol = f"{MEASURES[measure]}, from {row['start']:.1f} to {row['end']:.1f}"
             verdict = f"The encoder is {outcome(row)} than {ROLES[role]} by this measure."
+            if (summary.get("adapter") or {}).get("used_labels"):
+                protocol += ". The training images' labels took part in choosing the adapter"
             yield Score(f"gain over {ROLES[role]}", figures, protocol, verdict)
 
 

@@ -47,7 +47,7 @@ def nearest_neighbours(
     searched, asked = (data.train, data.val) if data.val else fifth_of(data)
     splits = _some(searched, SEARCHED_IMAGES), _some(asked, ROWS)
     bank, queries = (
-        extract_features(encoder.network, encoder.spec, split, world, workers=workers)
+        extract_features(encoder.adapted, encoder.spec, split, world, workers=workers)
         for split in splits
     )
     similarities = F.normalize(queries.values) @ F.normalize(bank.values).T

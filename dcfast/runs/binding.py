@@ -208,6 +208,8 @@ def _require_empty(folder: RunFolder) -> None:
 def _require_checkpoints(state: RunState, record: Record) -> None:
     """Only a stage that never saved may begin again: it then repeats the few steps that it lost."""
     folder = state.folder
+    if record.settings.get("train.epochs") == 0:
+        return
     saved = record.saved_step("pretrain") or folder.encoder.exists() or folder.summary.exists()
     may_have_saved = record.is_partial and state.has_pretrained
     lost_pretraining = (saved or may_have_saved) and not folder.checkpoints.steps()

@@ -1,14 +1,18 @@
 """`encoder.safetensors`: the trained weights, with what is needed to rebuild and feed them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from dcfast.artifacts.files import load_tensors, save_tensors
 from dcfast.errors import UserError
+from dcfast.models.adapter import (
+    Adapter,
+    adapter_record,
+    adapter_tensors,
+    take_adapter,
+    with_adapter,
+)
 from dcfast.models.backbone import Backbone
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.folder import RunFolder
@@ -20,16 +24,17 @@ class StoredEncoder:
     spec: EncoderSpec
     step: int = 0
     total_steps: int = 0
+    adapter: Adapter | None = None
+
+    @property
+    def adapted(self) -> Backbone:
+        """What gives its features. Training and other libraries take `network` alone."""
+        return with_adapter(self.network, self.adapter)
 
     def save(self, path: Path) -> None:
-        weights = self.network.state_dict()
-        save_encoder(path, weights, self.spec, step=self.step, total_steps=self.total_steps)
-
-
-def save_encoder(
-    path: Path, weights: Mapping[str, Tensor], spec: EncoderSpec, *, step: int, total_steps: int
-) -> None:
-    save_tensors(path, "encoder", weights, encoder_record(spec, step, total_steps))
+        record = encoder_record(self.spec, self.step, self.total_steps)
+        tensors = self.network.state_dict() | adapter_tensors(self.adapter)
+        save_tensors(path, "encoder", tensors, record | adapter_record(self.adapter))
 
 
 def encoder_record(spec: EncoderSpec, step: int, total_steps: int) -> dict[str, Any]:
@@ -39,7 +44,10 @@ def encoder_record(spec: EncoderSpec, step: int, total_steps: int) -> dict[str, 
 def load_encoder_file(path: Path) -> StoredEncoder:
     weights, record = load_tensors(path, "encoder")
     spec = EncoderSpec.model_validate(record["spec"])
-    return StoredEncoder(spec.restore(weights), spec, record["step"], record["total_steps"])
+    adapter = take_adapter(weights, record)
+    return StoredEncoder(
+        spec.restore(weights), spec, record["step"], record["total_steps"], adapter
+    )
 
 
 def open_encoder(run: Path) -> StoredEncoder:

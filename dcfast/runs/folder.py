@@ -1,6 +1,7 @@
 """The layout of a run folder, and its record of what the run was made from."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from dcfast.data import TODAY, ListingRules
 from dcfast.errors import UserError
 from dcfast.runs import upgrades
 from dcfast.runs.record import Record, read_record
+from dcfast.runtime.world import World
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import locked
 
@@ -23,7 +25,7 @@ from dcfast_loaders import locked
 RUN_FILES = (
     *("run.json", "config.toml", "summary.json", "trace.json", ".lock"),
     *("encoder.safetensors", "initial_encoder.safetensors", "target.safetensors"),
-    "teacher_features.safetensors",
+    *("teacher_features.safetensors", "adapted_features.safetensors"),
     *("metrics.jsonl", "target_metrics.jsonl", "checkpoints", "checkpoints/*"),
     *("tensorboard", "tensorboard/*", "eval", "eval/*.json", "eval/*.safetensors", "eval/*/*"),
 )
@@ -37,6 +39,7 @@ class RunFolder:
         self.initial_encoder = path / "initial_encoder.safetensors"
         self.target = path / "target.safetensors"
         self.teacher_features = path / "teacher_features.safetensors"
+        self.adapted_features = path / "adapted_features.safetensors"
         self.target_metrics = path / "target_metrics.jsonl"
         self.metrics = path / "metrics.jsonl"
         self.encoder = path / "encoder.safetensors"
@@ -53,6 +56,7 @@ class RunFolder:
             self.initial_encoder,
             self.target,
             self.teacher_features,
+            self.adapted_features,
             self.target_metrics,
             self.metrics,
             self.encoder,
@@ -83,6 +87,13 @@ class RunFolder:
 
     def update_record(self, **entries: Any) -> None:
         write_json(self.record, read_json(self.record) | entries)
+
+    def add_seconds(self, name: str, started: float, world: World) -> None:
+        """Note how long a pass has taken, from `time.monotonic()` at its start."""
+        if world.is_main:
+            earlier = read_json(self.record).get("seconds", {})
+            self.update_record(seconds=earlier | {name: time.monotonic() - started})
+        world.barrier()
 
     def read_config(self, *, with_method: bool = True) -> Config:
         """The settings that the run was trained with, and the others of its `config.toml`.

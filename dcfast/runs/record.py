@@ -39,6 +39,11 @@ class Record(BaseModel):
     target_digest: str | None = None
     teacher_digest: str | None = None
     teacher_features: str | None = None
+    adapted_features: str | None = None
+    adapter: dict[str, Any] | None = None
+    """What was chosen for it."""
+    seconds: dict[str, float] = {}
+    """Of the passes that are no steps, by name."""
     start_scores: dict[str, Any] | None = None
     target_checkpoint: NotedCheckpoint | None = None
     pretrain_checkpoint: NotedCheckpoint | None = None

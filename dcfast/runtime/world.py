@@ -2,11 +2,15 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+Value = TypeVar("Value")
+# 32,768 rows of 512 features are 64 MB on the device.
+SUMMED_ROWS = 2**15
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,18 @@ class World:
     def all_reduce_sum(self, tensor: Tensor) -> Tensor:
         """The sum over ranks. Its gradient is summed too, which averaging over ranks undoes."""
         return _AllReduceSum.apply(tensor) if self.size > 1 else tensor
+
+    def sum_in_place(self, *tables: Tensor) -> None:
+        """For tables on the host, of which each rank has filled in its own rows."""
+        for table in tables if self.size > 1 else ():
+            for block in table.split(SUMMED_ROWS):
+                block.copy_(self.all_reduce_sum(block.to(self.device, torch.float32)))
+
+    def from_main(self, value: Value) -> Value:
+        held = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(held, 0, self.host_group)
+        return held[0]
 
     def mean_of_rows(self, rows: Tensor) -> Tensor:
         """The mean of a value for each sample, over the samples of every rank."""

@@ -11,6 +11,7 @@ from dcfast.config.loading import read_json
 from dcfast.config.schema import EvalSettings
 from dcfast.errors import UserError
 from dcfast.methods.coloring import ColoringSettings
+from dcfast.pretraining.comparison import rows_by_role
 from dcfast.pretraining.resolve import ResolvedRun
 from dcfast.pretraining.scores import share_seen_in_pretraining
 from dcfast.runs.binding import differences
@@ -36,7 +37,16 @@ def read_outcome(run: ResolvedRun, evaluations: Sequence[str]) -> Outcome | None
         results = {task: read_json(folder.path / "eval" / f"{task}.json") for task in evaluations}
         if not all(_is_as_asked(result, run.config.eval) for result in results.values()):
             return None
-        few_labels = (summary.get("comparison") or {}).get("few_labels", {})
+        comparison = summary.get("comparison") or {}
+        few_labels = comparison.get("few_labels", {})
+        others = {
+            f"{role}_{measure}": row["start"]
+            for role, rows in rows_by_role(comparison).items()
+            for measure, row in rows.items()
+            if role != "start"
+        }
+        passes = sum(state.record.seconds.values()) if state.record else 0
+        seconds = passes + seconds_spent(folder.metrics) + _target_seconds(run.networks.coloring)
         seen = share_seen_in_pretraining(summary, run.config.data, state.listing_rules)
         figures = {
             "knn": summary["knn_top1"],
@@ -46,8 +56,8 @@ def read_outcome(run: ResolvedRun, evaluations: Sequence[str]) -> Outcome | None
             "few_labels_untrained": few_labels.get("start"),
             "share_seen_in_pretraining": seen or None,
             "rank": [{}, *read_metrics(folder.metrics)][-1].get("effective_rank"),
-            "minutes": (seconds_spent(folder.metrics) + _target_seconds(run.networks.coloring))
-            / 60,
+            "minutes": seconds / 60,
+            **others,
         }
     except (UserError, FileNotFoundError):  # Running it again names the fault, or mends it.
         return None

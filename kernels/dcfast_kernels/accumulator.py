@@ -59,20 +59,31 @@ class CorrelationAccumulator:
     @torch.no_grad()
     def compute(self, group: Group = None) -> Tensor:
         """The d×d fp32 correlation of the rows so far, or of all ranks' rows with `group`."""
+        if self._kept and group is None:
+            checks.check_enough_rows(self.count, "the accumulator")
+            rows = torch.cat(self._kept, dim=1)
+            return reference.correlation(rows[0], rows[-1], self.eps).float()
+        count, moments, comoment = self._totals(group)
+        scale = (moments[1] + count * self.eps).rsqrt().float()
+        return (comoment * scale[0, :, None]).mul_(scale[-1])
+
+    @torch.no_grad()
+    def mean_and_covariance(self, group: Group = None) -> tuple[Tensor, Tensor]:
+        """The first view's float64 mean, and the d×d fp32 covariance, divided by the row count."""
+        count, moments, comoment = self._totals(group)
+        return moments[0, 0].clone(), comoment / count
+
+    def _totals(self, group: Group) -> tuple[int, Tensor, Tensor]:
         count, moments, comoment = self.count, self._moments, self._comoment
         if self._kept:
             rows = torch.cat(self._kept, dim=1)
-            if group is None:
-                checks.check_enough_rows(count, "the accumulator")
-                return reference.correlation(rows[0], rows[-1], self.eps).float()
             centered = rows - rows.mean(1, keepdim=True)
             moments = torch.stack([rows.mean(1), centered.square().sum(1)])
             comoment = (centered[0].T @ centered[-1]).float()
         if group is not None:
             count, moments, comoment = self._merged(moments, comoment, group)
         checks.check_enough_rows(count, "the accumulator")
-        scale = (moments[1] + count * self.eps).rsqrt().float()
-        return (comoment * scale[0, :, None]).mul_(scale[-1])
+        return count, moments, comoment
 
     def _zeros(self, views: int, device: torch.device) -> tuple[Tensor, Tensor]:
         moments = torch.zeros(2, views, self.dim, dtype=torch.float64, device=device)

@@ -6,7 +6,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dcfast.models.spec import EncoderSpec
-from dcfast.runs.encoder_file import save_encoder
+from dcfast.runs.encoder_file import StoredEncoder
 from support.runs import dcfast, flags
 
 
@@ -36,7 +36,7 @@ def write_encoder(
         if change:
             for parameter in encoder.parameters():
                 change(parameter)
-    save_encoder(path, encoder.state_dict(), spec, step=1, total_steps=1)
+    StoredEncoder(encoder, spec, 1, 1).save(path)
     return path
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dcfast.runs.encoder_file import save_encoder
+from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunFolder
 from support.runs import (
     assert_refused,
@@ -30,7 +30,7 @@ def summary(run):
 
 def write_encoder(path, images, settings):
     spec = tiny_config(images, path, settings).encoder_spec
-    save_encoder(path, spec.build().state_dict(), spec, step=1, total_steps=1)
+    StoredEncoder(spec.build(), spec, 1, 1).save(path)
     return path
 
 

@@ -1,0 +1,110 @@
+"""One pass over the images that gathers an adapter's covariances, on any number of ranks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dcfast.adapting import views
+from dcfast.adapting.choice import choose
+from dcfast.adapting.solve import Choice, Moments, Rows, Solver
+from dcfast.config.parts import Feeding
+from dcfast.config.schema import AdapterSettings
+from dcfast.errors import UserError
+from dcfast.evaluation.features import Features, Positions, image_batches
+from dcfast.models.adapter import Adapter, Pooled, choose_blocks
+from dcfast.models.backbone import Backbone
+from dcfast.runtime.world import World
+from dcfast_kernels import CorrelationAccumulator
+from dcfast_loaders import Split
+
+# Only these images get views and stay in memory. The others add to the covariances and are gone.
+SAMPLE = 1500
+
+
+@dataclass(frozen=True)
+class Fitted:
+    adapter: Adapter
+    choice: Choice
+    used_labels: bool
+    sample: Features
+    """The adapter's input for some of the images, on every rank."""
+
+
+@dataclass(frozen=True)
+class Fitting:
+    settings: AdapterSettings
+    feeding: Feeding
+    split: Split
+    labels: Tensor
+    """Those that may take part in the choice, and -1 for every other image."""
+    teacher: Tensor
+    """The teachers' features of each image. Without a teacher it has no columns."""
+    world: World
+
+    @torch.no_grad()
+    def fit(self, backbone: Backbone, choice: Choice | None = None) -> Fitted:
+        """With no `choice`, it makes one. Every rank must call it, and gets the same."""
+        world, backend = self.world, self.feeding.kernels
+        blank = torch.zeros(1, *self.feeding.spec.image_shape, device=world.device)
+        blocks = choose_blocks(backbone.to(world.device).eval(), blank)
+        network, width = Pooled(backbone, blocks), sum(block.width for block in blocks)
+        order = np.random.RandomState(self.feeding.seed).permutation(len(self.split))
+        order = order[: self.settings.images]
+        accumulator = CorrelationAccumulator(width + self.teacher.shape[1], backend=backend)
+
+        indices, rows = self._sample(network, width, order[:SAMPLE], choice)
+        accumulator.update(torch.cat([rows.pooled, rows.teacher], 1)[world.rank :: world.size])
+        for others, images in self._batches(order[SAMPLE:]):
+            accumulator.update(torch.cat([network(images), self._teacher_rows(others)], 1))
+        backbone.cpu()
+        count = int(world.all_reduce_sum(torch.tensor(accumulator.count, device=world.device)))
+        mean, joint = accumulator.mean_and_covariance(world.group)
+        if not all(each.isfinite().all() for each in (joint, rows.cropped, rows.turned)):
+            raise UserError("The encoder's features are not finite, so it can have no adapter.")
+
+        used_labels = False
+        if choice is None:
+            chosen = choose(rows, self.labels[indices], blocks, self.settings, backend)
+            choice, used_labels = world.from_main(chosen)
+        solver = Solver(
+            Moments.joined(count, mean, joint, rows, backend), blocks, self.settings.rank
+        )
+        adapter = solver.adapter(choice)
+        for tensor in (adapter.centre, adapter.weight):  # Ranks may round otherwise.
+            tensor.copy_(world.all_reduce_sum(tensor.to(world.device) * world.is_main))
+        return Fitted(adapter, choice, used_labels, Features(rows.pooled.cpu(), indices))
+
+    def _sample(
+        self, network: Pooled, width: int, positions: Positions, choice: Choice | None
+    ) -> tuple[Tensor, Rows]:
+        world, positions = self.world, np.sort(positions)
+        crops = choice is None or choice.shares.invariant > 0
+        turns = crops and (self.settings if choice is None else choice).turns != 0
+        warps = [views.cropped] * crops + [views.turned] * turns
+        draws = views.draw(len(positions), self.feeding.seed)
+        found = [torch.empty(0, dtype=torch.int64)]
+        pooled = [torch.empty(0, (1 + len(warps)) * width, device=world.device)]
+        for indices, images in self._batches(positions):
+            own = draws[positions.searchsorted(indices.numpy())].to(world.device)
+            shown = [images, *(warp(images, own) for warp in warps)]
+            pooled.append(torch.cat([network(view) for view in shown], 1))
+            found.append(indices)
+        indices, order = world.all_gather_rows(torch.cat(found)).sort()
+        if len(indices) < 2:
+            raise UserError(f"An adapter needs 2 readable images, which {self.split.path} lacks.")
+        values = world.all_gather_rows(torch.cat(pooled))[order]
+        whole, cropped, turned = values.tensor_split([width, 2 * width], 1)
+        return indices, Rows(whole, self._teacher_rows(indices), cropped, turned)
+
+    def _batches(self, positions: Positions) -> Iterator[tuple[Tensor, Tensor]]:
+        world, feeding = self.world, self.feeding
+        share = np.sort(positions)[world.rank :: world.size]
+        return image_batches(
+            feeding.spec, self.split, share, world.device, workers=feeding.workers, bar="adapter"
+        )
+
+    def _teacher_rows(self, indices: Tensor) -> Tensor:
+        return self.teacher[indices].to(self.world.device, torch.float32)
