@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 BATCH_SIZE, VIEWS, MOST_EPOCHS = 32, 12_000, 15
 # An adapter does most of the work, and leaves a few epochs of the last stages.
 ADAPTED_EPOCHS, FEWEST_VIEWS, FROZEN_STAGES = 3, 3600, 0.6
+# Those move this much faster, given enough images. It tripled the backbone's gain on handwriting.
+ADAPTED_SPEED_UP = 4
 # It gains nothing from enlarging images further. With many images, it costs less than its backbone
 # at the usual size does.
 LARGEST_ENLARGEMENT, LARGEST_OF_MANY = 128, 192
@@ -118,22 +120,23 @@ def _choose(images: int, side: int, asked: Asked, world: World) -> dict[str, Any
         size = min(side, LARGEST_SIZE_FROM_NOTHING[world.device.type])
         batch = max(2, world.size, min(256, images // 4))
         return {"data.image_size": max(16, size), "train.batch_size": batch}
-    views, size = VIEWS, 2 * side
+    share_of_rate = min(1, images / IMAGES_FOR_FULL_RATE)
+    views, size, rate = VIEWS, 2 * side, PRETRAINED_LR_SCALE * share_of_rate
     if asked.adapts:
         views = np.clip(ADAPTED_EPOCHS * images, FEWEST_VIEWS, VIEWS)
+        rate *= max(1, ADAPTED_SPEED_UP * share_of_rate)
         size = max(side, min(size, LARGEST_ENLARGEMENT))
         size = size if images < FEW_IMAGES else min(size, LARGEST_OF_MANY)
     epochs = asked.epochs
     if epochs is None:
         epochs = int(np.clip(round(views / images), 1, MOST_EPOCHS))
-    share_of_rate = min(1, images / IMAGES_FOR_FULL_RATE)
     return {
         # Half of the size that the weights know can cost photographs 25 points of kNN.
         "data.image_size": int(np.clip(size // 16 * 16, SMALLEST_SIZE, USUAL_SIZE)),
         "train.batch_size": max(2, world.size, min(BATCH_SIZE, images // 2)),
         "train.epochs": epochs,
         "train.warmup_epochs": epochs / 10,
-        "optimizer.encoder_lr_scale": round(PRETRAINED_LR_SCALE * share_of_rate, 4),
+        "optimizer.encoder_lr_scale": round(rate, 4),
     }
 
 
