@@ -70,7 +70,7 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
     if left_out:
         log.warning(
             "%s has no place for the adapter, which --format onnx keeps. "
-"This is the backbone alone. %s",
+            "This is the backbone alone. %s",
             *(library, left_out),
         )
     if out.suffix != SUFFIXES.get(library, out.suffix):

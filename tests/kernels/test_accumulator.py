@@ -30,6 +30,17 @@ def test_uneven_batches_equal_the_whole(device, backend, auto, dtype):
     assert relative_error(actual, exact(z1, z2, 1e-3)) < 1e-5
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_mean_and_covariance_are_the_whole_s(device, backend):
+    z = views(75, 37, device)[0] + 100
+    accumulator = CorrelationAccumulator(37, backend=backend)
+    for batch in z.split([1, 67, 7]):
+        accumulator.update(batch)
+    mean, covariance = accumulator.mean_and_covariance()
+    assert relative_error(mean, z.double().mean(0)) < 1e-6
+    assert relative_error(covariance, z.double().T.cov(correction=0)) < 1e-5
+
+
 @pytest.mark.parametrize(("backend", "examples"), [("torch", 100), ("triton", 6)])
 def test_any_batches_mean_and_drift(device, backend, examples):
     @settings(max_examples=examples)

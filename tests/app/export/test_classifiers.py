@@ -27,13 +27,14 @@ from dcfast.runs.encoder_file import load_encoder_file
 from dcfast.runtime.world import World
 from support.evaluating import refusal, run_eval, scored, write_encoder
 from support.ranks import run_ranks
-from support.runs import dcfast, snapshot, this_world, write_images
+from support.runs import dcfast, snapshot, this_world, train_tiny, write_images
 
 # Short enough to leave mistakes, and confidences below 1, for a wrong classifier to differ in.
 SHORT = {"eval.steps": 3, "train.batch_size": 16}
 # By name: the task, the encoder, its image size, and the formats that must hold the classifier.
 CASES = {
     "probe": ("linear", "resnet18", 32, ["onnx", "timm", "torchvision"]),
+    "adapted": ("linear", "adapted_run", 40, ["onnx"]),
     "tuned": ("finetune", "small", 32, ["onnx"]),
     "graph": ("linear", "small.onnx", 24, ["onnx"]),
     "resized_transformer": ("linear", "transformer", 42, ["timm"]),
@@ -66,6 +67,8 @@ def work(tmp_path_factory):
     write_encoder(folder / "resnet18", "resnet18")
     write_encoder(folder / "transformer", "test_vit", small_stem=True)
     assert export(write_encoder(folder / "small"), "onnx", folder / "small.onnx").code == 0
+    solved = {"model.weights": folder / "small", "adapter.rank": 8, "train.epochs": 0}
+    train_tiny(data, folder / "adapted_run", solved | {"adapter.labels": False, "eval.knn": False})
     create = timm.create_model
     for name, (task, encoder, size, _) in CASES.items():
         source = folder / encoder if (folder / encoder).exists() else encoder
@@ -98,7 +101,7 @@ def test_each_export_agrees_with_predict_in_a_process_without_dcfast(work, tmp_p
     command = [sys.executable, script, tmp_path, work / "data" / "val"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}  # For `support`.
     theirs = json.loads(subprocess.check_output(command, env=environment))
-    assert len(theirs) == 8
+    assert len(theirs) == 9
     for file, rows in theirs.items():
         ours = read_rows(work / f"{file.partition('.')[0]}.csv")
         assert rows.keys() == ours.keys()

@@ -231,17 +231,25 @@ def test_the_default_follows_the_folder_s_whole_name_and_the_given_length(images
     )
 
 
-@pytest.mark.parametrize(("side", "size"), [(32, 96), (64, 128), (150, 224), (400, 224)])
+@pytest.mark.parametrize(("side", "size"), [(32, 96), (64, 128), (150, 144), (400, 224)])
 def test_large_images_keep_the_size_that_the_weights_know(tmp_path, side, size):
     root = write_images(tmp_path / "images", classes=2, train=2, val=1, size=side)
     assert chosen({"data.root": str(root)})["data"]["image_size"] == size
 
 
-@pytest.mark.parametrize(("count", "scale"), [(120, 0.012), (1100, 0.1)])
+@pytest.mark.parametrize(("count", "scale"), [(120, 0.012), (500, 0.1), (1100, 0.4)])
 def test_few_images_move_the_encoder_more_slowly(tmp_path, count, scale):
     root = write_images(tmp_path / "images", classes=2, train=count // 2, val=1, size=8)
     tables = chosen({"data.root": str(root)})
     assert tables["optimizer"]["encoder_lr_scale"] == scale
+
+
+@pytest.mark.parametrize(("rank", "size", "epochs"), [(256, 128, 6), (0, 160, 15)])
+def test_an_adapter_shortens_the_schedule(tmp_path, rank, size, epochs):
+    root = write_images(tmp_path / "images", classes=2, train=300, val=1, size=80)
+    tables = chosen({"data.root": str(root), "adapter.rank": rank})
+    assert (tables["data"]["image_size"], tables["train"]["epochs"]) == (size, epochs)
+    assert bool(tables["train"]["frozen_stages"]) == bool(rank)
 
 
 @pytest.mark.parametrize("ranks", [1, 8])
