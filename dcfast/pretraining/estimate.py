@@ -7,7 +7,6 @@ from datetime import timedelta
 from dcfast.adapting.fit import SAMPLE
 from dcfast.config.schema import AdapterSettings
 from dcfast.engine.speed import resolve_precision
-from dcfast.models.sizes import area
 from dcfast.pretraining.rivals import seconds_per_image
 from dcfast.pretraining.scores import RunScores
 from dcfast.runs.encoder_file import StoredEncoder
@@ -25,8 +24,7 @@ def log_expected_time(
     feeding, world = scores.feeding, scores.world
     images, spec, train = len(scores.data.train), feeding.spec, feeding.train
     precision = resolve_precision(train.precision, world.device)
-    # The scores see every image before and after, and again if the start knows a larger size.
-    scorings = 1 + bool(train.epochs) + area(scores.own_size or 0) / area(spec.image_size)
+    scorings = 1 + bool(train.epochs)
     scored = (images + len(scores.data.val or ())) * scores.is_wanted
     step = 1 + (STEP_IN_FORWARD_PASSES - 1) * (1 - train.frozen_stages)
     passes = scorings * scored + step * train.epochs * feeding.view_count * images

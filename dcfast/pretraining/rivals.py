@@ -12,15 +12,17 @@ from torch import nn
 
 from dcfast.engine.speed import Autocast, resolve_precision
 from dcfast.errors import UserError
+from dcfast.models.adapter import with_adapter
 from dcfast.models.sizes import USUAL_SIZE, area, is_built_for_a_size, shaped_like
 from dcfast.pretraining import given_module
 from dcfast.pretraining.comparison import TEACHERS
+from dcfast.pretraining.initial_weights import InitialWeights
 from dcfast.pretraining.resolve import ResolvedRun
 from dcfast.pretraining.teacher import beside_student, open_teacher, teacher_sources
 from dcfast.runs.encoder_file import StoredEncoder, load_encoder_file
 from dcfast.runs.folder import RunFolder
 from dcfast.runs.foreign.cards import timm_card
-from dcfast.runs.weights import configured_card, is_on_disk, is_plain_state_dict
+from dcfast.runs.weights import configured_card, is_on_disk, is_plain_state_dict, open_weights
 from dcfast.runtime.world import World
 from dcfast.settings import weights_source
 from dcfast_kernels.augment import Size, sides
@@ -44,17 +46,20 @@ def open_rivals(
     run: ResolvedRun, teachers: Sequence[StoredEncoder], world: World
 ) -> dict[str, Rival]:
     """By their roles. A run from nothing has none, since it sets out to beat no download."""
+    if run.start is None:
+        return {}
     found = {}
+    if larger := _start_at_own_size(run, run.start):
+        found["own_size"] = run.start.source, larger
     try:
-        if run.start and (first := _first_start(run)):
+        if first := _first_start(run):
             found["first_start"] = first
     except UserError as error:  # This run needs nothing else of the earlier ones.
         log.warning("The first run's start is left out of the comparison. %s", error)
-    sources = teacher_sources(run.networks, run.program.teacher) if run.start else []
-    for role, name, source, teacher in zip(
-        TEACHERS, run.networks.teachers, sources, teachers, strict=False
-    ):
-        found[role] = str(name), _at_its_best(teacher, source, run, world)
+    sources = teacher_sources(run.networks, run.program.teacher)
+    for number, teacher in enumerate(teachers):
+        best = _at_its_best(teacher, sources[number], run, world)
+        found[list(TEACHERS)[number]] = str(run.networks.teachers[number]), best
     precision = resolve_precision(run.stepping.train.precision, world.device)
     return {
         role: Rival(encoder, cost_of(encoder, precision, world.device) | {"source": name})
@@ -98,21 +103,25 @@ def _at_its_best(
     return usual if area(usual.spec.image_size) > area(teacher.spec.image_size) else teacher
 
 
-def larger_own_size(run: ResolvedRun) -> Size | None:
-    """The size that the starting weights were trained for, if the run shows them less."""
-    source, module = run.config.model.weights, run.program.module
-    if run.start is None or source is None:
+def _start_at_own_size(run: ResolvedRun, start: InitialWeights) -> StoredEncoder | None:
+    """At the size that its weights were trained for, if the run shows them less."""
+    source, module, spec = run.config.model.weights, run.program.module, run.spec
+    assert source is not None
+    # Its position embeddings were resized for the run, so it has to be opened again.
+    is_resized = module is None and is_built_for_a_size(start.encoder.network)
+    own = _own_size(source, start.encoder) if module is None else given_module.own_size(module)
+    # As for a teacher. DINOv2's own size would take eight times as long.
+    size = _if_larger(min(own, USUAL_SIZE, key=area) if is_resized else own, spec.image_size)
+    if size is None:
         return None
-    if module is None:
-        own = _own_size(source, run.start.encoder)
-        is_resized = is_built_for_a_size(run.start.encoder.network)
-        return None if is_resized else _if_larger(own, run.spec.image_size)
-    size = _if_larger(given_module.own_size(module), run.spec.image_size)
+    larger = spec.model_copy(update={"image_size": size})
     try:
-        run.spec.model_copy(update={"image_size": size or run.spec.image_size}).build()
+        if is_resized:
+            start = InitialWeights.of(open_weights(source, size, spec.backbone), source)
+        network = larger.restore(start.tensors_for(spec.channels))
     except UserError:  # It takes only the one size.
         return None
-    return size
+    return StoredEncoder(with_adapter(network, start.encoder.adapter), larger)
 
 
 def _own_size(source: str | Path, encoder: StoredEncoder) -> Size:

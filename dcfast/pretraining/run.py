@@ -29,7 +29,7 @@ from dcfast.pretraining.memory import check_memory
 from dcfast.pretraining.monitor import Monitor
 from dcfast.pretraining.online import OnlineProbes
 from dcfast.pretraining.resolve import ResolvedRun
-from dcfast.pretraining.rivals import larger_own_size, open_rivals
+from dcfast.pretraining.rivals import open_rivals
 from dcfast.pretraining.scores import RunScores
 from dcfast.pretraining.task import PretrainTask
 from dcfast.pretraining.teacher import open_teachers, store_features, stored_targets
@@ -254,7 +254,6 @@ def _scores(run: ResolvedRun, teachers: Sequence[StoredEncoder], world: World) -
         is_wanted=run.config.eval.knn,
         holds_out=run.config.data.hold_out,
         has_start=run.start is not None,
-        own_size=larger_own_size(run),
         rivals=open_rivals(run, teachers, world) if needs_rivals else {},
     )
 

@@ -36,7 +36,6 @@ from dcfast.pretraining.teacher import cached_features
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
-from dcfast_kernels.augment import Size
 from dcfast_loaders import DataError, Dataset, Loader, Split
 
 log = logging.getLogger(__name__)
@@ -61,8 +60,6 @@ class RunScores:
     holds_out: bool
     has_start: bool
     """Whether the encoder began with weights that know something."""
-    own_size: Size | None
-    """A larger size that those were trained for, at which they may do far better."""
     rivals: Mapping[str, Rival]
 
     def before_training(
@@ -133,11 +130,7 @@ class RunScores:
         """Their hits, and what each encoder costs. Timing takes `start` off the device."""
         spec = self.networks.spec
         costs = stored["encoders"] = {"start": self._cost(StoredEncoder(start, spec))}
-        rivals = dict(self.rivals)
-        if self.own_size:
-            larger = StoredEncoder(start, spec.model_copy(update={"image_size": self.own_size}))
-            rivals = {"own_size": Rival(larger, self._cost(larger))} | rivals
-        for role, rival in rivals.items():
+        for role, rival in self.rivals.items():
             encoder, costs[role] = rival.encoder, rival.cost
             cached = partial(cached_features, encoder, feeding=self.feeding, world=self.world)
             when = f"of {ROLES[role]}, at {in_pixels(encoder.spec.image_size)}"

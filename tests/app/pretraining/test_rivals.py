@@ -75,6 +75,15 @@ def test_the_teacher_is_scored_at_its_usual_size_and_has_its_own_verdict(
         assert words in page.read_text()
 
 
+def test_a_transformer_that_was_resized_for_the_run_is_scored_at_its_own_size(hard, tmp_path):
+    card = {"input_size": [3, 64, 64]}
+    timm_folder(start := tmp_path / "download", "test_vit", card=card, img_size=64)
+    train_tiny(hard, tmp_path / "run", PLAIN | {"model.weights": start, "data.fit": "squash"})
+    summary = summary_of(tmp_path / "run")
+    assert summary["encoders"]["own_size"]["image_size"] == 64
+    assert summary["comparison"]["own_size_knn"]["start"] == knn_of(start, hard, tmp_path / "a", 64)
+
+
 def test_a_continued_run_keeps_the_first_start(hard, tmp_path):
     timm_folder(start := tmp_path / "download", "test_resnet", card={"input_size": [3, 64, 64]})
     expected, weights = knn_of(start, hard, tmp_path / "alone", 64), start
