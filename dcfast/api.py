@@ -157,7 +157,8 @@ def load_encoder(
         opened = open_eval_encoder(encoder).fitted(reading)
         if images is not None:
             opened = encoder_for(opened, _given_images(images), reading)
-    vars(opened.network)["preprocess"] = Preprocess(opened.spec)
+    for network in (opened.network, opened.without_adapter().network):
+        vars(network)["preprocess"] = Preprocess(opened.spec)
     return opened.network.eval()
 
 

@@ -13,12 +13,13 @@ from dcfast.config.schema import AdapterSettings
 from dcfast.data import each_class
 from dcfast.evaluation.knn import knn_votes
 from dcfast.models.adapter import Block
+from dcfast.runs.comparison import LABELS_PER_CLASS
 from dcfast.runtime.world import World
 from dcfast_kernels import Backend
 
 FOLDS = 3
 # Besides the encoder's own features. The blocks past this change no choice, and would slow each.
-MOST_COLUMNS = 1024
+JUDGED_COLUMNS = 1024
 # Fewer images than this span too few directions to do without the encoder's own features.
 FEW_IMAGES = 500
 FEWEST_TO_CHOOSE = 4 * FOLDS
@@ -27,7 +28,7 @@ USUAL_TURNS = 0.3
 TURNS = (0.0, USUAL_TURNS, 1.5)
 OWN = Shares(0.0, 0.0, 1.0)
 NEIGHBOURS = 5
-LABELS_PER_CLASS, DRAWS, RIDGE = 5, 4, 0.5
+PROBES, PROBE_RIDGE = 4, 0.5
 
 
 class Fold:
@@ -45,7 +46,7 @@ def choose(
 ) -> tuple[Choice, bool]:
     """The choice, and whether labels took part in it. `labels` has -1 where there is none."""
     has_teacher = rows.teacher.shape[1] > 0
-    new, familiar, *others = _candidates(len(rows), has_teacher, settings)
+    new, familiar, others = _candidates(len(rows), has_teacher, settings)
     if len(rows) < FEWEST_TO_CHOOSE:
         return familiar, False
     folds = list(_folds(rows, blocks, settings.rank, backend))
@@ -60,25 +61,27 @@ def choose(
     return best if gains.mean() > gains.std() / len(gains) ** 0.5 else choice, True
 
 
-def _candidates(images: int, has_teacher: bool, settings: AdapterSettings) -> list[Choice]:
-    """First the one for images that are new to the weights, and then for those that they know."""
+def _candidates(
+    images: int, has_teacher: bool, settings: AdapterSettings
+) -> tuple[Choice, Choice, list[Choice]]:
+    """The choice for images that are new to the weights, that for familiar ones, and the rest."""
     few, turns = images < FEW_IMAGES, USUAL_TURNS if settings.turns is None else settings.turns
     new = Shares(0.7, 0.15, 0.15) if few else Shares(0.8, 0.2, 0.0)
     familiar = Shares(0.0, 0.2, 0.8) if few else Shares(0.0, 0.7, 0.3)
     between = Shares(0.4, 0.4, 0.2)
     if not has_teacher:  # Nothing then tells the two kinds apart, so one choice must suit both.
         new, familiar, between = Shares(0.5, 0.0, 0.5), OWN, Shares(1.0, 0.0, 0.0)
-    choices = [Choice(new, turns, "early"), Choice(familiar, 0.0, "late"), Choice(OWN, 0.0, "late")]
+    others = [Choice(OWN, 0.0, "late")]
     for shares in (new, between):
-        choices.append(Choice(shares, turns, "late"))
+        others.append(Choice(shares, turns, "late"))
         tried = TURNS if settings.turns is None else [turns]
-        choices += [Choice(shares, each, "early") for each in tried]
-    return choices
+        others += [Choice(shares, each, "early") for each in tried]
+    return Choice(new, turns, "early"), Choice(familiar, 0.0, "late"), others
 
 
 def _folds(rows: Rows, blocks: Sequence[Block], rank: int, backend: Backend) -> Iterator[Fold]:
     ends = list(accumulate(block.width for block in blocks))
-    ends = [end for end in ends if end <= blocks[0].width + MOST_COLUMNS]
+    ends = [end for end in ends if end <= blocks[0].width + JUDGED_COLUMNS]
     places = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
     narrow = rows.cut(torch.arange(len(rows)), ends[-1])
     for fold in range(FOLDS):
@@ -119,13 +122,13 @@ def _hits(choice: Choice, folds: Sequence[Fold], labels: Tensor) -> Tensor:
 def _few_label_answers(queries: Tensor, bank: Tensor, labels: Tensor, classes: int) -> Tensor:
     """Ridge regression stands in for the scores' logistic one, which takes 100 times as long."""
     answers = []
-    for draw in range(DRAWS):
+    for draw in range(PROBES):
         by_class = each_class(labels.numpy(), draw)
         drawn = np.concatenate([rows[:LABELS_PER_CLASS] for rows in by_class])
         centre, targets = bank[drawn].mean(0), F.one_hot(labels[drawn], classes).float()
         centred = bank[drawn] - centre
         gram = centred @ centred.T
-        gram.diagonal().add_(RIDGE * gram.diagonal().mean() + 1e-12)
+        gram.diagonal().add_(PROBE_RIDGE * gram.diagonal().mean() + 1e-12)
         weights = centred.T @ torch.linalg.solve(gram, targets - targets.mean(0))
         answers.append(((queries - centre) @ weights).argmax(1))
     return torch.stack(answers)

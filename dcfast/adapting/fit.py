@@ -65,25 +65,31 @@ class Fitting:
         if not all(each.isfinite().all() for each in (joint, rows.cropped, rows.turned)):
             raise UserError("The encoder's features are not finite, so it can have no adapter.")
 
-        used_labels = False
-        if choice is None:
-            chosen = choose(rows, self.labels[indices], blocks, self.settings, backend)
-            choice, used_labels = world.from_main(chosen)
-        solver = Solver(
-            Moments.joined(count, mean, joint, rows, backend), blocks, self.settings.rank
-        )
-        adapter = solver.adapter(choice)
-        for tensor in (adapter.centre, adapter.weight):  # Ranks may round otherwise.
-            tensor.copy_(world.all_reduce_sum(tensor.to(world.device) * world.is_main))
-        return Fitted(adapter, choice, used_labels, Features(rows.pooled.cpu(), indices))
+        solved = None
+        if world.is_main:  # Other ranks could round otherwise, and so choose otherwise.
+            used_labels = False
+            if choice is None:
+                choice, used_labels = choose(
+                    rows, self.labels[indices], blocks, self.settings, backend
+                )
+            moments = Moments.joined(count, mean, joint, rows, backend)
+            solved = (
+                Solver(moments, blocks, self.settings.rank).adapter(choice),
+                choice,
+                used_labels,
+            )
+        solved = world.from_main(solved)
+        assert solved is not None
+        return Fitted(*solved, Features(rows.pooled.cpu(), indices))
 
     def _sample(
         self, network: Pooled, width: int, positions: Positions, choice: Choice | None
     ) -> tuple[Tensor, Rows]:
         world, positions = self.world, np.sort(positions)
-        crops = choice is None or choice.shares.invariant > 0
-        turns = crops and (self.settings if choice is None else choice).turns != 0
-        warps = [views.cropped] * crops + [views.turned] * turns
+        warps = []
+        if choice is None or choice.shares.invariant:
+            turns = self.settings.turns if choice is None else choice.turns
+            warps = [views.cropped] if turns == 0 else [views.cropped, views.turned]
         draws = views.draw(len(positions), self.feeding.seed)
         found = [torch.empty(0, dtype=torch.int64)]
         pooled = [torch.empty(0, (1 + len(warps)) * width, device=world.device)]

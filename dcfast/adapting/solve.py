@@ -26,7 +26,7 @@ SHRINKAGE = 0.5
 # The ridge on the map to the teachers is the columns' mean variance at this many images.
 RIDGE_IMAGES = 800
 # Of the leading direction's variance. Below this a direction is the accumulator's rounding.
-LEAST_VARIANCE = 1e-6
+ROUNDING = 1e-6
 TINY = 1e-12
 
 
@@ -154,7 +154,7 @@ class Solver:
         wanted = [max(0, size - self._rank), size - 1]
         found = scipy.linalg.eigh(signal, noise, subset_by_index=wanted, check_finite=False)
         variances, directions = (torch.from_numpy(each).flip(-1) for each in found)
-        kept = variances > LEAST_VARIANCE * variances[0] + TINY
+        kept = variances > ROUNDING * variances[0] + TINY
         # An eigenvector's sign is arbitrary, and must not turn on rounding.
         fixed = torch.randn(size, generator=torch.Generator().manual_seed(0)).double()
         signs = torch.where(fixed @ directions < 0, -1, 1)

@@ -55,7 +55,7 @@ class TrainSettings(Section):
     )
     frozen_stages: float = setting(
         0.0,
-        "The share of the encoder's stages, from the first, that stay as they are.",
+        "The share of the encoder's stages, from the first, whose weights are not trained.",
         PRETRAIN,
         ge=0,
         lt=1,

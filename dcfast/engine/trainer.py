@@ -60,6 +60,12 @@ class Trainer:
             self.optimizer = FusedOptimizer(task, decayed, plan.optimizer, world)
         else:
             self.optimizer = GivenOptimizer(task, decayed, plan, world)
+        # Stage 3 takes apart even the weights that are not trained, which have no shard.
+        self._frozen: dict[Tensor, Tensor] = {
+            weight: weight.detach().clone()
+            for weight in task.parameters()
+            if sharded and plan.zero_stage == 3 and not weight.requires_grad
+        }
         inner = self.optimizer.inner
         self.backend: StepBackend
         if sharded:
@@ -148,7 +154,7 @@ class Trainer:
         """Only stage 3 takes the weights themselves apart."""
         if self.backend.zero_stage == 3 and (shard := self._shard_of.get(tensor)):
             return shard.assemble(shard.within(shard.holder), self._world)
-        return tensor.detach()
+        return self._frozen.get(tensor, tensor).detach()
 
 
 def _can_overlap(task: Task, plan: Plan) -> bool:

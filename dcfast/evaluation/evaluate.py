@@ -22,7 +22,7 @@ from dcfast.evaluation.context import Evaluation, Paused
 from dcfast.evaluation.detection.annotations import Benchmark
 from dcfast.evaluation.detection.detector import check_detector_memory, default_short_side
 from dcfast.evaluation.detection.protocol import evaluate_detector, open_benchmark
-from dcfast.evaluation.encoders import open_eval_encoder
+from dcfast.evaluation.encoders import EvalEncoder, open_eval_encoder
 from dcfast.evaluation.finetune import evaluate_finetune
 from dcfast.evaluation.knn import evaluate_knn
 from dcfast.evaluation.labelled import Labelled, open_labelled
@@ -123,6 +123,8 @@ def evaluate(
             log.info("%s The same command resumes, without run.stop_after_steps.", pause)
             return None
         classifier = outcome.pop("classifier", None)
+        if _was_chosen_by_labels(encoder):
+            outcome["protocol"] += "; the run's training labels took part in choosing the adapter"
         result = {
             "task": task,
             "train_images": len(data.train),
@@ -145,6 +147,12 @@ def evaluate(
         if task in FROZEN:  # On every rank, since each node may have a disk of its own.
             shutil.rmtree(evaluation.work, ignore_errors=True)
     return json.loads(json.dumps(stamp("evaluation") | result))
+
+
+def _was_chosen_by_labels(encoder: EvalEncoder) -> bool:
+    has_adapter = isinstance(encoder.network, Adapted)
+    record = encoder.run.read_record() if encoder.run and has_adapter else None
+    return bool(record and record.adapter and record.adapter["used_labels"])
 
 
 def _fitting_batch_size(train: TrainSettings, images: int, world: World) -> int:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -99,8 +98,11 @@ def feature_batches(
 ) -> Iterator[Features]:
     """The readable images at these positions, in order, with their features on the CPU."""
     network.to(device).eval()
-    options: dict[str, Any] = {"workers": workers, "bar": "features" * bar, "keep": keep_images}
-    for indices, images in image_batches(spec, split, positions, device, **options):
+    title = "features" if bar else ""
+    batches = image_batches(
+        spec, split, positions, device, workers=workers, bar=title, keep=keep_images
+    )
+    for indices, images in batches:
         yield Features(network(images).cpu(), indices)
 
 

@@ -16,6 +16,7 @@ from dcfast.export.onnx_file import save_onnx
 from dcfast.export.stock_models import Source, as_timm, as_torchvision
 from dcfast.export.transformers_folder import save_transformers
 from dcfast.models.custom import UnknownModule
+from dcfast.runs.comparison import MEASURES, rows_by_role
 from dcfast.runs.encoder_file import encoder_record
 from dcfast.runs.folder import RunFolder, prepare_output
 from dcfast.runs.weights import file_of, named_source, open_for_inference
@@ -96,18 +97,12 @@ def _without_adapter(source: Source, path: Path) -> tuple[Source, str]:
         head, top1, adapted_top1 = source.without_adapter
         scores = f"With a probe of its own it scores {top1:.1f}, against {adapted_top1:.1f}."
         return replace(source, head=head, adapter=None, without_adapter=None), scores
-    folder = RunFolder(path.parent if path.name == RunFolder(path).encoder.name else path)
-    comparison = folder.read_summary().get("comparison") or {}
-    rows = {
-        "kNN": comparison.get("backbone_knn"),
-        "5 labels a class": comparison.get("backbone_few_labels"),
-    }
-    if not source.total_steps:  # Its backbone is the start's.
-        rows = {"kNN": comparison.get("knn"), "5 labels a class": comparison.get("few_labels")}
+    rows = rows_by_role(RunFolder.of_encoder(path).read_summary().get("comparison") or {})
+    # With no step, its backbone is the start.
+    alone = rows.get("backbone", {} if source.total_steps else rows.get("start", {}))
     listed = [
-        f"{row['start']:.1f} by {name}, against {row['end']:.1f}"
-        for name, row in rows.items()
-        if row
+        f"{row['start']:.1f} by {MEASURES[name]}, against {row['end']:.1f}"
+        for name, row in alone.items()
     ]
     scores = f"It scores {'; and '.join(listed)}." if listed else "`dcfast eval` can score it."
     return replace(source, adapter=None), scores

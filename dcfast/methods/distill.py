@@ -15,7 +15,7 @@ from dcfast.models.heads import MAX_WIDTH, Layers, projection_head
 from dcfast.settings import setting
 
 # The ridge weighs as much as this many images.
-RIDGE_IMAGES = 300
+PRIOR_IMAGES = 300
 
 
 class DistillSettings(TeacherSettings):
@@ -55,7 +55,7 @@ class Distill(Method):
         centre, targets = features.mean(0), self.rows["teacher"][indices].double()
         centred = (features - centre).double()
         gram = centred.T @ centred
-        gram.diagonal().add_(RIDGE_IMAGES * centred.square().mean() + 1e-12)
+        gram.diagonal().add_(PRIOR_IMAGES * centred.square().mean() + 1e-12)
         weight = torch.linalg.solve(gram, centred.T @ targets).T
         layer = [*self.head.children()][-1]
         bias = targets.mean(0) - weight @ centre.double()

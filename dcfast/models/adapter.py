@@ -53,9 +53,7 @@ class Pooled(nn.Module):
         self.backbone, self.blocks = backbone, blocks
 
     def forward(self, images: Tensor) -> Tensor:
-        if len(self.blocks) == 1:
-            return self.backbone(images).float()
-        return pool(self.backbone.forward_stages(images), self.blocks)
+        return _pooled_input(self.backbone, self.blocks, images)
 
 
 class Adapted(nn.Module):
@@ -71,9 +69,7 @@ class Adapted(nn.Module):
         self.train(backbone.training)
 
     def forward(self, images: Tensor) -> Tensor:
-        if len(self.adapter.blocks) == 1:
-            return self.adapter(self.backbone(images))
-        return self.forward_stages(images).features
+        return self.adapter(_pooled_input(self.backbone, self.adapter.blocks, images))
 
     def forward_stages(self, images: Tensor) -> Stages:
         stages = self.backbone.forward_stages(images)
@@ -146,6 +142,12 @@ def _candidates(widths: Sequence[int]) -> Iterator[Block]:
         yield Block("peak", stage, widths[stage])
     for stage in stages[-1:]:
         yield Block("layout", stage, 3 * widths[stage])
+
+
+def _pooled_input(backbone: Any, blocks: Sequence[Block], images: Tensor) -> Tensor:
+    if len(blocks) == 1:  # It may have no stages to give.
+        return backbone(images).float()
+    return pool(backbone.forward_stages(images), blocks)
 
 
 def pool(stages: Stages, blocks: Sequence[Block]) -> Tensor:

@@ -1,5 +1,6 @@
 """What dcfast needs from an encoder, and how a layer inside it is tapped."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from dcfast.errors import UserError, nearest
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,9 +77,14 @@ def freeze_stages(encoder: Backbone, share: float, blank: Tensor) -> None:
     """Stop training whatever this share of the stages, from the first, is computed from."""
     trained = [parameter for parameter in encoder.parameters() if parameter.requires_grad]
     was_training = encoder.training
-    maps = encoder.eval().forward_stages(blank).maps
+    try:
+        maps = encoder.eval().forward_stages(blank).maps
+    except UserError as error:
+        log.info("%s So train.frozen_stages leaves all of it to be trained.", error)
+        maps = []
     encoder.train(was_training)
-    if not (count := int(share * len(maps))) or not maps[count - 1].requires_grad:
+    count = int(share * len(maps))
+    if not count or not maps[count - 1].requires_grad:
         return
     early = torch.autograd.grad(maps[count - 1].sum(), trained, allow_unused=True)
     for parameter, gradient in zip(trained, early, strict=True):

@@ -42,11 +42,13 @@ class Adaptation:
     def of_result(self, trained: Backbone) -> Adapter:
         record, started = self.run.folder.read_record(), time.monotonic()
         choice = None
-        if record and record.adapter:
+        # From nothing, a choice that was made at a stop is no guide to the end.
+        if self.run.start and record and record.adapter:
             stored = record.adapter
             choice = Choice(Shares(**stored["shares"]), stored["turns"], stored["emphasis"])
         adapter = self._fit(trained, choice).adapter
-        self.run.folder.add_seconds("last_adapter", started, self.world)
+        if not self.run.state.is_finished:
+            self.run.folder.add_seconds("last_adapter", started, self.world)
         return adapter
 
     def _fit(self, backbone: Backbone, choice: Choice | None) -> Fitted:
@@ -67,7 +69,7 @@ class Adaptation:
                 "by the training images'" if fitted.used_labels else "without",
             )
             note = fitted.choice._asdict() | {"shares": shares._asdict()}
-            if world.is_main:
+            if world.is_main and not run.state.is_finished:
                 run.folder.update_record(adapter=note | {"used_labels": fitted.used_labels})
             world.barrier()
         return fitted

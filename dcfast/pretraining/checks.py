@@ -31,7 +31,7 @@ def check_encoder(feeding: Feeding, coloring: ColoringSettings) -> None:
         with torch.device("meta"):
             spec.build().find_tap(coloring.tap)
         return
-    sizes = {feeding.size_in_epoch(epoch) for epoch in range(train.epochs)}
+    sizes = {spec.image_size, *map(feeding.size_in_epoch, range(train.epochs))}
     if feeding.local_views:
         sizes |= {local_size(size) for size in sizes}
     try:

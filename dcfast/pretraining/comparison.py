@@ -16,29 +16,26 @@ from sklearn.preprocessing import StandardScaler
 
 from dcfast.evaluation.features import BLOCK_ROWS, Features
 from dcfast.evaluation.labelled import Labelled
-from dcfast.methods.method import MOST_TEACHERS
 from dcfast.models.sizes import as_flag, as_size
+from dcfast.runs.comparison import (
+    LABELS_PER_CLASS,
+    MEASURES,
+    OF_THE_RUN,
+    ROLES,
+    TEACHERS,
+    Rows,
+    row_key,
+    rows_by_role,
+)
 from dcfast.runtime.world import World
 
 log = logging.getLogger(__name__)
 
-LABELS_PER_CLASS, DRAWS = 5, 8
+DRAWS = 8
 # Past this many classes, the probes would take minutes.
 MOST_CLASSES = 200
-MEASURES = {"knn": "kNN", "few_labels": f"linear probe, {LABELS_PER_CLASS} labels a class"}
-TEACHERS = {"teacher": "the teacher"}
-TEACHERS |= {f"teacher_{number}": f"teacher {number}" for number in range(2, MOST_TEACHERS + 1)}
-# What the run made on its way.
-OF_THE_RUN = {"closed_form": "the start with an adapter", "backbone": "the result's backbone alone"}
-ROLES = {
-    "start": "the start",
-    "own_size": "the start at its own size",
-    "first_start": "the first run's start",
-    **TEACHERS,
-    **OF_THE_RUN,
-}
 HOW_TO_GET = {
-    "closed_form": "which --train.epochs 0 gives",
+    "closed_form": "which a new run with --train.epochs 0 gives",
     "backbone": "which --format timm exports",
 }
 VERDICTS = {
@@ -50,7 +47,6 @@ VERDICTS = {
 }
 
 Hits = Mapping[str, Sequence[float]]
-Rows = dict[str, dict[str, Any]]
 
 
 def few_label_hits(
@@ -87,10 +83,10 @@ def few_label_hits(
 def compare(before: Hits, after: Hits) -> dict[str, Any]:
     """From each measure's hits, image by image: for every role, and for the run's result."""
     comparison = {
-        _key(role, measure): _paired(before, _key(role, measure), after, measure)
+        row_key(role, measure): _paired(before, row_key(role, measure), after, measure)
         for role in ROLES
         for measure in MEASURES
-        if _key(role, measure) in before
+        if row_key(role, measure) in before
     }
     rows = rows_by_role(comparison)
     outcomes = {role: {outcome(row) for row in own.values()} for role, own in rows.items()}
@@ -119,18 +115,6 @@ def outcome(row: Mapping[str, Any]) -> str:
     """How the result did in one row."""
     low, high = row["interval"]
     return "better" if low > 0 else "worse" if high < 0 else "no better"
-
-
-def rows_by_role(comparison: Mapping[str, Any]) -> dict[str, Rows]:
-    rows = {
-        role: {name: row for name in MEASURES if (row := comparison.get(_key(role, name)))}
-        for role in ROLES
-    }
-    return {role: own for role, own in rows.items() if own}
-
-
-def _key(role: str, measure: str) -> str:
-    return measure if role == "start" else f"{role}_{measure}"
 
 
 def _paired(before: Hits, key: str, after: Hits, measure: str) -> dict[str, Any]:

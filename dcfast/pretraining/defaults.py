@@ -17,6 +17,7 @@ from dcfast.config.loading import Tables, read_recipe
 from dcfast.config.recipes import bundled_recipes
 from dcfast.config.schema import PRETRAINED_LR_SCALE
 from dcfast.errors import UserError
+from dcfast.models.adapter import Adapted
 from dcfast.models.sizes import USUAL_SIZE
 from dcfast.runs.weights import architecture_of
 from dcfast.runtime.world import World
@@ -30,13 +31,13 @@ BATCH_SIZE, VIEWS, MOST_EPOCHS = 32, 12_000, 15
 # An adapter does most of the work, and leaves a few epochs of the last stages.
 ADAPTED_EPOCHS, FEWEST_VIEWS, FROZEN_STAGES = 3, 3600, 0.6
 # Those move this much faster, given enough images. It tripled the backbone's gain on handwriting.
-ADAPTED_SPEED_UP = 4
+FROZEN_SPEED_UP = 4
 # It gains nothing from enlarging images further. With many images, it costs less than its backbone
 # at the usual size does.
 LARGEST_ENLARGEMENT, LARGEST_OF_MANY = 128, 192
 # What the teacher's one pass may read in all. A CPU's takes minutes on two cores.
-TEACHER_PIXELS = {"cpu": 5_000**2, "cuda": 450_000**2}
-SMALLEST_TEACHER_SIZE = 112
+TEACHER_PIXELS = {"cpu": 7_000**2, "cuda": 450_000**2}
+SMALLEST_TEACHER_SIZE, TEACHER_SHARE = 112, 0.5
 # Pretrained networks shrink an image 32 times, so even small images are shown to them this large.
 SMALLEST_SIZE = 96
 # Fewer images than this cannot replace what the weights forget, so the encoder learns more slowly.
@@ -53,6 +54,7 @@ class Asked(NamedTuple):
     teacher: str | Path | None
     """None also for a module, which may take only the size that it was made for."""
     fit: Fit
+    bands: tuple[int, ...]
     epochs: int | None
     from_nothing: bool
     adapts: bool
@@ -70,15 +72,12 @@ def for_this_machine(tables: Tables, world: World) -> Tables:
     return tables
 
 
-def base_recipe(flags: Mapping[str, Any], *, is_module: bool) -> Tables:
+def base_recipe(flags: Mapping[str, Any]) -> Tables:
     # An encoder that is named without weights has nothing to keep, and is trained from nothing.
     has_weights = flags.get("model.weights", "model.backbone" not in flags)
     method = flags.get("method.name", "distill" if "method.teacher" in flags else "")
     name = "own_images" if has_weights else FROM_NOTHING.get(method, "small_cpu")
-    tables = read_recipe(bundled_recipes()[name]) | {"data": {"eval_crop": 1.0}}
-    if is_module:  # It is to hold the result, and has no place for an adapter.
-        tables.pop("adapter", None)
-    return tables
+    return read_recipe(bundled_recipes()[name]) | {"data": {"eval_crop": 1.0}}
 
 
 def choose(train: Split, asked: Asked, world: World) -> dict[str, Any]:
@@ -94,11 +93,19 @@ def choose(train: Split, asked: Asked, world: World) -> dict[str, Any]:
     is_deep = any(file.header.is_deep for file in train.sampled_files)
     choices: dict[str, Any] = {"train.precision": "auto" if is_deep else _precision(world)}
     choices |= _choose(len(train), side, asked, world)
-    # A first layer that was adapted to other bands has the most to learn.
-    if asked.adapts and not asked.from_nothing and all(header.bands <= 3 for header in headers):
+    # A first layer that was fitted to other bands has the most to learn.
+    is_rgb = len(asked.bands) == 3 or all(
+        header.is_picture or header.bands <= 3 for header in headers
+    )
+    if asked.adapts and is_rgb and not asked.from_nothing:
+        speed_up = max(1, FROZEN_SPEED_UP * min(1, len(train) / IMAGES_FOR_FULL_RATE))
+        choices["optimizer.encoder_lr_scale"] *= speed_up
         choices["train.frozen_stages"] = FROZEN_STAGES
     if asked.teacher:
-        choices["method.teacher_size"] = _teacher_size(asked.teacher, len(train), side, world)
+        pixels = TEACHER_PIXELS[world.device.type] / len(train)
+        # Beside an adapter, the teacher's pass would be most of the run.
+        pixels *= TEACHER_SHARE if asked.adapts else 1
+        choices["method.teacher_size"] = _teacher_size(asked.teacher, min(side, pixels**0.5))
     return choices
 
 
@@ -121,10 +128,9 @@ def _choose(images: int, side: int, asked: Asked, world: World) -> dict[str, Any
         batch = max(2, world.size, min(256, images // 4))
         return {"data.image_size": max(16, size), "train.batch_size": batch}
     share_of_rate = min(1, images / IMAGES_FOR_FULL_RATE)
-    views, size, rate = VIEWS, 2 * side, PRETRAINED_LR_SCALE * share_of_rate
+    views, size = VIEWS, 2 * side
     if asked.adapts:
         views = np.clip(ADAPTED_EPOCHS * images, FEWEST_VIEWS, VIEWS)
-        rate *= max(1, ADAPTED_SPEED_UP * share_of_rate)
         size = max(side, min(size, LARGEST_ENLARGEMENT))
         size = size if images < FEW_IMAGES else min(size, LARGEST_OF_MANY)
     epochs = asked.epochs
@@ -136,23 +142,21 @@ def _choose(images: int, side: int, asked: Asked, world: World) -> dict[str, Any
         "train.batch_size": max(2, world.size, min(BATCH_SIZE, images // 2)),
         "train.epochs": epochs,
         "train.warmup_epochs": epochs / 10,
-        "optimizer.encoder_lr_scale": round(rate, 4),
+        "optimizer.encoder_lr_scale": round(PRETRAINED_LR_SCALE * share_of_rate, 4),
     }
 
 
-def _teacher_size(teacher: str | Path, images: int, side: int, world: World) -> int:
+def _teacher_size(teacher: str | Path, wanted: float) -> int | None:
     """A whole number of the teacher's patches, so that none is padded or cut off."""
-    patch = _patch_side(teacher)
-    wanted = min(side, (TEACHER_PIXELS[world.device.type] / images) ** 0.5)
-    fewest, most = math.ceil(SMALLEST_TEACHER_SIZE / patch), USUAL_SIZE // patch
-    return patch * max(fewest, min(most, round(wanted / patch)))
-
-
-def _patch_side(teacher: str | Path) -> int:
     try:
-        return architecture_of(teacher, USUAL_SIZE).patch_side
+        network = architecture_of(teacher, USUAL_SIZE)
     except UserError as error:
         raise UserError(f"method.teacher cannot be used: {error}") from None
+    if isinstance(network, Adapted):  # Its adapter was solved for its own size.
+        return None
+    patch = network.patch_side
+    fewest, most = math.ceil(SMALLEST_TEACHER_SIZE / patch), USUAL_SIZE // patch
+    return patch * max(fewest, min(most, round(wanted / patch)))
 
 
 def _precision(world: World) -> str:

@@ -31,6 +31,7 @@ def log_expected_time(
     if adapter.rank:
         solved = min(images, adapter.images)
         passes += (1 + bool(train.epochs)) * (solved + 2 * min(solved, SAMPLE))
+        passes += max(0, images - SAMPLE) if train.epochs else 0  # For the targets.
 
     own = passes * seconds_per_image(StoredEncoder(spec.build(), spec), precision, world.device)
     teaching = images * sum(seconds_per_image(each, precision, world.device) for each in teachers)

@@ -137,7 +137,13 @@ def choose_settings(
     place = build_config({}, {"run.dir": flags["run.dir"]}).run.dir
     state = RunFolder(place).read_state()
     if program.module is not None:
+        if flags.get("adapter.rank"):
+            raise UserError(
+                "A module is to hold the result, and has no place for an adapter. Leave "
+                "adapter.rank out, or name the weights in model.weights."
+            )
         flags = given_module.implied_flags(program.module, state, flags) | flags
+        flags["adapter.rank"] = 0
     if tables is None:
         tables = default_recipe(flags, state, program, world)
     if program.module is not None:
@@ -152,12 +158,13 @@ def default_recipe(
     if state.binding_record and state.folder.config.exists():
         log.info("Using the settings that %s began with.", state.folder.path)
         return defaults.for_this_machine(read_recipe_or_run(state.folder.config), world)
-    tables = defaults.base_recipe(flags, is_module=program.module is not None)
+    tables = defaults.base_recipe(flags)
     asked = build_config(tables, flags)
     train = program.images.listed(asked.data).train
     fixed = defaults.Asked(
         teacher=next(iter(Networks.of(asked).teachers), None) if program.teacher is None else None,
         fit=asked.data.fit,
+        bands=asked.data.bands,
         epochs=asked.train.epochs if "train.epochs" in flags else None,
         from_nothing=asked.model.weights is None,
         adapts=asked.adapter.rank > 0,

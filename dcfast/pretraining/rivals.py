@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,10 @@ from dcfast.errors import UserError
 from dcfast.models.adapter import with_adapter
 from dcfast.models.sizes import USUAL_SIZE, area, is_built_for_a_size, shaped_like
 from dcfast.pretraining import given_module
-from dcfast.pretraining.comparison import TEACHERS
 from dcfast.pretraining.initial_weights import InitialWeights
 from dcfast.pretraining.resolve import ResolvedRun
 from dcfast.pretraining.teacher import beside_student, open_teacher, teacher_sources
+from dcfast.runs.comparison import TEACHERS
 from dcfast.runs.encoder_file import StoredEncoder, load_encoder_file
 from dcfast.runs.folder import RunFolder
 from dcfast.runs.foreign.cards import timm_card
@@ -71,7 +72,7 @@ def _first_start(run: ResolvedRun) -> tuple[str, StoredEncoder] | None:
     """What the earliest of the runs that this one continues began from."""
     source, found, seen = run.config.model.weights, None, {run.folder.path.resolve()}
     while isinstance(source, Path):
-        folder = RunFolder(source.parent if source.name == run.folder.encoder.name else source)
+        folder = RunFolder.of_encoder(source)
         record = folder.read_record() if folder.initial_encoder.is_file() else None
         if record is None or record.weights_digest is None or folder.path.resolve() in seen:
             break
@@ -112,6 +113,8 @@ def _start_at_own_size(run: ResolvedRun, start: InitialWeights) -> StoredEncoder
     own = _own_size(source, start.encoder) if module is None else given_module.own_size(module)
     # As for a teacher. DINOv2's own size would take eight times as long.
     size = _if_larger(min(own, USUAL_SIZE, key=area) if is_resized else own, spec.image_size)
+    if start.encoder.adapter and own != spec.image_size:  # It was solved for that size alone.
+        size = own
     if size is None:
         return None
     larger = spec.model_copy(update={"image_size": size})
@@ -121,7 +124,7 @@ def _start_at_own_size(run: ResolvedRun, start: InitialWeights) -> StoredEncoder
         network = larger.restore(start.tensors_for(spec.channels))
     except UserError:  # It takes only the one size.
         return None
-    return StoredEncoder(with_adapter(network, start.encoder.adapter), larger)
+    return StoredEncoder(with_adapter(network, deepcopy(start.encoder.adapter)), larger)
 
 
 def _own_size(source: str | Path, encoder: StoredEncoder) -> Size:

@@ -27,12 +27,12 @@ from dcfast.models.backbone import Backbone
 from dcfast.models.sizes import in_pixels
 from dcfast.pretraining.comparison import (
     MOST_CLASSES,
-    ROLES,
     compare,
     few_label_hits,
 )
 from dcfast.pretraining.rivals import Rival, cost_of
 from dcfast.pretraining.teacher import cached_features
+from dcfast.runs.comparison import ROLES
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
@@ -78,15 +78,20 @@ class RunScores:
             return stored
         if not self.has_start:  # Starting weights are scored as they came.
             start = without_learning(start, self.networks, loader, self.world)
-        closed_form = stored = None
+        closed_form = backbone = None
         if solved:
-            names = f"of {ROLES['closed_form']}", None if own else BEFORE
-            closed_form, stored = self._score_both(Adapted(start, solved), labelled, *names)
-        if own or not solved:
+            alone = "of the start's backbone alone" if own else BEFORE
+            adapted = f"of {ROLES['closed_form']}"
+            closed_form, backbone = self._score_both(
+                Adapted(start, solved), labelled, adapted, alone
+            )
+        if solved and not own:
+            stored, backbone = backbone, None
+        else:
             stored = self._score(self._features(with_adapter(start, own)), labelled, BEFORE)
         if stored and self.has_start:
             self._add_rivals(stored, deepcopy(with_adapter(start, own)), labelled)
-            stored["closed_form"] = closed_form
+            stored |= {"closed_form": closed_form, "backbone": backbone}
         if self.world.is_main:
             self.folder.update_record(start_scores=stored)
         return stored
@@ -95,8 +100,8 @@ class RunScores:
         """`start` is what `before_training` gave."""
         labelled, closed_form = self._labelled(AFTER), start and start.get("closed_form")
         end, others = None, {}
-        if closed_form and not result.total_steps:
-            end = closed_form
+        if start and closed_form and not result.total_steps:
+            end, others = closed_form, {"backbone": start["backbone"]}
         elif labelled and result.adapter:
             adapted, alone = Adapted(result.network, result.adapter), f"of {ROLES['backbone']}"
             end, backbone = self._score_both(adapted, labelled, AFTER, alone)
@@ -143,7 +148,7 @@ class RunScores:
         return cost_of(encoder, resolve_precision(self.feeding.train.precision, device), device)
 
     def _score_both(
-        self, encoder: Adapted, labelled: Labelled, adapted: str, alone: str | None
+        self, encoder: Adapted, labelled: Labelled, adapted: str, alone: str
     ) -> tuple[Scores | None, Scores | None]:
         """With the adapter and without, from one pass. Each is named for the log."""
         network = BothFeatures(encoder)
@@ -152,8 +157,7 @@ class RunScores:
         def score(columns: slice, when: str) -> Scores | None:
             return self._score_rows(bank.columns(columns), queries.columns(columns), labelled, when)
 
-        first = score(network.adapted_columns, adapted)
-        return first, score(network.own_columns, alone) if alone else None
+        return score(network.adapted_columns, adapted), score(network.own_columns, alone)
 
     def _features(self, encoder: nn.Module) -> FeaturesOf:
         options: dict[str, Any] = {"workers": self.feeding.workers, "keep_images": True}

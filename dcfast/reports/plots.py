@@ -11,7 +11,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from dcfast.pretraining.comparison import MEASURES, ROLES, rows_by_role
+from dcfast.runs.comparison import MEASURES, ROLES, rows_by_role
 
 COLOURS = [to_hex(colormaps["tab10"](number)) for number in range(10)]
 DPI = 130

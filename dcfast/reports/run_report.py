@@ -18,12 +18,13 @@ from dcfast.evaluation.results import read_results, scores_in_words
 from dcfast.models.custom import UnknownModule
 from dcfast.models.sizes import as_size, in_pixels
 from dcfast.pretraining import online
-from dcfast.pretraining.comparison import MEASURES, ROLES, outcome, rows_by_role
+from dcfast.pretraining.comparison import outcome
 from dcfast.pretraining.scores import share_seen_in_pretraining
 from dcfast.reports.confusion import Confusion
 from dcfast.reports.matrices import draw_matrices, run_correlations
 from dcfast.reports.plots import Curve, draw_comparison, draw_spectra
 from dcfast.reports.samples import Tile, nearest_neighbours, sample_views
+from dcfast.runs.comparison import MEASURES, ROLES, rows_by_role
 from dcfast.runs.encoder_file import load_encoder_file
 from dcfast.runs.folder import RunFolder, load_target
 from dcfast.runs.upgrades import UNFAIR_BASELINE

@@ -78,7 +78,7 @@ def bind_folder(
         )
     elif state.is_finished:
         return
-    else:
+    elif binding.settings["train.epochs"]:
         _require_checkpoints(state, state.record)
         _require_target(binding.settings, state, state.record, given)
 
@@ -208,8 +208,6 @@ def _require_empty(folder: RunFolder) -> None:
 def _require_checkpoints(state: RunState, record: Record) -> None:
     """Only a stage that never saved may begin again: it then repeats the few steps that it lost."""
     folder = state.folder
-    if record.settings.get("train.epochs") == 0:
-        return
     saved = record.saved_step("pretrain") or folder.encoder.exists() or folder.summary.exists()
     may_have_saved = record.is_partial and state.has_pretrained
     lost_pretraining = (saved or may_have_saved) and not folder.checkpoints.steps()
@@ -259,10 +257,10 @@ def _how_to_go_on(binding: Binding, state: RunState, changes: Collection[str]) -
         flags["coloring.target"] = folder.target
         if load_target(folder.target).provenance.get("withheld"):
             flags["target.require_signal"] = "always"
+    reason = ", and its learning rate has already fallen to the end of its schedule" if done else ""
     advice = (
-        f"{folder.path} has finished: train.epochs is {done} there and {wanted} here, "
-        "and its learning rate has already fallen to the end of its schedule. To go on, start a "
-        "new run from its encoder"
+        f"{folder.path} has finished: train.epochs is {done} there and {wanted} here{reason}. "
+        "To go on, start a new run from its encoder"
     )
     if binding.needs_its_program:
         out = flags.pop("run.dir")

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from dcfast.artifacts.checkpoints import Checkpoint, Checkpoints
 from dcfast.artifacts.files import write_json
@@ -48,6 +48,11 @@ class RunFolder:
         self.checkpoint_folder = path / "checkpoints"
         self.target_checkpoints = RunCheckpoints(self.checkpoint_folder, "target", self)
         self.checkpoints = RunCheckpoints(self.checkpoint_folder, "pretrain", self)
+
+    @classmethod
+    def of_encoder(cls, path: Path) -> Self:
+        """`path` is a run's folder, or its encoder's file."""
+        return cls(path.parent if path.name == cls(path).encoder.name else path)
 
     def entries(self) -> list[Path]:
         """Everything that a run writes, besides its record."""

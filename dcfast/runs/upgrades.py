@@ -17,7 +17,7 @@ from dcfast_loaders import PixelFormat, Split
 CURRENT = FORMAT_VERSIONS["run"]
 IMPLIED_FIT = "crop"
 # For each format, what its runs did in place of the settings that later ones brought.
-IMPLIED_SETTINGS: dict[int, dict[str, Any]] = {2: {"data.fit": IMPLIED_FIT}}
+IMPLIED_SETTINGS: dict[int, dict[str, Any]] = {2: {"data.fit": IMPLIED_FIT, "adapter.rank": 0}}
 IMPLIED_SETTINGS[1] = IMPLIED_SETTINGS[2] | {
     "coloring.scale_weight": False,
     "method.auto_views": 1,
@@ -47,7 +47,7 @@ def implied_settings(version: int, stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def kept_by_study(versions: Iterable[int]) -> dict[str, Any]:
-    """A study that an earlier release began goes on cropping, so that all its runs compare."""
+    """A study that an earlier release began goes on as that did, so that all its runs compare."""
     return dict(IMPLIED_SETTINGS[2]) if any(version <= 2 for version in versions) else {}
 
 

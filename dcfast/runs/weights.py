@@ -73,7 +73,7 @@ def named_source(given: str | os.PathLike[str]) -> str | Path:
 def architecture_of(source: str | Path, image_size: Size) -> Backbone:
     """The network that `source` names, to ask about its shape. No weights are downloaded."""
     if isinstance(source, Path) or source.startswith(MODULE_PREFIX):
-        return _open(source, image_size, None, quiet=True).network
+        return _open(source, image_size, None, quiet=True).adapted
     card = _card_on_hub(source) if source.startswith(HUB_PREFIX) else None
     card = card or Card(backbone=source.partition(".")[0])
     return card.spec(image_size, card.channels).build()

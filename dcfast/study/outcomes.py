@@ -11,10 +11,10 @@ from dcfast.config.loading import read_json
 from dcfast.config.schema import EvalSettings
 from dcfast.errors import UserError
 from dcfast.methods.coloring import ColoringSettings
-from dcfast.pretraining.comparison import rows_by_role
 from dcfast.pretraining.resolve import ResolvedRun
 from dcfast.pretraining.scores import share_seen_in_pretraining
 from dcfast.runs.binding import differences
+from dcfast.runs.comparison import rows_by_role
 from dcfast.runs.folder import RunFolder
 from dcfast.targets.stage import given_target
 
@@ -45,7 +45,9 @@ def read_outcome(run: ResolvedRun, evaluations: Sequence[str]) -> Outcome | None
             for measure, row in rows.items()
             if role != "start"
         }
-        passes = sum(state.record.seconds.values()) if state.record else 0
+        # Only a study's first run would pay for the teachers, since the others find them cached.
+        noted = state.record.seconds if state.record else {}
+        passes = sum(seconds for name, seconds in noted.items() if name != "teachers")
         seconds = passes + seconds_spent(folder.metrics) + _target_seconds(run.networks.coloring)
         seen = share_seen_in_pretraining(summary, run.config.data, state.listing_rules)
         figures = {

@@ -24,7 +24,7 @@ FEW_LABELS = {"few_labels": "5 labels a class", "few_labels_untrained": "the sam
 LEGEND = (
     "Accuracies are top-1 percentages, as the mean ± the standard deviation over seeds. A gain is "
     "the mean difference, seed by seed, from the nearest row above that has none, ± its 95% "
-    "interval. Minutes include the target stage, the teachers and the adapter."
+    "interval. Minutes include the target stage and the adapter, and not the teachers' pass."
 )
 
 

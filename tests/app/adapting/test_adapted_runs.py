@@ -57,14 +57,19 @@ def tensors_of(run):
     return load_file(run / "encoder.safetensors")
 
 
+def moved_parts(run):
+    start, end = load_file(run / "initial_encoder.safetensors"), tensors_of(run)
+    return {name.partition(".")[0] for name in start if not torch.equal(start[name], end[name])}
+
+
 def embedded(encoder, place):
     return api.embed(encoder, place / "images/val")[0]
 
 
-def solve_with_a_small_sample(images, job):
+def solve_with_a_small_sample(images, *jobs):
     """The images past the sample reach only the accumulator of their own rank."""
     with patch.object(fit, "SAMPLE", 31):
-        run_jobs(images, [job], smooth=False)
+        run_jobs(images, jobs, smooth=False)
 
 
 def test_three_ranks_solve_for_the_adapter_of_one(place, tmp_path):
@@ -72,7 +77,13 @@ def test_three_ranks_solve_for_the_adapter_of_one(place, tmp_path):
     (images / "train/class0/broken.png").write_bytes(b"no picture")
     zero = settings(place, train__epochs=0, eval__knn=False)
     solve_with_a_small_sample(images, (tmp_path / "one", zero))
-    run_ranks(solve_with_a_small_sample, 3, images, (tmp_path / "three", zero))
+    sharded = (
+        tmp_path / "sharded",
+        settings(place, engine__zero_stage=3, train__epochs=1, eval__knn=False),
+    )
+    run_ranks(solve_with_a_small_sample, 3, images, (tmp_path / "three", zero), sharded)
+    # ZeRO takes the frozen stages apart too.
+    assert moved_parts(tmp_path / "sharded") == {"layer3", "layer4"}
     assert summary_of(tmp_path / "three")["world_size"] == 3
     one, three = (embedded(tmp_path / name, place) for name in ("one", "three"))
     np.testing.assert_allclose(three, one, atol=1e-3 * np.abs(one).max())
@@ -92,9 +103,7 @@ def test_a_stopped_run_resumes_exactly(place, run, tmp_path):
 
 
 def test_only_the_last_stages_train_and_the_head_starts_solved(run):
-    start, end = load_file(run / "initial_encoder.safetensors"), tensors_of(run)
-    moved = {name.partition(".")[0] for name in start if not torch.equal(start[name], end[name])}
-    assert moved == {"layer3", "layer4"}
+    assert moved_parts(run) == {"layer3", "layer4"}
     # The targets are standardised, so a new head would start above 1.
     assert read_metrics(run / "metrics.jsonl")[0]["distillation"] < 0.95
 
@@ -149,6 +158,14 @@ def test_a_continued_run_is_compared_with_the_adapted_start(place, run, tmp_path
     train_tiny(place / "images", tmp_path, settings(place, model__weights=run, train__epochs=0))
     first, second = (summary_of(each)["comparison"] for each in (run, tmp_path))
     assert second["few_labels"]["start"] == pytest.approx(first["few_labels"]["end"])
+    assert second["backbone_few_labels"]["start"] == first["backbone_few_labels"]["start"]
+
+
+def test_a_module_takes_no_adapter(place, run, tmp_path):
+    backbone = api.load_encoder(run).backbone
+    assert embedded(backbone, place).shape[1] == backbone.feature_width
+    with pytest.raises(api.UserError, match="no place for an adapter"):
+        api.pretrain(place / "images", tmp_path, model=backbone, settings={"adapter.rank": 8})
 
 
 def test_every_interface_gives_the_adapted_features(place, run, tmp_path):
@@ -160,7 +177,9 @@ def test_every_interface_gives_the_adapted_features(place, run, tmp_path):
     assert dcfast("export", run, "--format", "onnx", "--out", tmp_path / "a.onnx").code == 0
     for found in (by_module, embedded(encoder, place), embedded(tmp_path / "a.onnx", place)):
         np.testing.assert_allclose(found, features, atol=1e-3)
-    assert api.evaluate("knn", run, out=tmp_path)["top1"] == summary_of(run)["knn_top1"]
+    result = api.evaluate("knn", run, out=tmp_path)
+    assert result["top1"] == summary_of(run)["knn_top1"]
+    assert "labels took part" in result["protocol"]
 
 
 def test_an_export_to_timm_is_the_backbone_and_says_what_that_scores(place, run, tmp_path):

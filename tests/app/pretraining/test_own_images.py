@@ -11,6 +11,7 @@ import pytest
 import timm
 import torch
 import torchvision
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from scipy import stats
 
@@ -250,6 +251,12 @@ def test_an_adapter_shortens_the_schedule(tmp_path, rank, size, epochs):
     tables = chosen({"data.root": str(root), "adapter.rank": rank})
     assert (tables["data"]["image_size"], tables["train"]["epochs"]) == (size, epochs)
     assert bool(tables["train"]["frozen_stages"]) == bool(rank)
+
+
+def test_transparency_is_no_band_that_needs_every_stage_trained(tmp_path):
+    root = write_images(tmp_path / "images", classes=2, train=2, val=1)
+    Image.new("RGBA", (32, 32)).save(root / "train/class0/clear.png")
+    assert chosen({"data.root": str(root)})["train"]["frozen_stages"] == 0.6
 
 
 @pytest.mark.parametrize("ranks", [1, 8])

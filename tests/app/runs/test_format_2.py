@@ -98,6 +98,15 @@ def test_lost_teacher_features_come_back_from_the_cache_of_that_release(name):
     assert_has_its_own_ending(name)
 
 
+def test_a_stopped_run_gains_no_adapter_from_today_s_recipe():
+    recipe = Path("runs/distill/stopped/config.toml").read_text() + "\n[adapter]\nrank = 8\n"
+    Path("today.toml").write_text(recipe)
+    where = "--data.root", "photos", "--run.dir", "runs/distill/stopped"
+    outcome = dcfast("train", "--cfg", "today.toml", *where)
+    assert "adapter.rank 0" in outcome.out, outcome.err
+    assert_has_its_own_ending("distill")
+
+
 def test_a_stopped_run_cannot_change_to_whole_images_half_way():
     before = snapshot(Path("runs/distill/stopped"))
     assert_refused(original_command("distill", "--data.fit", "squash"), "data.fit")
