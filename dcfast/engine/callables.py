@@ -32,17 +32,14 @@ def explained(deed: str) -> Iterator[None]:
         raise UserError(f"{deed} ({type(error).__name__}: {error}).") from error
 
 
-def describe_callable(given: Any) -> str:
+def describe_callable(value: Any, depth: int = 0) -> str:
     """Its name and the arguments that it was made with, alike in every process.
 
     It holds no address and no path. It does not see into the body of a function that has a name.
     """
-    return _describe(given, 0)
 
-
-def _describe(value: Any, depth: int) -> str:
     def inner(item: Any) -> str:
-        return _describe(item, depth + 1) if depth < DEEPEST else "..."
+        return describe_callable(item, depth + 1) if depth < DEEPEST else "..."
 
     def call(name: str, arguments: Any, keywords: Mapping[str, Any]) -> str:
         named = [f"{key}={inner(keywords[key])}" for key in sorted(keywords)]

@@ -4,7 +4,6 @@ ZeRO hands an optimiser flat slices that span many tensors, so one that takes no
 silently wrong there. These two are elementwise, and LARS's norms are taken outside them.
 """
 
-from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -27,10 +26,6 @@ LARS_EPSILON = 1e-8
 SMALL_TENSOR = 1 << 19
 
 
-def is_matrix(shape: Sequence[int]) -> bool:
-    return len(shape) > 1
-
-
 def decayed_names(network: nn.Module, settings: OptimizerSettings) -> set[str]:
     """The parameters that get weight decay and LARS's own rate: no bias, norm or embedding."""
     exempt = [
@@ -42,7 +37,7 @@ def decayed_names(network: nn.Module, settings: OptimizerSettings) -> set[str]:
     return {
         name
         for name, parameter in network.named_parameters()
-        if is_matrix(parameter.shape) and not any(fnmatchcase(name, pattern) for pattern in exempt)
+        if parameter.ndim > 1 and not any(fnmatchcase(name, pattern) for pattern in exempt)
     }
 
 

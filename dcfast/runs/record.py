@@ -1,6 +1,6 @@
 """`run.json`: what a run was made from, and what it has noted since."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -87,10 +87,6 @@ class Record(BaseModel):
             return flatten(build_config({}, self.settings | self.sources | {"run.dir": "."}))
         except UserError as error:  # An outside method's settings may have been edited since.
             raise UserError(f"The run's recorded settings no longer fit. {error}") from None
-
-
-def kept_by_study(records: Iterable[Record]) -> dict[str, Any]:
-    return upgrades.kept_by_study(record.began_in_format for record in records)
 
 
 def read_record(path: Path, settings_file: Path) -> Record:

@@ -95,7 +95,7 @@ def _open(
     source: str | Path, size: Size | None, backbone: str | None, *, quiet: bool
 ) -> StoredEncoder:
     if isinstance(source, str):
-        return _open_name(source, size, quiet=quiet)
+        return _open_name(source, size)
     path, choices = split_choices(source)
     _refuse_other_files(path)
     if not _is_foreign(path):
@@ -111,7 +111,7 @@ def _open(
     return StoredEncoder(network, spec)
 
 
-def _open_name(name: str, size: Size | None, *, quiet: bool) -> StoredEncoder:
+def _open_name(name: str, size: Size | None) -> StoredEncoder:
     if name.startswith(MODULE_PREFIX):
         raise UserError(
             f"{name} was a module in a Python program, whose code dcfast cannot store. "
@@ -120,7 +120,7 @@ def _open_name(name: str, size: Size | None, *, quiet: bool) -> StoredEncoder:
     if not name.startswith(HUB_PREFIX):
         return StoredEncoder(*open_timm_name(name, size))
     _card_on_hub(name)  # So that a model which cannot be used is not downloaded.
-    return _open(hub.fetch_weights(name.removeprefix(HUB_PREFIX)), size, None, quiet=quiet)
+    return _open(hub.fetch_weights(name.removeprefix(HUB_PREFIX)), size, None, quiet=False)
 
 
 def _card_on_hub(name: str) -> Card:

@@ -19,7 +19,7 @@ from dcfast.config.recipes import find_recipe, find_study
 from dcfast.errors import UserError, nearest
 from dcfast.pretraining.resolve import Program, default_recipe
 from dcfast.runs.folder import RunFolder, read_recipe_or_run
-from dcfast.runs.record import Record, kept_by_study
+from dcfast.runs.upgrades import kept_by_study
 from dcfast.runtime.world import World
 
 MAX_RUNS = 10_000
@@ -78,7 +78,7 @@ def _design(path: Path, flags: dict[str, Any]) -> Study:
         _study_settings(flags),
         _study_settings(file.grid),
     )
-    shared = kept_by_study(_records(folder)) | shared
+    shared = kept_by_study(_run_formats(folder)) | shared
     if file.recipe:
         beside = path.parent / file.recipe
         tables = read_recipe_or_run(beside if beside.is_file() else find_recipe(file.recipe))
@@ -121,12 +121,12 @@ def _design(path: Path, flags: dict[str, Any]) -> Study:
     return Study(folder, list(cells.values()), seeds, list(dict.fromkeys(file.evaluations)))
 
 
-def _records(folder: Path) -> Iterator[Record]:
-    """Those of the study's runs that have begun."""
+def _run_formats(folder: Path) -> Iterator[int]:
+    """The formats that the study's runs began in, for those that have begun."""
     for path in folder.glob("*/seed-*/run.json"):
         with suppress(UserError):  # Running it names the fault.
             if record := RunFolder(path.parent).read_state().binding_record:
-                yield record
+                yield record.began_in_format
 
 
 def _read(path: Path) -> StudyFile:
