@@ -1,7 +1,6 @@
 """The commands that look at images or prepare them."""
 
 from collections import Counter
-from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -195,9 +194,9 @@ def preview(
     from dcfast.artifacts.files import write_bytes
     from dcfast.pixels import adopt_format
     from dcfast.pretraining.resolve import Program, choose_settings, resolve_for_preview
+    from dcfast.reports.samples import sample_views
     from dcfast.runs.folder import prepare_output
     from dcfast.runtime.world import World
-    from dcfast_loaders import draw_sheet
 
     context.args += ["--data.label_column", label_column] if label_column else []
     program = Program()
@@ -205,8 +204,5 @@ def preview(
     feeding, data = resolve_for_preview(config, program)
     adopt_format(feeding.spec.format)
     prepare_output(out, force=force)
-    views, mean = feeding.view_specs(), feeding.spec.mean
-    sheet = draw_sheet(data.train, views, seed=feeding.seed, count=count, mean=mean)
-    sheet.save(png := BytesIO(), "PNG")
-    write_bytes(out, png.getvalue())
+    write_bytes(out, sample_views(feeding, data, count))
     console.print(f"Wrote {out}.")

@@ -1,6 +1,6 @@
 """Settings addressed by dotted key, such as `train.epochs`, and what each one affects."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -106,9 +106,9 @@ def _json_schema(field: FieldInfo) -> dict[str, Any]:
     return TypeAdapter(field.rebuild_annotation()).json_schema()
 
 
-def bound_settings(config: Config) -> dict[str, Any]:
-    """The settings that may not change when a run resumes."""
-    return {key: value for key, value in flatten(config).items() if not effects(key).resumable}
+def bound_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the settings, by dotted key, that may not change when a run resumes."""
+    return {key: value for key, value in settings.items() if not effects(key).resumable}
 
 
 def flatten(config: Config, *, only_given: bool = False) -> dict[str, Any]:

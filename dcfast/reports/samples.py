@@ -35,9 +35,9 @@ class Tile:
     """A neighbour of another class than its query's."""
 
 
-def sample_views(feeding: Feeding, data: Dataset) -> bytes:
+def sample_views(feeding: Feeding, data: Dataset, count: int = ROWS) -> bytes:
     views, mean = feeding.view_specs(), feeding.spec.mean
-    return _png(draw_sheet(data.train, views, seed=feeding.seed, count=ROWS, mean=mean))
+    return _png(draw_sheet(data.train, views, seed=feeding.seed, count=count, mean=mean))
 
 
 def nearest_neighbours(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dcfast.artifacts.files import digest, stamp, write_bytes, write_json
-from dcfast.config.keys import decides, effects, flatten, holds_paths
+from dcfast.config.keys import bound_settings, decides, flatten, holds_paths
 from dcfast.data import TODAY
 from dcfast.errors import UserError
 from dcfast.runs import upgrades
@@ -36,7 +36,7 @@ class Binding:
 
     @property
     def bound_settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self.settings.items() if not effects(key).resumable}
+        return bound_settings(self.settings)
 
     @property
     def needs_its_program(self) -> bool:

@@ -77,10 +77,10 @@ def _record_from_settings(path: Path) -> dict[str, Any]:
     """Format 1 kept its settings only in the editable file, and no more than one fingerprint."""
     tables = read_toml(path) if path.exists() else {}
     upgrade_settings(tables, 1)
-    config = build_config(tables, {"run.dir": path.parent})
+    settings = flatten(build_config(tables, {"run.dir": path.parent}))
     return {
-        "settings": bound_settings(config),
-        "sources": {"data.root": flatten(config)["data.root"], "model.weights": None},
+        "settings": bound_settings(settings),
+        "sources": {"data.root": settings["data.root"], "model.weights": None},
         "scoring_fingerprint": None,
         "weights_digest": None,
         "is_partial": True,

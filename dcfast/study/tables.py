@@ -118,11 +118,7 @@ LONGEST_LABEL = 60
 
 
 def draw_study(
-    cells: Sequence[Cell],
-    results: Mapping[str, Mapping[int, Outcome]],
-    score: str,
-    where: str,
-    notes: Mapping[str, str],
+    cells: Sequence[Cell], results: Results, score: str, where: str, notes: Mapping[str, str]
 ) -> bytes:
     """`where` follows the score's name, and `notes` follow the labels of their rows."""
     height = min(1.2 + ROW_INCHES * len(cells), MOST_INCHES)

@@ -10,11 +10,11 @@ from dcfast.errors import UserError, first_line
 from dcfast.models.backbone import Backbone
 from dcfast.models.names import split_name
 from dcfast.models.resnet import LAYOUTS
-from dcfast.models.sizes import in_pixels
+from dcfast.models.sizes import USUAL_SIZE, in_pixels
 from dcfast.models.spec import EncoderSpec
 from dcfast.runs.foreign.cards import Card, card_in, cards_in, named_card, timm_card
 from dcfast.runs.foreign.hub import WEIGHT_FILES, log_download, not_fetched
-from dcfast.runs.foreign.search import USUAL_SIZE, Candidate, Search, choose, places, where
+from dcfast.runs.foreign.search import Candidate, Search, choose, places, where
 from dcfast.runs.foreign.tensor_files import read_checkpoint
 from dcfast_kernels.augment import Size, sides
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from dcfast.errors import UserError
 from dcfast.models.resnet import LAYOUTS
+from dcfast.models.sizes import USUAL_SIZE
 from dcfast.models.spec import EncoderSpec
 from dcfast.models.transformers_backbone import converted, stock_model
 from dcfast.runs.foreign.cards import Card
@@ -24,7 +25,6 @@ from dcfast_loaders import ORDINARY
 
 Tensors = Mapping[str, Tensor]
 
-USUAL_SIZE = 224
 # Where nothing names the architecture, one tensor's name shows its family, and the length of that
 # tensor's last axis shows which of them to try.
 FAMILIES: dict[str, dict[int, list[str]]] = {
