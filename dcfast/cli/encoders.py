@@ -1,9 +1,8 @@
 """The commands that use an encoder."""
 
 from collections.abc import Callable
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -105,12 +104,7 @@ def _reading(bands: str, span: str, fit: str = "") -> "DataSettings":
     return reading_settings(typed_settings({key: text for key, text in texts.items() if text}))
 
 
-class ExportFormat(StrEnum):
-    torchvision = "torchvision"
-    timm = "timm"
-    transformers = "transformers"
-    onnx = "onnx"
-    detectron2 = "detectron2"
+ExportFormat = Literal["torchvision", "timm", "transformers", "onnx", "detectron2"]
 
 
 def export(
@@ -122,7 +116,7 @@ def export(
     """Write an encoder or a classifier in the format of another library."""
     from dcfast.export.formats import export_model
 
-    export_model(run, form.value, out, force=force)
+    export_model(run, form, out, force=force)
 
 
 def report(
