@@ -163,11 +163,9 @@ def _inner_waits(obstacles: list[str]) -> Iterator[None]:
     if not torch.cuda.is_initialized():
         yield
         return
-    thread, show, mode = (
-        threading.get_ident(),
-        warnings.showwarning,
-        torch.cuda.get_sync_debug_mode(),
-    )
+    thread = threading.get_ident()
+    show = warnings.showwarning
+    mode = torch.cuda.get_sync_debug_mode()
 
     def note(message: Any, *details: Any, **options: Any) -> None:
         if "synchronizing" not in str(message):

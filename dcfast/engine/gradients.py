@@ -39,11 +39,10 @@ class GradientPass:
         """Leave the gradients with the back end, and return the loss terms and the outputs."""
         whole = len(self._parts) == 1
         with region("networks"):
-            outputs = (
-                self._backend.forward(*inputs)
-                if whole
-                else self._forward_without_activations(inputs)
-            )
+            if whole:
+                outputs = self._backend.forward(*inputs)
+            else:
+                outputs = self._forward_without_activations(inputs)
         self._statistics.take()
         with region("losses"):
             ends = {

@@ -57,9 +57,8 @@ class StateCodec:
         record = json.loads(packed[f"{self._prefix}nest"].numpy().tobytes())
         blocks = {name: parameter.detach() for name, parameter in self._parameters.items()}
         for name, on_device in record["on_device"].items():
-            blocks[name] = packed[self._prefix + name].to(
-                self._device if on_device else "cpu", copy=True
-            )
+            device = self._device if on_device else "cpu"
+            blocks[name] = packed[self._prefix + name].to(device, copy=True)
         return self._decode(record["nest"], blocks)
 
     def _block_of(self, tensor: Tensor, found: Blocks) -> str:
@@ -82,13 +81,8 @@ class StateCodec:
         if id(value) in self._names:
             return ["parameter", self._names[id(value)]]
         if isinstance(value, Tensor) and value.layout == torch.strided:
-            return [
-                "tensor",
-                self._block_of(value, found),
-                value.shape,
-                value.stride(),
-                value.storage_offset(),
-            ]
+            block = self._block_of(value, found)
+            return ["tensor", block, value.shape, value.stride(), value.storage_offset()]
         if isinstance(value, torch.dtype):
             return ["dtype", str(value)]
         if isinstance(value, torch.Generator):

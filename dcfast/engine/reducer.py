@@ -101,17 +101,14 @@ class GradientReducer:
                 home = own[start:end] if owner == dist.get_rank() else None
                 bucket, first = Bucket(owner, end - start, home), owner * size + start
                 for parameter, offset in zip(group.parameters, group.offsets, strict=True):
-                    low, high = (
-                        max(first, offset),
-                        min(first + bucket.size, offset + parameter.numel()),
-                    )
+                    low = max(first, offset)
+                    high = min(first + bucket.size, offset + parameter.numel())
                     if low < high:
-                        places = (
-                            slice(low - offset, high - offset),
-                            slice(low - first, high - first),
-                        )
-                        bucket.pieces[parameter] = places
-                buckets += [bucket] if bucket.pieces else []
+                        source = slice(low - offset, high - offset)
+                        place = slice(low - first, high - first)
+                        bucket.pieces[parameter] = source, place
+                if bucket.pieces:
+                    buckets.append(bucket)
         return buckets
 
     def _take(self, parameter: Tensor) -> None:

@@ -153,11 +153,9 @@ def _for_other_images(
     unset = {"classes": None}
     column = settings.label_column
     if column and run and "data.label_column" not in flagged:
-        unset |= (
-            {"label_column": None}
-            if column == run.read_config(with_method=False).data.label_column
-            else {}
-        )
+        own = run.read_config(with_method=False).data
+        if column == own.label_column:
+            unset["label_column"] = None
     return settings.model_copy(update=unset)
 
 

@@ -93,10 +93,9 @@ def as_encoder(module: nn.Module, image_shape: tuple[int, int, int]) -> Backbone
 def _with_backbone_methods(module: nn.Module) -> nn.Module:
     if is_transformers_model(module):
         return TransformersBackbone(module)
-    is_timm_s = type(module).__module__.startswith("timm.") and hasattr(
-        module, "forward_intermediates"
-    )
-    methods = _TimmModule if is_timm_s else CustomBackbone
+    is_timm_s = type(module).__module__.startswith("timm.")
+    has_stages = is_timm_s and hasattr(module, "forward_intermediates")
+    methods = _TimmModule if has_stages else CustomBackbone
     if not isinstance(module, CustomBackbone):
         # A wrapper module would rename the weights. `methods` comes last, and so hides nothing.
         # But one of dcfast's own encoders would mix its numbered taps with the traced ones.

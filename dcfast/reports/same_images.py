@@ -142,9 +142,8 @@ def choose_images(
             data = open_labelled(data_settings(cut), runs[0].folder, other_root=False)
             if not root or data.transfer is False:
                 return SameImages(cut, data, feeding, reading)
-    return SameImages(
-        flags, open_labelled(data_settings(flags), None, other_root=False), feeding, reading
-    )
+    data = open_labelled(data_settings(flags), None, other_root=False)
+    return SameImages(flags, data, feeding, reading)
 
 
 def _feeding(size: Size, own: DataSettings | None) -> dict[str, Any]:

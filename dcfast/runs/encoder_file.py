@@ -45,9 +45,8 @@ def load_encoder_file(path: Path) -> StoredEncoder:
     weights, record = load_tensors(path, "encoder")
     spec = EncoderSpec.model_validate(record["spec"])
     adapter = take_adapter(weights, record)
-    return StoredEncoder(
-        spec.restore(weights), spec, record["step"], record["total_steps"], adapter
-    )
+    network = spec.restore(weights)
+    return StoredEncoder(network, spec, record["step"], record["total_steps"], adapter)
 
 
 def open_encoder(run: Path) -> StoredEncoder:

@@ -73,11 +73,9 @@ def load_study(name: str, flags: Mapping[str, Any]) -> Study:
 def _design(path: Path, flags: dict[str, Any]) -> Study:
     file = _read(path)
     folder = Path(flags.pop("run.dir", None) or f"runs/{path.stem}").expanduser().absolute()
-    shared, flags, grid = (
-        _study_settings(file.settings),
-        _study_settings(flags),
-        _study_settings(file.grid),
-    )
+    shared = _study_settings(file.settings)
+    flags = _study_settings(flags)
+    grid = _study_settings(file.grid)
     shared = kept_by_study(_run_formats(folder)) | shared
     if file.recipe:
         beside = path.parent / file.recipe
@@ -106,14 +104,11 @@ def _design(path: Path, flags: dict[str, Any]) -> Study:
             if (slug := _slug(label)) in cells:
                 raise UserError(f"'{cells[slug].label}' and '{label}' would share a folder.")
             chosen = shared | own | {k: v for k, v in point.items() if v != DEFAULT} | flags
+            runs = {}
             try:
-                runs = {
-                    seed: build_config(
-                        tables,
-                        chosen | {"run.seed": seed, "run.dir": str(folder / slug / f"seed-{seed}")},
-                    )
-                    for seed in seeds
-                }
+                for seed in seeds:
+                    of_run = {"run.seed": seed, "run.dir": str(folder / slug / f"seed-{seed}")}
+                    runs[seed] = build_config(tables, chosen | of_run)
             except UserError as error:
                 raise UserError(f"In '{label}': {error}") from None
             cells[slug] = Cell(label, against, runs)

@@ -146,11 +146,8 @@ def training_bytes_per_image(
 
     heads, channels = detector.roi_heads, detector.backbone.out_channels
     regions = heads.fg_bg_sampler.batch_size_per_image
-    kept = (
-        kept_for_one(propose, encoder.spec.channels, TRIAL_SIDE, TRIAL_SIDE)
-        * pixels
-        / TRIAL_SIDE**2
-    )
+    kept_in_trial = kept_for_one(propose, encoder.spec.channels, TRIAL_SIDE, TRIAL_SIDE)
+    kept = kept_in_trial * pixels / TRIAL_SIDE**2
     kept += regions * kept_for_one(heads.box_head, channels, *heads.box_roi_pool.output_size)
     if heads.has_mask():
         masks = nn.Sequential(heads.mask_head, heads.mask_predictor)
