@@ -58,10 +58,7 @@ def open_data(settings: DataSettings, held: Any = None, rules: ListingRules = TO
 
 def list_data(settings: DataSettings, held: Any = None, rules: ListingRules = TODAY) -> Dataset:
     """The run's images, unread."""
-    reading: dict[str, Any] = {
-        "label_column": settings.label_column,
-        "revision": rules.revision,
-    }
+    reading: dict[str, Any] = {"label_column": settings.label_column, "revision": rules.revision}
     if held is not None and (settings.classes or settings.unlabelled):
         raise UserError("data.classes and data.unlabelled go with a path, and not with a Dataset.")
     if held is not None:

@@ -10,14 +10,7 @@ import torch
 from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.models.spec import EncoderSpec
-from dcfast_loaders import (
-    ORDINARY,
-    DataError,
-    PixelFormat,
-    RangeError,
-    Split,
-    measure_format,
-)
+from dcfast_loaders import ORDINARY, DataError, PixelFormat, RangeError, Split, measure_format
 
 log = logging.getLogger(__name__)
 

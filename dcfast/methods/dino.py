@@ -9,10 +9,7 @@ from torch import Tensor, nn
 from dcfast.engine.task import Tensors, Update
 from dcfast.methods.ema import EmaMomentum, EmaTeacher
 from dcfast.methods.method import Method, crossed_entropy
-from dcfast.methods.prototypes import (
-    Prototypes,
-    PrototypeSettings,
-)
+from dcfast.methods.prototypes import Prototypes, PrototypeSettings
 from dcfast.models.backbone import Backbone
 from dcfast.models.heads import HiddenWidth, Width, projection_head
 
