@@ -181,8 +181,9 @@ def _detect(
     world = evaluation.world
     detector.to(world.device).eval()
     share = range(world.rank, len(test), world.size)
-    images = readable_images(test, share, evaluation.feeding)
-    for index, image in track(images, "detect", len(share)):
+    for index, image in track(
+        readable_images(test, share, evaluation.feeding), "detect", len(share)
+    ):
         (seen,) = detector([_as_input(image, world.device)])
         masks = encode_masks((seen["masks"][:, 0] > 0.5).cpu().numpy()) if "masks" in seen else None
         boxes, labels, scores = (seen[name].cpu().numpy() for name in ("boxes", "labels", "scores"))
