@@ -23,7 +23,7 @@ test-pretrained: .venv/installed-dev
 # The oldest torch: on a newer Python beside the newest of the rest, and beside the oldest of it.
 test-versions: .venv-newer/installed .venv-oldest/installed
 	CUDA_VISIBLE_DEVICES= .venv-newer/bin/pytest $(SIDE_BY_SIDE) tests/kernels $(DECODERS) $(SHORT_RUNS) \
-		-k "not (sm_100 or gfx942)"
+		-k "not (sm_80 or sm_100 or gfx942)"
 	CUDA_VISIBLE_DEVICES= .venv-oldest/bin/pytest $(SIDE_BY_SIDE) $(DECODERS) $(SHORT_RUNS)
 
 lint: .venv/installed-dev

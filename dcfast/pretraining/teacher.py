@@ -217,11 +217,15 @@ def _features(
     # Each rank reads and fills in its own share, since nodes may not see one another's cache.
     share = np.arange(world.rank, len(split), world.size)
     hashes = split.hashes.view("S16")
-    for known, values in _cached_parts(cache):
-        order = known.argsort()
-        places = order[known.searchsorted(hashes[share], sorter=order).clip(max=len(known) - 1)]
-        hits = known[places] == hashes[share]
-        rows[share[hits]], found[share[hits]] = values[places[hits]], True
+    wanted, first, of_image = np.unique(hashes[share], return_index=True, return_inverse=True)
+    for known, values in _cached_parts(cache) if len(share) else ():
+        places = wanted.searchsorted(known).clip(max=len(wanted) - 1)
+        hits = wanted[places] == known
+        images = share[first[places[hits]]]
+        rows[images], found[images] = values[hits], True
+    originals = share[first[of_image]]
+    copies, originals = share[originals != share], originals[originals != share]
+    rows[copies], found[copies] = rows[originals], found[originals]
     missing = share[~found.numpy()[share]]
     log.info(
         "%s at %s: %d images are in its cache, and %d are left.",

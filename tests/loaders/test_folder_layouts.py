@@ -107,8 +107,10 @@ def test_the_fingerprint_follows_the_samples_and_their_order(tmp_path):
     assert len(set(prints)) == 5
 
 
-def test_tiny_imagenet_has_its_validation_labels(tiny_imagenet):
-    dataset = open_dataset(tiny_imagenet)
+def test_tiny_imagenet_has_its_validation_labels(tiny_imagenet, caplog):
+    with caplog.at_level("INFO", "dcfast_loaders"):
+        dataset = open_dataset(tiny_imagenet)
+    assert "boxes" not in caplog.text
     lines = (tiny_imagenet / "val/val_annotations.txt").read_text().splitlines()
     names = [Path(name).name for name in dataset.val.names]
     assert (len(dataset.train), len(dataset.val), len(dataset.classes)) == (4000, 1000, 20)

@@ -248,17 +248,19 @@ def _with_class_folders(said: _Said, classes: dict[Group, str]) -> Texts:
     labels, folders = said.labels, texts(len(said.labels))
     for group, name in classes.items():
         folders[group.rows] = one_line(name)
+    # Beside class folders, such as Tiny ImageNet's, nobody looks for labels in a table of boxes.
+    silent = [t for t in said.silent if not (classes and "boxes" in words(t.source.stem))]
     if said.has_labels and (labels != "").any():
-        _report_silent(said.silent, logging.INFO)
+        _report_silent(silent, logging.INFO)
         folder_of = _agreement(labels, folders)
         is_part = ((folders != "") & (labels == "")).any()
         if not (folder_of and (is_part or all(map(str.isdigit, folder_of)))):
             return labels
         renamed = np.array([folder_of.get(label, label) for label in labels.tolist()], object)
         return np.where(folders == "", renamed, folders)
-    doubts = [table for table in said.silent if _leaves_doubt(table, folders)]
+    doubts = [table for table in silent if _leaves_doubt(table, folders)]
     doubted = set(doubts)
-    _report_silent([table for table in said.silent if table not in doubted], logging.INFO)
+    _report_silent([table for table in silent if table not in doubted], logging.INFO)
     _report_silent(doubts, logging.WARNING)
     names = set(classes.values())
     is_promised = any(_promises_labels(table) for table in doubts)

@@ -86,7 +86,7 @@ def test_a_trained_module_gets_what_its_weights_would_as_a_file(images, finished
         images,
         tmp_path / "file",
         teacher=finished_run,
-        settings=QUICK | {"model.weights": finished_run},
+        settings=QUICK | {"model.weights": finished_run, "adapter.rank": 0},
     )
     ours, theirs = (RunFolder(tmp_path / name).read_config() for name in ("module", "file"))
     assert (ours.train, ours.optimizer, ours.views) == (

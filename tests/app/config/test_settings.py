@@ -73,7 +73,7 @@ def test_switching_the_optimiser_brings_its_own_rate():
         ("--train.epoch 3", "Did you mean 'train.epochs'"),
         ("--batch_size 3", "Did you mean 'train.batch_size'"),
         ("--train.lr 3", "Did you mean 'target.lr' or 'optimizer.lr'"),
-        ("--train.epochs 0", "train.epochs cannot be 0.*greater than or equal to 1"),
+        ("--train.epochs=-1", "train.epochs cannot be -1.*greater than or equal to 0"),
         ("--train.epochs 1.5", "train.epochs cannot be '1.5'"),
         ("--optimizer.lr nan", "optimizer.lr cannot be"),
         ("--engine.zero_stage 4", "engine.zero_stage cannot be 4"),

@@ -78,6 +78,7 @@ def test_the_teacher_sees_each_image_once_whatever_stops_or_moves(
 
     moved = shutil.copytree(images, tmp_path / "moved")
     shutil.copy(images / "val/class0/0.png", moved / "train/class0/0.png")
+    shutil.copy(images / "train/class1/0.png", moved / "train/class1/1.png")  # A twin is cached.
     shutil.rmtree(moved / "val")
     assert (
         "63 images are in its cache, and 1 are left"
