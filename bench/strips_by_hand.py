@@ -1,4 +1,4 @@
-"""The default run on long strips with the subject at either end, and on copies made square by hand.
+"""Training on long strips with the subject at either end, and on copies made square by hand.
 
 PYTHONPATH=tests python bench/strips_by_hand.py
 """
@@ -39,7 +39,8 @@ def main() -> None:
             images = write_strips(Path(folder, "images"), train=12, val=50, by_hand=by_hand)
             for seed in seeds:
                 run = Path(folder, str(seed))
-                summary = dcfast.pretrain(images, run, settings={"run.seed": seed, **settings})
+                own = {"run.seed": seed, "adapter.rank": 0, **settings}
+                summary = dcfast.pretrain(images, run, settings=own)
                 rows = (summary["comparison"][measure] for measure in ("knn", "few_labels"))
                 cells = [f"{row[when]:.1f}" for row in rows for when in ("start", "end")]
                 print(f"| {name} | {seed} | {' | '.join(cells)} |", flush=True)

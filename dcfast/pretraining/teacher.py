@@ -52,7 +52,7 @@ SECONDS_BETWEEN_SAVES = 20
 def open_teachers(
     networks: Networks, module: nn.Module | None, split: Split, state: RunState
 ) -> list[StoredEncoder]:
-    """None where the run has no more need of them. `module` is a program's, and is the first."""
+    """Empty once the run has no need of them. `module` is a program's, and is the first."""
     settings = networks.method
     has_features = state.has_pretrained and state.folder.teacher_features.exists()
     if not networks.teachers or state.is_finished or (has_features and module is None):

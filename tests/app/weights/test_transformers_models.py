@@ -256,4 +256,6 @@ def test_the_default_run_takes_models_on_the_hub(tmp_path):
     names = {"model.weights": "microsoft/resnet-50", "method.teacher": "facebook/dinov2-small"}
     settings = names | {"train.epochs": 1, "data.image_size": 32, "data.workers": 0}
     assert api.pretrain(images, tmp_path / "run", settings=settings)["finished"]
-    assert api.load_encoder(tmp_path / "run")(IMAGES).shape == (2, 2048)
+    encoder = api.load_encoder(tmp_path / "run")
+    assert encoder.backbone(IMAGES).shape == (2, 2048)
+    assert encoder(IMAGES).shape == (2, encoder.feature_width)
