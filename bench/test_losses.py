@@ -14,7 +14,14 @@ import torch
 from lightly.loss import BarlowTwinsLoss, VICRegLoss
 
 from dcfast.engine.capture import EAGER_STEPS, GraphedStep
-from dcfast_kernels import ColoringTarget, coloring_loss, reference, vicreg_loss, whitening_loss
+from dcfast_kernels import (
+    ColoringTarget,
+    coloring_loss,
+    multiview_loss,
+    reference,
+    vicreg_loss,
+    whitening_loss,
+)
 from support.needs import needs_gpu
 from support.triton_compile import stubbed_launches
 
@@ -23,8 +30,16 @@ PEERS = {
     "coloring-dense": "formula",
     "coloring-rank64": "formula",
     "vicreg": "lightly",
+    "multiview": "formula",
 }
-HEADLINE = [("whitening", 2048), ("whitening", 4096), ("coloring-dense", 4096), ("vicreg", 4096)]
+HEADLINE = [
+    ("whitening", 2048),
+    ("whitening", 4096),
+    ("coloring-dense", 4096),
+    ("vicreg", 4096),
+    ("multiview", 4096),
+]
+VIEWS = 4
 # 1024×8192 would take a minute, and lies between two shapes that are measured.
 SWEEP = sorted({*product([32, 256, 1024, 4096], [128, 512, 2048, 8192])} - {(1024, 8192)})
 
@@ -53,6 +68,8 @@ def build(loss, implementation, width, device, target=None):
         function = whitening_loss if ours else BarlowTwinsLoss()
     elif loss == "vicreg":
         function = vicreg_loss if ours else VICRegLoss()
+    elif loss == "multiview":
+        function = multiview_loss if ours else reference.multiview_loss
     else:
         target = (target or ColoringTarget.from_factors(*torch.randn(2, width, 64) / 8)).to(device)
         if not ours:
@@ -74,6 +91,10 @@ def measure_loss(
     on_gpu = device.type == "cuda"
     z1, noise = torch.randn(2, rows, width, device=device, dtype=torch.bfloat16 if on_gpu else None)
     inputs = [z.clone().requires_grad_() for z in (z1, z1 + 0.5 * noise)]
+    if loss == "multiview":
+        inputs = [
+            torch.stack([z1 + torch.randn_like(z1) for _ in range(VIEWS)], 1).requires_grad_()
+        ]
     function = build(loss, implementation, width, device, target)
     if on_gpu:
         function = torch.autocast("cuda", torch.bfloat16)(function)
@@ -112,11 +133,11 @@ def in_a_graph(run):
 
 
 @needs_gpu
-@pytest.mark.parametrize("ours", [True, False], ids=["dcfast", "peer"])
-@pytest.mark.parametrize("loss", ["whitening", "coloring-dense"])
-def test_4096_wide_in_a_graph(measure, device, loss, ours):
+@pytest.mark.parametrize("way", ["dcfast", "{}", "{}-compiled"], ids=["dcfast", "peer", "compiled"])
+@pytest.mark.parametrize("loss", ["whitening", "coloring-dense", "multiview"])
+def test_4096_wide_in_a_graph(measure, device, loss, way):
     """As in a training step, where the host's time does not count."""
-    implementation = "dcfast" if ours else PEERS[loss]
+    implementation = way.format(PEERS[loss])
     options = {"prefix": "in a graph: ", "wrap": in_a_graph, "memory": False}
     measure_loss(measure, device, loss, implementation, 256, 4096, **options)
 

@@ -434,8 +434,8 @@ class Config(Section):
         method = self.method.for_batch(self.train.batch_size)
         optimizer = self.optimizer.with_derived(
             **OPTIMIZER_DEFAULTS[self.optimizer.name],
-            # AdamW ignores the gradient's size.
-            loss_scale=1.0 if self.optimizer.name == "adamw" else method.loss_scale,
+            # These two ignore the gradient's size.
+            loss_scale=1.0 if self.optimizer.name in ("adamw", "muon") else method.loss_scale,
             encoder_lr_scale=PRETRAINED_LR_SCALE if self.model.weights else 1.0,
         )
         coloring = self.coloring.for_method(method)

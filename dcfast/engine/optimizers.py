@@ -1,7 +1,7 @@
-"""SGD and AdamW from torch, and LARS as a change to the gradients that SGD then follows.
+"""SGD and AdamW from torch, and LARS and Muon as changes to the gradients that SGD then follows.
 
 ZeRO hands an optimiser flat slices that span many tensors, so one that takes norms itself is
-silently wrong there. These two are elementwise, and LARS's norms are taken outside them.
+silently wrong there. These two are elementwise, and the rest is done outside them.
 """
 
 from fnmatch import fnmatchcase
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dcfast.artifacts.checkpoints import Checkpoint
 from dcfast.engine.backend import Shard, StepBackend
+from dcfast.engine.muon import Muon, SgdAndAdamW
 from dcfast.engine.settings import OptimizerSettings
 from dcfast.engine.task import Tensors
 from dcfast.runtime.world import World
@@ -20,6 +21,7 @@ SLOTS = {
     "lars": ("momentum_buffer",),
     "sgd": ("momentum_buffer",),
     "adamw": ("exp_avg", "exp_avg_sq"),
+    "muon": ("momentum_buffer",),
 }
 LARS_EPSILON = 1e-8
 # A GPU takes less time over this many values than the host does to launch the work.
@@ -42,11 +44,12 @@ def decayed_names(network: nn.Module, settings: OptimizerSettings) -> set[str]:
 
 
 def encoder_parameters(network: nn.Module, settings: OptimizerSettings) -> set[Tensor]:
-    """The parameters that have the encoder's rate, where that is not the heads'."""
+    """The encoder's parameters, where they are not stepped as the heads' are."""
+    are_apart = settings.encoder_lr_scale != 1 or settings.name == "muon"
     return {
         parameter
         for name, parameter in network.named_parameters()
-        if settings.encoder_lr_scale != 1 and name.partition(".")[0].endswith("encoder")
+        if are_apart and name.partition(".")[0].endswith("encoder")
     }
 
 
@@ -68,12 +71,16 @@ class FusedOptimizer:
     def __init__(
         self, network: nn.Module, decayed: set[str], settings: OptimizerSettings, world: World
     ) -> None:
-        self._slots, self._world = SLOTS[settings.name], world
+        self._settings, self._world = settings, world
         self._shards: dict[str, Shard] = {}
         self._rates = torch.zeros(2, device=world.device)  # The heads', and the encoder's.
         self._lr_scales = self._rates.new_tensor([1, settings.encoder_lr_scale])
+        # Heads are left to AdamW. They scored no better under Muon, and wide ones cost it dear.
+        encoder = encoder_parameters(network, settings) if settings.name == "muon" else set()
+        self._by_muon = {name for name in decayed if network.get_parameter(name) in encoder}
+        self._muon: Muon | None = None
         # LARS decays the gradients itself, so it needs one group, and ZeRO one gather of weights.
-        if settings.name == "lars" or not settings.weight_decay:
+        if settings.name == "lars" or not (settings.weight_decay or self._by_muon):
             decayed = set()
         kinds = parameter_groups(network, decayed, settings)
         groups = [
@@ -81,12 +88,16 @@ class FusedOptimizer:
                 "params": parameters,
                 "lr": self._rates[int(is_slower)],
                 "weight_decay": settings.weight_decay if decays else 0.0,
+                "by_muon": decays and is_slower and bool(self._by_muon),
             }
             for (is_slower, decays), parameters in kinds.items()
         ]
+        betas = settings.betas or (settings.momentum, 0.999)
         self.inner: torch.optim.Optimizer
-        if settings.name == "adamw":
-            self.inner = torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), fused=True)
+        if settings.name == "muon":
+            self.inner = SgdAndAdamW(groups, betas)
+        elif settings.name == "adamw":
+            self.inner = torch.optim.AdamW(groups, betas=betas, fused=True)
         else:
             self.inner = torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
 
@@ -101,11 +112,21 @@ class FusedOptimizer:
         for name, shard in shards.items():
             state = self.inner.state[shard.holder]
             state["step"] = self._rates.new_tensor(start.updates if start else 0)
-            for slot in self._slots:
+            for slot in self._slots(name):
                 if slot not in state:
                     state[slot] = torch.zeros_like(shard.holder)
                 if start:
                     shard.within(state[slot]).copy_(shard.share_of(start.tensors[f"{slot}/{name}"]))
+        momenta = [
+            (shard, shard.within(self.inner.state[shard.holder]["momentum_buffer"]))
+            for name, shard in shards.items()
+            if name in self._by_muon
+        ]
+        self._muon = Muon(momenta, self._settings, self._world) if momenta else None
+
+    def _slots(self, name: str) -> tuple[str, ...]:
+        is_left_to_adamw = self._settings.name == "muon" and name not in self._by_muon
+        return SLOTS["adamw" if is_left_to_adamw else self._settings.name]
 
     def set_rate(self, lr: float) -> float:
         """Return the rate to log."""
@@ -113,6 +134,8 @@ class FusedOptimizer:
         return lr
 
     def step(self, backend: StepBackend, taken: Tensor) -> None:
+        if self._muon:
+            self._muon.apply(taken)
         # torch's fused optimisers read this on the device, as they do for a gradient scaler.
         self.inner.found_inf = (~taken).float()  # type: ignore[attr-defined]
         backend.step()
@@ -120,8 +143,8 @@ class FusedOptimizer:
     def state(self) -> Tensors:
         """A CPU copy, of whole tensors. Every rank must call it."""
         tensors = {}
-        for slot in self._slots:
-            for name, shard in self._shards.items():
+        for name, shard in self._shards.items():
+            for slot in self._slots(name):
                 part = shard.within(self.inner.state[shard.holder][slot])
                 tensors[f"{slot}/{name}"] = shard.assemble(part, self._world).to("cpu", copy=True)
         return tensors

@@ -1,8 +1,8 @@
 """The settings of the training loop, which every stage shares."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from dcfast.settings import (
     EVALUATIONS,
@@ -17,9 +17,11 @@ from dcfast.settings import (
 )
 
 SMALLEST_VIEW = 16
+Decay = Annotated[float, Field(ge=0, lt=1)]
 OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
     "lars": {"lr": 0.3, "weight_decay": 1e-4},
     "adamw": {"lr": 1e-3, "weight_decay": 0.05},
+    "muon": {"lr": 4e-3, "weight_decay": 0.05},
     "sgd": {"lr": 0.03, "weight_decay": 1e-4},
 }
 
@@ -86,12 +88,13 @@ class TrainSettings(Section):
 class OptimizerSettings(Section):
     read_by = PRETRAIN | UNFROZEN_EVALUATIONS
 
-    name: Literal["lars", "adamw", "sgd"] = setting(
+    name: Literal["lars", "adamw", "muon", "sgd"] = setting(
         "lars", "Switching it by a flag brings that optimiser's defaults for this whole section."
     )
     lr: Positive = setting(
         0.3,
-        "The peak learning rate at a batch of 256. Unset, AdamW takes 0.001 and SGD 0.03.",
+        "The peak learning rate at a batch of 256. Unset, AdamW takes 0.001, Muon 0.004 and "
+        "SGD 0.03.",
         derived=True,
     )
     encoder_lr_scale: float = setting(
@@ -105,12 +108,21 @@ class OptimizerSettings(Section):
         1.0, "The peak learning rate is `lr` × (batch size / 256) to this power.", ge=0, le=1
     )
     weight_decay: float = setting(
-        1e-4, "It never applies to biases and norms. Unset, AdamW takes 0.05.", derived=True, ge=0
+        1e-4,
+        "It never applies to biases and norms. Unset, AdamW and Muon take 0.05.",
+        derived=True,
+        ge=0,
     )
     decay_embeddings: bool = setting(
         False, "Also decay what a timm model exempts, such as its position embeddings."
     )
-    momentum: float = setting(0.9, "The momentum of LARS and SGD, and AdamW's β₁.", ge=0, lt=1)
+    momentum: float = setting(0.9, "The momentum of LARS, SGD and Muon.", ge=0, lt=1)
+    betas: tuple[Decay, Decay] | None = setting(
+        None, "AdamW's β₁ and β₂, also beside Muon. Unset, `momentum` and 0.999."
+    )
+    newton_schulz_steps: int = setting(
+        5, "The rounds in which Muon evens an update's singular values.", ge=1, le=5
+    )
     eta: Positive = setting(0.02, "LARS's trust coefficient.")
     clip: bool = setting(True, "Keep each tensor's LARS rate under the global learning rate.")
     loss_scale: Positive = setting(

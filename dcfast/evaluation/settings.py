@@ -90,6 +90,11 @@ def deciding_settings(task: str, config: Config) -> dict[str, Any]:
     }
     # The format stands for these two, since it may also be the encoder's or be measured.
     del settings["data.bands"], settings["data.range"]
+    # Stored results are named by their settings, so later ones count only where they matter.
+    if config.optimizer.betas is None:
+        settings.pop("optimizer.betas", None)
+    if config.optimizer.name != "muon":
+        settings.pop("optimizer.newton_schulz_steps", None)
     format = config.encoder_spec.format
     return settings if format.is_ordinary else settings | {"pixel_format": format.as_record()}
 

@@ -20,6 +20,7 @@ from dcfast.settings import WeightsSource, setting
 from dcfast_kernels import Backend
 
 MOST_TEACHERS = 4
+MOST_VIEWS = 16
 Temperature = Annotated[
     float, Field(gt=0, description="Divides the similarities before the softmax.")
 ]
@@ -60,6 +61,31 @@ class MethodSettings(HeadSettings):
     def for_batch(self, batch_size: int) -> Self:
         """These settings fitted to a batch. Raises ValueError where they cannot be."""
         return self
+
+
+class ManyViewSettings(MethodSettings):
+    """The settings of a method that takes any number of views."""
+
+    views: int = setting(2, "Full-size views of each image.", ge=2, le=MOST_VIEWS)
+    local_views: int = setting(0, "Small views besides the full ones.", ge=0, le=MOST_VIEWS)
+
+    @property
+    def full_views(self) -> int:
+        return self.views
+
+    @property
+    def small_views(self) -> int:
+        return self.local_views
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        """For a loss of two views. All pairs would cost the square of their number.
+
+        Each full view meets the next, in a ring, and each small view meets one full view.
+        """
+        full = self.views
+        ring = [(view, (view + 1) % full) for view in range(full if full > 2 else 1)]
+        return ring + [(view % full, view) for view in range(full, full + self.local_views)]
 
 
 class TeacherSettings(MethodSettings):
@@ -167,6 +193,14 @@ class Method(nn.Module, ABC):
     def own_rows(self, gathered: Tensor) -> Tensor:
         """This rank's share of a tensor that has a row for each sample of the whole batch."""
         return gathered[self.world.rank :: self.world.size]
+
+
+def mean_over_pairs(
+    loss: Callable[[Tensor, Tensor], Tensor], embeddings: Tensor, pairs: list[tuple[int, int]]
+) -> Tensor:
+    views = embeddings.unbind(1)
+    losses = [loss(views[first], views[second]) for first, second in pairs]
+    return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
 
 
 def crossed_cosine(predictions: Tensor, targets: Tensor) -> Tensor:

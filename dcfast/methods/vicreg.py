@@ -1,14 +1,15 @@
 """VICReg (Bardes et al., 2022): views that agree, in columns that vary and are uncorrelated."""
 
+from functools import partial
 from typing import Literal
 
 from dcfast.engine.task import Tensors
-from dcfast.methods.method import Method, MethodSettings
+from dcfast.methods.method import ManyViewSettings, Method, mean_over_pairs
 from dcfast.settings import setting
 from dcfast_kernels import vicreg_loss
 
 
-class VicregSettings(MethodSettings):
+class VicregSettings(ManyViewSettings):
     name: Literal["vicreg"] = "vicreg"
     coloring_weight = 4e-5
 
@@ -26,13 +27,11 @@ class Vicreg(Method):
     fast_paths = True
 
     def losses(self, outputs: Tensors) -> Tensors:
-        first, second = outputs["embeddings"].unbind(1)
-        loss = vicreg_loss(
-            first,
-            second,
+        loss = partial(
+            vicreg_loss,
             invariance_weight=self.settings.invariance,
             variance_weight=self.settings.variance,
             covariance_weight=self.settings.covariance,
             **self.run.loss_options,
         )
-        return {"vicreg": loss}
+        return {"vicreg": mean_over_pairs(loss, outputs["embeddings"], self.settings.pairs)}

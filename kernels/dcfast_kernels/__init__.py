@@ -7,6 +7,7 @@ from dcfast_kernels.losses import (
     ColoringLoss,
     WhiteningLoss,
     coloring_loss,
+    multiview_loss,
     vicreg_loss,
     whitening_loss,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "CorrelationAccumulator",
     "WhiteningLoss",
     "coloring_loss",
+    "multiview_loss",
     "reference",
     "vicreg_loss",
     "whitening_loss",

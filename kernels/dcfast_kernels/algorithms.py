@@ -103,6 +103,24 @@ def whitening(
     return steps.finish([(alpha, norm)], gradient, Projection(own, scale, dots, alpha)), gradient
 
 
+def multiview(
+    steps: Steps, batch: JoinedBatch, with_gradient: bool, views: int, alpha: float, eps: float
+) -> Result:
+    """Σ (1 − agreement)² and the whitening of the views' mean. They lie side by side in z1."""
+    rows = batch.z1.shape[0]
+    values, scale = steps.standardize(batch.z1, None, eps)
+    apart = values[0].unflatten(1, (views, -1))
+    mean, agreement = steps.mean_of_views(apart)
+    # The mean is of columns of length 1, and not of variance 1, so ε shrinks with it.
+    of_mean, pull = whitening(steps, batch._replace(z1=mean), with_gradient, alpha, eps / rows)
+    term, gradient = steps.spread_over_views(apart[batch.own], mean[batch.own], agreement, pull)
+    own, dots = batch.own_rows(values), None
+    if batch.group is not None and gradient is not None:
+        _, dots = batch.add_up(term, steps.column_dots(gradient, own))
+    terms = [(1.0, of_mean), (1.0, term)]
+    return steps.finish(terms, gradient, Projection(own, scale, dots)), gradient
+
+
 def coloring(
     steps: Steps,
     batch: JoinedBatch,

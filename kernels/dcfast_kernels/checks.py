@@ -1,9 +1,12 @@
 """Argument checks. They read shapes, dtypes and devices only, so none waits on a GPU."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from dcfast_kernels.precision import without_autocast
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -44,6 +47,25 @@ def checked_views(z1: Tensor, z2: Tensor | None) -> tuple[Tensor, Tensor | None]
         return z1, z2
     dtype = torch.promote_types(z1.dtype, z2.dtype)
     return z1.to(dtype), z2.to(dtype)
+
+
+def side_by_side(views: Tensor | Sequence[Tensor]) -> tuple[Tensor, int]:
+    """Check many views, and return them as one (rows, views × width) matrix, with their count."""
+    if isinstance(views, Tensor) and views.dim() != 3:
+        raise ValueError(
+            f"views must be (rows, views, width), but its shape is {tuple(views.shape)}"
+        )
+    count = views.shape[1] if isinstance(views, Tensor) else len(views)
+    if count < 2:
+        raise ValueError(f"views must hold at least 2 views, but has {count}")
+    if isinstance(views, Tensor):
+        check_matrix("each of views", views[:, 0])
+        return views.flatten(1), count
+    for index, view in enumerate(views):
+        check_matrix(f"views[{index}]", view)
+        check_alike("views[0]", views[0], f"views[{index}]", view)
+    with without_autocast(views[0]):
+        return torch.cat(list(views), 1), count
 
 
 def check_enough_rows(rows: int, holder: str) -> None:

@@ -8,7 +8,7 @@ from asking for them, which makes the host wait for a GPU.
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -46,6 +46,33 @@ def whitening_loss(
             reference.whitening_loss, z1, z2, group, row_counts, alpha=alpha, eps=eps
         )
     return fused_loss("whitening", z1, z2, group, row_counts, backend, float(alpha), float(eps))
+
+
+def multiview_loss(
+    views: Tensor | Sequence[Tensor],
+    *,
+    alpha: float = 0.005,
+    eps: float = 1e-5,
+    group: Group = None,
+    row_counts: RowCounts = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Whitening for two or more views: Σᵢ (1 − aᵢ)², plus `whitening_loss` of their mean.
+
+    `views` is (rows, views, width), or a list of (rows, width). Each view is standardised first,
+    and aᵢ is the correlation of column i, averaged over all pairs of views.
+    """
+    joined, count = checks.side_by_side(views)
+    joined, _, group = _checked(joined, None, group, row_counts, backend)
+    checks.check_not_negative(alpha=alpha, eps=eps)
+    if _takes_formula(backend):
+
+        def formula(rows: Tensor, _: None) -> Tensor:
+            return reference.multiview_loss(rows.unflatten(1, (count, -1)), alpha=alpha, eps=eps)
+
+        return _as_written(formula, joined, None, group, row_counts)
+    settings = count, float(alpha), float(eps)
+    return fused_loss("multiview", joined, None, group, row_counts, backend, *settings)
 
 
 def coloring_loss(

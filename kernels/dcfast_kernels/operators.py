@@ -169,6 +169,7 @@ class _DirectCall(torch.autograd.Function):
 
 
 _register("whitening", "float alpha, float eps")
+_register("multiview", "int views, float alpha, float eps")
 _register("coloring", "Tensor u, Tensor? v, Tensor? target_norm, float eps")
 _register(
     "vicreg", "float invariance_weight, float variance_weight, float covariance_weight, float eps"

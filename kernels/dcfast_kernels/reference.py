@@ -28,6 +28,13 @@ def whitening_loss(
     return (1 - w.diagonal()).square().sum() + alpha * _off_diagonal(w).square().sum()
 
 
+def multiview_loss(views: Tensor, *, alpha: float = 0.005, eps: float = 1e-5) -> Tensor:
+    """`views` is (rows, views, width)."""
+    x, count = standardize(views, eps), views.shape[1]
+    agreement = (x.sum(1).square() - x.square().sum(1)).mean(0) / (count * (count - 1))
+    return (1 - agreement).square().sum() + whitening_loss(x.mean(1), alpha=alpha, eps=eps)
+
+
 def coloring_loss(
     z1: Tensor, z2: Tensor | None = None, *, target: Tensor, eps: float = 1e-5
 ) -> Tensor:

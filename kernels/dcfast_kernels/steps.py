@@ -65,6 +65,20 @@ class Steps(Protocol):
         product of the two (m + 1, d) views is what the batch adds to the co-moment.
         """
 
+    def mean_of_views(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (M, d) of contiguous standardised views (M, V, d), and their agreement.
+
+        That is each column's correlation, averaged over pairs of views, as partial sums (parts, d).
+        """
+
+    def spread_over_views(
+        self, values: Tensor, mean: Tensor, agreement: Tensor, mean_gradient: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The term Σ (1 − agreement)², from this rank's rows of what `mean_of_views` took and gave.
+
+        With a gradient in the mean, also the gradient of both in the views, (1, m, V·d).
+        """
+
     def grams(
         self,
         own: Tensor,

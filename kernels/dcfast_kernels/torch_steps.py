@@ -103,6 +103,29 @@ def _center(z1: Tensor, z2: Tensor | None, spare_rows: int = 0) -> tuple[Tensor,
     return values, offset
 
 
+def mean_of_views(values: Tensor) -> tuple[Tensor, Tensor]:
+    first, second, *others = values.unbind(1)
+    products, total = first * second, first + second
+    for view in others:
+        products.addcmul_(view, total)  # With each earlier view, so every pair counts once.
+        total.add_(view)
+    views = values.shape[1]
+    return total.div_(views), products.sum(0, keepdim=True).div_(math.comb(views, 2))
+
+
+def spread_over_views(
+    values: Tensor, mean: Tensor, agreement: Tensor, mean_gradient: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    rows, views, width = values.shape
+    miss = agreement[0] - 1
+    if mean_gradient is None:
+        return miss.square(), None
+    slope = miss * (2 / math.comb(views, 2))
+    shared = mean_gradient[0].div_(views).addcmul_(mean, slope, value=views)
+    gradient = torch.addcmul(shared[:, None], values, slope, value=-1)
+    return miss.square(), gradient.view(1, rows, views * width)
+
+
 def grams(
     own: Tensor,
     values: Tensor,

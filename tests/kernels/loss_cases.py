@@ -4,11 +4,18 @@ from functools import partial
 
 import torch
 
-from dcfast_kernels import ColoringTarget, coloring_loss, reference, vicreg_loss, whitening_loss
+from dcfast_kernels import (
+    ColoringTarget,
+    coloring_loss,
+    multiview_loss,
+    reference,
+    vicreg_loss,
+    whitening_loss,
+)
 
 FUSED = ["torch", "triton"]
 BACKENDS = [*FUSED, "reference"]
-CROSS = ["whitening", "coloring", "coloring-factored", "vicreg"]
+CROSS = ["whitening", "coloring", "coloring-factored", "vicreg", "multiview"]
 LOSSES = [*CROSS, "whitening-auto", "coloring-auto", "coloring-factored-auto"]
 
 # No size is a multiple of a tile.
@@ -34,6 +41,8 @@ def fused(name, width, device="cpu", **options):
         u, v = factors(width, device)
         target = ColoringTarget.from_factors(u, v) if "factored" in name else u @ v.T
         return _of_two_views(name, partial(coloring_loss, target=target, **options))
+    if name == "multiview":
+        return lambda *pair, **more: multiview_loss(pair, **options, **more)
     loss = vicreg_loss if name == "vicreg" else whitening_loss
     return _of_two_views(name, partial(loss, **options))
 
@@ -42,6 +51,8 @@ def formula(name, width, device="cpu"):
     if name.startswith("coloring"):
         u, v = factors(width, device)
         return _of_two_views(name, partial(reference.coloring_loss, target=u @ v.T))
+    if name == "multiview":
+        return lambda *pair: reference.multiview_loss(torch.stack(pair, 1))
     return _of_two_views(name, getattr(reference, f"{name.removesuffix('-auto')}_loss"))
 
 

@@ -15,7 +15,7 @@ from loss_cases import CROSS, LOSSES
 from triton.runtime.jit import KernelInterface
 
 from dcfast_kernels import triton_steps
-from dcfast_kernels.algorithms import coloring, vicreg, whitening
+from dcfast_kernels.algorithms import coloring, multiview, vicreg, whitening
 from dcfast_kernels.ranks import join
 from dcfast_kernels.triton_steps import launching
 from support.triton_compile import TARGETS, compile_launches, recorded_launches
@@ -30,6 +30,7 @@ WORKLOADS = [
     ("coloring", BF16, 4096, 2048),
     ("coloring-factored", BF16, 256, 4096),
     ("vicreg", BF16, 256, 4096),
+    ("multiview", BF16, 256, 4096),
     ("accumulator", BF16, 256, 2048),
 ]
 ARCHITECTURES = ["sm_80", "sm_90", "sm_100", "gfx942"]
@@ -50,6 +51,9 @@ def launches_of(name, dtype, rows, width):
             u = torch.empty(width, 64 if "factored" in name else width, device="meta")
             norm = u.new_empty((), dtype=torch.float64)
             coloring(triton_steps, batch, True, u, u if "factored" in name else None, norm, 1e-5)
+        elif name == "multiview":
+            four_views = join(z1.new_empty(rows, 4 * width), None, None, True)
+            multiview(triton_steps, four_views, True, 4, 0.005, 1e-5)
         elif name == "vicreg":
             vicreg(triton_steps, batch, True, 25.0, 25.0, 1.0, 1e-4)
         else:

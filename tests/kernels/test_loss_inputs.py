@@ -16,10 +16,16 @@ from loss_cases import (
     views,
 )
 
-from dcfast_kernels import ColoringTarget, coloring_loss, vicreg_loss, whitening_loss
+from dcfast_kernels import (
+    ColoringTarget,
+    coloring_loss,
+    multiview_loss,
+    vicreg_loss,
+    whitening_loss,
+)
 
 SMALL = {"batch-side": (6, 31), "feature-side": (31, 18)}
-FAMILIES = ["whitening", "coloring", "vicreg"]
+FAMILIES = ["whitening", "coloring", "vicreg", "multiview"]
 each_side = pytest.mark.parametrize("shape", SMALL.values(), ids=SMALL)
 each_fused = pytest.mark.parametrize("backend", FUSED)
 
@@ -148,6 +154,10 @@ MISTAKES = {
     "target must be float32": lambda: coloring_loss(Z, target=torch.eye(6).long()),
     "target is on cpu but z1 is on meta": lambda: coloring_loss(Z.to("meta"), target=torch.eye(6)),
     "pass target.detach()": lambda: coloring_loss(Z, target=torch.eye(6, requires_grad=True)),
+    "views must be (rows, views, width)": lambda: multiview_loss(Z),
+    "at least 2 views, but has 1": lambda: multiview_loss([Z]),
+    "views[2] has shape (3, 6) but views[0] has": lambda: multiview_loss([Z, Z, Z[:3]]),
+    "each of views must be float32": lambda: multiview_loss(Z.long().view(4, 2, 3)),
     "alpha must be a finite number": lambda: whitening_loss(Z, alpha=-1),
     "eps must be a finite number": lambda: whitening_loss(Z, eps=torch.nan),
     "backend must be one of auto, triton": lambda: whitening_loss(Z, backend="cuda"),

@@ -26,6 +26,7 @@ from dcfast_kernels import (
     WhiteningLoss,
     algorithms,
     coloring_loss,
+    multiview_loss,
     triton_steps,
     vicreg_loss,
     whitening_loss,
@@ -55,9 +56,17 @@ def test_opcheck(device, name, side, dtype, backend):
         "coloring": (u @ v.T, None, None, 1e-5),
         "coloring-factored": (*ColoringTarget.from_factors(u, v).operands, 1e-5),
         "vicreg": (25.0, 25.0, 1.0, 1e-4),
+        "multiview": (3, 0.005, 1e-5),
     }[name.removesuffix("-auto")]
     operator = getattr(torch.ops.dcfast, name.partition("-")[0])
-    arguments = (z1, None if name.endswith("auto") else z2, backend, None, True, *settings)
+    arguments = (
+        z1,
+        None if name.endswith(("auto", "multiview")) else z2,
+        backend,
+        None,
+        True,
+        *settings,
+    )
     assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 
@@ -72,6 +81,7 @@ def test_compiles_whole_at_two_batch_sizes(device, dtype):
             + 0.5 * coloring(z1)
             + coloring_loss(z1, z2, target=dense)
             + vicreg_loss(z1, z2)
+            + multiview_loss([z1, z2])
         )
 
     torch.compiler.reset()

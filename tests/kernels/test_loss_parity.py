@@ -1,6 +1,7 @@
 """Every back end and both algorithms against the float64 formula."""
 
 from functools import partial
+from itertools import combinations
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from dcfast_kernels import (
     algorithms,
     coloring_loss,
     compat,
+    multiview_loss,
     reference,
     torch_products,
     vicreg_loss,
@@ -112,6 +114,24 @@ def test_rows_and_widths_that_programs_share(device, force_side, name, side, sha
     assert_matches_formula(name, "triton", z1 + drift, z2 - drift)
 
 
+@pytest.mark.parametrize(("count", "shape"), [(3, (9, 40)), (5, (40, 9))], ids=str)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_many_views_against_every_pair_of_them(device, backend, count, shape):
+    shared = views(*shape, device)[0]
+    many = [(n + 1) * shared + 2 * views(*shape, device, seed=n + 1)[0] for n in range(count)]
+    many = [view.requires_grad_() for view in many]
+    value = multiview_loss(many, alpha=0.3, eps=0.5, backend=backend)
+
+    exact_views = [view.double() for view in many]
+    pairs = [reference.correlation(*pair, 0.5).diagonal() for pair in combinations(exact_views, 2)]
+    mean = sum(reference.standardize(view, 0.5) for view in exact_views) / count
+    expected = (1 - torch.stack(pairs).mean(0)).square().sum()
+    expected += reference.whitening_loss(mean, alpha=0.3, eps=0.5)
+    found, wanted = (torch.stack(torch.autograd.grad(loss, many)) for loss in (value, expected))
+    assert relative_error(value.detach(), expected.detach()) < 1e-4
+    assert relative_error(found, wanted) < 1e-4
+
+
 @st.composite
 def awkward_views(draw, most):
     rows, width = draw(st.integers(5, most)), draw(st.integers(2, most))
@@ -178,7 +198,7 @@ def test_settings_are_followed(device, force_side, backend, side):
 
 
 @pytest.mark.parametrize("side", SHAPES)
-@pytest.mark.parametrize("name", ["whitening", "coloring", "vicreg"])
+@pytest.mark.parametrize("name", ["whitening", "coloring", "vicreg", "multiview"])
 @pytest.mark.parametrize("backend", FUSED)
 def test_value_without_a_gradient(device, force_side, backend, name, side):
     force_side(side)

@@ -13,7 +13,7 @@ from dcfast_kernels import CorrelationAccumulator, compat, reference, whitening_
 from support.ranks import run_ranks
 from support.traffic import count_traffic
 
-TRITON_LOSSES = ["whitening", "coloring-factored", "vicreg"]
+TRITON_LOSSES = ["whitening", "coloring-factored", "vicreg", "multiview"]
 CASES = [
     (name, side, backend)
     for side in SHAPES

@@ -4,12 +4,13 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from dcfast_kernels import coloring_loss, vicreg_loss, whitening_loss
+from dcfast_kernels import coloring_loss, multiview_loss, vicreg_loss, whitening_loss
 
 LOSSES = {
     "whitening": whitening_loss,
     "coloring": lambda *views, **options: coloring_loss(*views, target=torch.eye(9) / 2, **options),
     "vicreg": vicreg_loss,
+    "multiview": lambda *views, **options: multiview_loss(views, **options),
 }
 
 

@@ -5,6 +5,7 @@ import re
 import time
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -43,6 +44,7 @@ from support.runs import (
 from support.toy import ToyBatches, ToyTask, toy_plan
 
 PLAIN = {"train.precision": "fp32", "engine.compile": False, "engine.cuda_graph": False}
+METHODS_AND_OPTIMIZERS = [*product(METHODS, ["adamw", "lars"]), ("barlow", "muon")]
 FASTER = {
     "bf16": {"train.precision": "bf16"},
     "compiled": {"engine.compile": True},
@@ -124,8 +126,7 @@ def test_compiling_gives_the_same_losses_under_zero(images, base, tmp_path, name
 
 
 @needs_gpu
-@pytest.mark.parametrize("optimizer", ["adamw", "lars"])
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize(("name", "optimizer"), METHODS_AND_OPTIMIZERS)
 def test_every_method_runs_in_a_cuda_graph(images, base, tmp_path, name, optimizer):
     settings = base | {"method.name": name, "method.width": 8, "train.start_size": 16}
     settings |= {"train.epochs": 8, "optimizer.name": optimizer, "optimizer.lr": 1e-4}
@@ -139,8 +140,7 @@ def test_every_method_runs_in_a_cuda_graph(images, base, tmp_path, name, optimiz
     )
 
 
-@pytest.mark.parametrize("optimizer", ["lars", "adamw"])
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize(("name", "optimizer"), METHODS_AND_OPTIMIZERS)
 def test_a_step_never_reads_a_tensor_s_value(name, optimizer):
     """Fake tensors have no values, so any read that would wait for a GPU raises."""
     settings = {"method.name": name, "optimizer.name": optimizer, "train.batch_size": 8}

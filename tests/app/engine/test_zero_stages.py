@@ -86,7 +86,9 @@ def test_a_run_resumes_on_another_rank_count_and_stage(images, base, tmp_path):
         assert largest_gap(stored(tmp_path / name), stored(tmp_path / "whole")) < 1e-4, name
 
 
-def test_adamw_resumes_on_the_same_bits_under_zero(images, base, tmp_path):
+def test_muon_and_adamw_resume_on_the_same_bits_under_zero(images, base, tmp_path):
+    """Muon leaves the heads and the norms to AdamW."""
+    base = base | {"optimizer.name": "muon"}
     jobs = [
         (
             tmp_path / f"{name}{stage}",
