@@ -68,7 +68,7 @@ class GrowingViews:
     def __init__(self, feeding: Feeding, full: Loader, world: World) -> None:
         self.steps_per_epoch = full.steps_per_epoch
         self._feeding, self._full, self._world = feeding, full, world
-        self._size, self._loader = feeding.spec.image_size, full
+        self._size, self._loader = feeding.view_size, full
         self._opened = ExitStack()
 
     def __enter__(self) -> Self:
@@ -82,7 +82,7 @@ class GrowingViews:
         if size != self._size:
             self._opened.close()
             self._size, self._loader = size, self._full
-            if size != self._feeding.spec.image_size:
+            if size != self._feeding.view_size:
                 split = self._full.job.split
                 smaller = training_loader(self._feeding, split, self._world, size=size)
                 self._loader = self._opened.enter_context(smaller)

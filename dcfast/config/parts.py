@@ -59,9 +59,18 @@ class Feeding:
             seed=config.run.seed,
         )
 
+    @property
+    def view_size(self) -> Size:
+        """That of a full view, once it has grown."""
+        return self._with_short_side(self.train.view_size or min(sides(self.spec.image_size)))
+
+    def _with_short_side(self, short: float) -> Size:
+        shape = sides(self.spec.image_size)
+        return as_size([round(side * short / min(shape)) for side in shape])
+
     def view_specs(self, count: int | None = None, size: Size | None = None) -> list[ViewSpec]:
         """The first `count` views, or all: the full ones at `size`, and then the local ones."""
-        views, size = self.views, size or self.spec.image_size
+        views, size = self.views, size or self.view_size
         shared = views.model_dump(exclude={"blur", "solarize", "crop_scale", "local_crop_scale"})
         specs = []
         for view in range(count or self.view_count):
@@ -79,13 +88,12 @@ class Feeding:
 
     def size_in_epoch(self, epoch: int) -> Size:
         """The size of a full view. Counted from the end, so the last epoch is always full size."""
-        shape, epochs = sides(self.spec.image_size), self.train.epochs
-        full = min(shape)
+        full, epochs = min(sides(self.view_size)), self.train.epochs
         start = self.train.start_size or full
         stages_left = (epochs - 1 - epoch) * SIZE_STAGES // epochs
         short = full - (full - start) * stages_left / (SIZE_STAGES - 1)
         short = full if short >= full else max(start, short // SIZE_MULTIPLE * SIZE_MULTIPLE)
-        return as_size([round(side * short / full) for side in shape])
+        return self._with_short_side(short)
 
 
 def local_size(full_size: Size) -> Size:

@@ -257,7 +257,8 @@ class ModelSettings(Section):
     read_by = RUN
 
     backbone: str = setting(
-        "resnet18", "The encoder: `resnet18`, `resnet50`, `small`, or the name of a timm model."
+        "resnet18",
+        "The encoder: `resnet18`, `resnet50`, `small`, `shallow`, or a timm model's name.",
     )
     weights: OptionalWeights = setting(
         None,
@@ -275,8 +276,10 @@ class ModelSettings(Section):
 class TargetSettings(Section):
     read_by = RUN
 
-    kind: Literal["vae", "autoencoder", "identity"] = setting(
-        "vae", "What E is taken from. `identity` is a control, and trains nothing."
+    kind: Literal["vae", "autoencoder", "identity", "power_law"] = setting(
+        "vae",
+        "What E is taken from. The last two train nothing: `identity` is a control, and "
+        "`power_law` (ours) has eigenvalues that fall as 1/n, in random directions.",
     )
     epochs: int = setting(5, "Epochs of training for the VAEs.", ge=1)
     min_steps: int = setting(
@@ -445,6 +448,10 @@ class Config(Section):
             raise ValueError(
                 "train.frozen_batchnorm needs model.weights, whose statistics it keeps"
             )
+        if self.train.frozen_batchnorm and self.train.recalibrate_batchnorm:
+            raise ValueError(
+                "train.recalibrate_batchnorm would replace what train.frozen_batchnorm keeps"
+            )
         needs_adapter = {
             "train.epochs cannot be 0": not self.train.epochs,
             "adapter.teachers cannot be false": not self.adapter.teachers,
@@ -452,15 +459,18 @@ class Config(Section):
         for fault, is_asked in needs_adapter.items():
             if is_asked and not (self.adapter.rank and self.model.weights):
                 raise ValueError(f"{fault}, except in a run with model.weights and an adapter.rank")
-        start = self.train.start_size
         if (self.target.rank or 0) > self.coloring.width:
             raise ValueError(
                 f"target.rank is {self.target.rank}, "
                 f"which is more than coloring.width, {self.coloring.width}"
             )
-        if start and start > min(sides(self.data.image_size)):
-            raise ValueError(
-                f"train.start_size is {start}, "
-                f"which is more than data.image_size, {as_flag(self.data.image_size)}"
-            )
+        limit, name = self.data.image_size, "data.image_size"
+        for key in ("view_size", "start_size"):
+            side = getattr(self.train, key)
+            if side and side > min(sides(limit)):
+                raise ValueError(
+                    f"train.{key} is {side}, which is more than {name}, {as_flag(limit)}"
+                )
+            if side:
+                limit, name = side, f"train.{key}"
         return self

@@ -44,6 +44,12 @@ class TrainSettings(Section):
     micro_batch_size: int = setting(
         0, "Images held in memory at once, over all ranks. 0 is the whole batch.", ge=0
     )
+    view_size: int | None = setting(
+        None,
+        "The short side of the full views, where that is less than `data.image_size`'s.",
+        RUN,
+        ge=SMALLEST_VIEW,
+    )
     start_size: int | None = setting(
         None,
         "Progressive resizing: views start with this side, and grow each quarter of the run.",
@@ -54,6 +60,9 @@ class TrainSettings(Section):
         False,
         "The encoder's BatchNorm keeps the statistics that `model.weights` came with.",
         PRETRAIN,
+    )
+    recalibrate_batchnorm: bool = setting(
+        False, "At the end, take BatchNorm's statistics from 2,048 unaugmented images.", PRETRAIN
     )
     frozen_stages: float = setting(
         0.0,

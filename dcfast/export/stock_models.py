@@ -16,7 +16,7 @@ from dcfast.errors import UserError
 from dcfast.export.classifier_file import Classifier, stock_timm_arguments
 from dcfast.export.onnx_file import check_images, is_close
 from dcfast.models.resnet import LAYOUTS
-from dcfast.models.spec import EncoderSpec
+from dcfast.models.spec import SMALL_NETS, EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.foreign.cards import FITS_OF_TIMM
 from dcfast_loaders import ORDINARY
@@ -129,7 +129,7 @@ def _refuse_own_architectures(source: Source, library: str) -> None:
         raise UserError(f"{library} cannot hold a model of transformers'. Use --format {others}.")
     if spec.is_custom:
         raise UserError(f"{library} has no model that can hold your own module. Use --format onnx.")
-    if spec.backbone == "small":
+    if spec.backbone in SMALL_NETS:
         raise _no_model(spec, library)
     if spec.backbone in LAYOUTS and spec.small_stem:
         raise UserError(
@@ -139,7 +139,7 @@ def _refuse_own_architectures(source: Source, library: str) -> None:
 
 
 def _no_model(spec: EncoderSpec, library: str) -> UserError:
-    others = "onnx" if spec.backbone == "small" else "timm or --format onnx"
+    others = "onnx" if spec.backbone in SMALL_NETS else "timm or --format onnx"
     return UserError(
         f"{library} has no model that can hold the '{spec.backbone}' backbone. "
         f"Use --format {others}."

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 from torch import nn
 
+from dcfast.errors import UserError
 from dcfast.settings import Section
 
 MAX_WIDTH = 65_536
@@ -14,7 +15,8 @@ HiddenWidth = Annotated[
     Field(ge=2, le=MAX_WIDTH, description="The width of its hidden layers. Unset, the output's."),
 ]
 Layers = Annotated[
-    int, Field(ge=1, le=8, description="Its linear layers, with BatchNorm and ReLU between.")
+    int,
+    Field(ge=0, le=8, description="Its linear layers, with BatchNorm and ReLU between. 0 is none."),
 ]
 PredictorWidth = Annotated[
     int, Field(ge=2, le=MAX_WIDTH, description="The predictor's hidden width.")
@@ -30,6 +32,13 @@ class HeadSettings(Section):
 def projection_head(
     inputs: int, settings: HeadSettings, *, norm: bool = True, activation: type[nn.Module] = nn.ReLU
 ) -> nn.Sequential:
+    if not settings.layers:
+        if settings.width != inputs:
+            raise UserError(
+                f"A head of 0 layers gives what it takes, so its width must be {inputs}, and not "
+                f"{settings.width}. Change method.width or coloring.width, or their layers."
+            )
+        return nn.Sequential()
     # No bias where the output is standardised next: its gradient would be rounding noise.
     head = nn.Sequential()
     hidden = settings.hidden_width or settings.width

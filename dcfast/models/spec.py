@@ -11,6 +11,7 @@ from dcfast.models.backbone import Backbone
 from dcfast.models.custom import PREFIX, build_custom
 from dcfast.models.names import TRANSFORMERS, split_name
 from dcfast.models.resnet import LAYOUTS, ResNet
+from dcfast.models.shallow import ShallowNet
 from dcfast.models.sizes import in_pixels
 from dcfast.models.small import SmallNet
 from dcfast_kernels.augment import Interpolation, Size, sides
@@ -18,6 +19,9 @@ from dcfast_loaders import ORDINARY, Fit, PixelFormat, Preprocessing
 
 # The standard stem shrinks its input four times, which leaves too little of an image this small.
 LARGEST_SMALL_IMAGE = 64
+SMALL_NETS: dict[str, type[SmallNet | ShallowNet]] = {"small": SmallNet, "shallow": ShallowNet}
+BUILT_IN = (*SMALL_NETS, *LAYOUTS)
+"""The backbones that dcfast builds itself. They take images of any size."""
 
 
 def _from_record(value: Any) -> Any:
@@ -116,8 +120,8 @@ class EncoderSpec(BaseModel):
         return encoder
 
     def _build_random(self) -> Backbone:
-        if self.backbone == "small":
-            return SmallNet(self.channels)
+        if self.backbone in SMALL_NETS:
+            return SMALL_NETS[self.backbone](self.channels)
         if self.backbone in LAYOUTS:
             return ResNet(self.backbone, self.channels, small_stem=self.small_stem)
         if self.is_custom or self.is_transformers:

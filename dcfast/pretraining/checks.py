@@ -8,9 +8,8 @@ from dcfast.errors import UserError
 from dcfast.methods.coloring import ColoringSettings
 from dcfast.models.backbone import Backbone, Layer, Tap
 from dcfast.models.recompute import recompute_blocks
-from dcfast.models.resnet import LAYOUTS
 from dcfast.models.sizes import area, as_flag
-from dcfast.models.spec import EncoderSpec
+from dcfast.models.spec import BUILT_IN, EncoderSpec
 from dcfast_kernels.augment import sides
 
 
@@ -27,7 +26,7 @@ def check_encoder(feeding: Feeding, coloring: ColoringSettings) -> None:
                 "train.micro_batch_size in place of train.activation_checkpointing."
             )
         return
-    if spec.backbone in ("small", *LAYOUTS):  # These take any size, so need not be tried.
+    if spec.backbone in BUILT_IN:  # These take any size, so need not be tried.
         with torch.device("meta"):
             spec.build().find_tap(coloring.tap)
         return

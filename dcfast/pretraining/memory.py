@@ -22,10 +22,11 @@ from dcfast.engine.task import Task
 from dcfast.errors import UserError
 from dcfast.methods import METHODS
 from dcfast.models.recompute import recompute_blocks
-from dcfast.models.resnet import LAYOUTS
 from dcfast.models.sizes import as_flag
+from dcfast.models.spec import BUILT_IN
 from dcfast.pretraining.task import PretrainTask
 from dcfast.runtime.world import World
+from dcfast.targets.statistics import FIXED_KINDS
 from dcfast.targets.task import VaeTask
 from dcfast_kernels import ColoringTarget
 from dcfast_kernels.augment import sides
@@ -75,7 +76,7 @@ def check_memory(
             needed = measure()
         except RuntimeError as error:
             # Others' models and methods may read their tensors' values, which that device lacks.
-            if backbone in ("small", *LAYOUTS) and networks.method.name in METHODS.built_in:
+            if backbone in BUILT_IN and networks.method.name in METHODS.built_in:
                 raise
             reason = str(error).strip().partition("\n")[0]
             log.info("The memory that %s needs is not known: %s", backbone, reason)
@@ -105,7 +106,7 @@ def pretraining_memory(
 def target_memory(stage: TargetStage, world: World) -> StageMemory:
     width = stage.coloring.width
     correlation = 2 * FLOAT_BYTES * width**2
-    if stage.target.kind == "identity":
+    if stage.target.kind in FIXED_KINDS:
         return StageMemory(0, 0, 0, 0, correlation)
     with META:
         task = VaeTask(stage, World())

@@ -15,6 +15,7 @@ from dcfast.engine.speed import Autocast, resolve_precision
 from dcfast.errors import UserError
 from dcfast.models.adapter import with_adapter
 from dcfast.models.sizes import USUAL_SIZE, area, is_built_for_a_size, shaped_like
+from dcfast.models.spec import SMALL_NETS
 from dcfast.pretraining import given_module
 from dcfast.pretraining.initial_weights import InitialWeights
 from dcfast.pretraining.resolve import ResolvedRun
@@ -130,7 +131,7 @@ def _start_at_own_size(run: ResolvedRun, start: InitialWeights) -> StoredEncoder
 def _own_size(source: str | Path, encoder: StoredEncoder) -> Size:
     spec, card = encoder.spec, configured_card(source)
     is_foreign = isinstance(source, Path) and is_on_disk(source) and is_plain_state_dict(source)
-    is_timm_s = not (spec.backbone == "small" or spec.small_stem or spec.is_transformers)
+    is_timm_s = not (spec.backbone in SMALL_NETS or spec.small_stem or spec.is_transformers)
     if card is None and is_foreign and is_timm_s:  # All that is known is its architecture.
         card = timm_card(spec.architecture.removeprefix("timm/"))
     return card.size if card and card.size else spec.image_size

@@ -28,6 +28,7 @@ from dcfast.pretraining.estimate import log_expected_time
 from dcfast.pretraining.memory import check_memory
 from dcfast.pretraining.monitor import Monitor
 from dcfast.pretraining.online import OnlineProbes
+from dcfast.pretraining.recalibration import recalibrated
 from dcfast.pretraining.resolve import ResolvedRun
 from dcfast.pretraining.rivals import open_rivals
 from dcfast.pretraining.scores import RunScores
@@ -187,6 +188,8 @@ def _result(
     run: ResolvedRun, weights: Tensors, step: int, plan: Plan, world: World
 ) -> StoredEncoder:
     network = run.spec.restore(weights)
+    if run.feeding.train.recalibrate_batchnorm and plan.total_steps:
+        network = recalibrated(network, run.feeding, run.data.train, world.device)
     adapter = Adaptation(run, world).of_result(network) if run.adapter.rank else None
     return StoredEncoder(network, run.spec, step, plan.total_steps, adapter)
 

@@ -30,6 +30,7 @@ from dcfast.pretraining.comparison import (
     compare,
     few_label_hits,
 )
+from dcfast.pretraining.recalibration import recalibrated
 from dcfast.pretraining.rivals import Rival, cost_of
 from dcfast.pretraining.teacher import cached_features
 from dcfast.runs.comparison import ROLES
@@ -76,7 +77,10 @@ class RunScores:
         # The validation images and the labels may have changed while the run was stopped.
         if not labelled or (stored and stored["data"] == labelled.digest):
             return stored
-        if not self.has_start:  # Starting weights are scored as they came.
+        # Starting weights are scored as they came.
+        if not self.has_start and self.feeding.train.recalibrate_batchnorm:
+            start = recalibrated(start, self.feeding, self.data.train, self.world.device)
+        elif not self.has_start:
             start = without_learning(start, self.networks, loader, self.world)
         closed_form = backbone = None
         if solved:

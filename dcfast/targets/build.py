@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dcfast.artifacts.files import stamp
@@ -38,6 +39,8 @@ def build_target(
     standardize = False
     if stage.target.kind == "identity":
         matrix = torch.eye(stage.coloring.width)
+    elif stage.target.kind == "power_law":
+        matrix = power_law(stage.coloring.width, stage.seed)
     else:
         standardize = should_standardize(stage, loader, world)
         matrix = _learn_matrix(stage, split, loader, folder, world, standardize, loggers)
@@ -55,6 +58,14 @@ def build_target(
         "statistics": describe(target, len(split), auto=stage.coloring.correlation == "auto"),
     }
     return target
+
+
+def power_law(width: int, seed: int) -> Tensor:
+    """A correlation matrix whose nth eigenvalue is about 1/n of the first."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, "power law"))
+    basis = torch.linalg.qr(torch.randn(width, width, generator=generator)).Q
+    rows = F.normalize(basis * torch.arange(1, width + 1).rsqrt())
+    return rows @ rows.T
 
 
 def vae_epochs(stage: TargetStage, loader: Loader) -> int:

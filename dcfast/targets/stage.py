@@ -12,7 +12,7 @@ from dcfast.errors import UserError
 from dcfast.runs.folder import RunFolder, load_target
 from dcfast.runtime.world import World
 from dcfast.targets.build import build_target, vae_epochs
-from dcfast.targets.statistics import is_control, settings_of, statistics_of
+from dcfast.targets.statistics import FIXED_KINDS, is_control, settings_of, statistics_of
 from dcfast_kernels import ColoringTarget
 from dcfast_loaders import Loader, Split
 
@@ -67,7 +67,7 @@ def _check_fit(target: ColoringTarget, path: Path, stage: TargetStage) -> None:
         )
     settings, wanted = settings_of(target), stage.coloring.correlation
     built = settings.get("coloring.correlation", wanted)
-    if built != wanted and settings.get("target.kind") != "identity":
+    if built != wanted and settings.get("target.kind") not in FIXED_KINDS:
         raise UserError(
             f"The target {path} holds {built}-correlations, but coloring.correlation is {wanted}, "
             f"so C would be another kind of matrix. Set --coloring.correlation {built}, "

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 NOISE_MARGIN = 5.0
 # With no image count to go by, only a matrix that is as good as zero is called empty.
 ASSUMED_IMAGES = 10**7
+# Targets that owe nothing to the images.
+FIXED_KINDS = ("identity", "power_law")
 
 
 def describe(target: ColoringTarget, images: int | None, *, auto: bool) -> dict[str, Any]:
@@ -49,7 +51,7 @@ def settings_of(target: ColoringTarget) -> dict[str, Any]:
 
 def is_control(target: ColoringTarget) -> bool:
     settings = settings_of(target)
-    return settings.get("target.kind") == "identity" or settings.get("target.basis") == "random"
+    return settings.get("target.kind") in FIXED_KINDS or settings.get("target.basis") == "random"
 
 
 def report(target: ColoringTarget) -> dict[str, Any]:

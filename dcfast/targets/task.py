@@ -16,6 +16,7 @@ from dcfast.config.parts import TargetStage
 from dcfast.engine.task import Task, Tensors
 from dcfast.models.vae import Vae
 from dcfast.runtime.world import World, derive_seed
+from dcfast_kernels.augment import sides
 from dcfast_loaders import Batch, Loader
 
 log = logging.getLogger(__name__)
@@ -71,11 +72,12 @@ class VaeTask(Task):
         self._stage, self._world, self._standardize = stage, world, standardize
         torch.manual_seed(derive_seed(stage.seed, "vae"))
         spec = stage.feeding.spec
+        shape = spec.channels, *sides(stage.feeding.view_size)
         self.vaes = nn.ModuleList()
         for _ in range(stage.coloring.view_count):
             backbone = spec.build()
             tap = backbone.find_tap(stage.coloring.tap)
-            self.vaes.append(Vae(backbone, tap, stage.coloring.width, spec.image_shape))
+            self.vaes.append(Vae(backbone, tap, stage.coloring.width, shape))
 
     def inputs(self, batch: Batch, step: int) -> list[Tensor]:
         """The views, and each sample's noise, which is the same on any number of ranks."""

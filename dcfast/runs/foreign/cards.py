@@ -11,9 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dcfast.errors import UserError, first_line
 from dcfast.models.names import TRANSFORMERS, backbone_name, split_name
-from dcfast.models.resnet import LAYOUTS
 from dcfast.models.sizes import as_size
-from dcfast.models.spec import EncoderSpec
+from dcfast.models.spec import BUILT_IN, EncoderSpec
 from dcfast.models.transformers_backbone import name_from_config, quietly, require_transformers
 from dcfast_kernels.augment import MAX_CHANNELS, Interpolation, Size, sides
 from dcfast_loaders import ORDINARY, Fit, PixelFormat
@@ -104,7 +103,7 @@ def timm_card(
 def named_card(backbone: str) -> Card:
     """For weights of which only the architecture is known. The normalisation is timm's for it."""
     name, arguments = split_name(backbone.removeprefix("timm/"))
-    if name in ("small", *LAYOUTS) or name.startswith(TRANSFORMERS):
+    if name in BUILT_IN or name.startswith(TRANSFORMERS):
         return Card(backbone=backbone_name(name, arguments))
     usual = timm_card(name)
     return Card(backbone=backbone_name(usual.backbone, arguments), mean=usual.mean, std=usual.std)

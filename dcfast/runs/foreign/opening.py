@@ -11,7 +11,7 @@ from dcfast.models.backbone import Backbone
 from dcfast.models.names import split_name
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.sizes import USUAL_SIZE, in_pixels
-from dcfast.models.spec import EncoderSpec
+from dcfast.models.spec import BUILT_IN, SMALL_NETS, EncoderSpec
 from dcfast.runs.foreign.cards import Card, card_in, cards_in, named_card, timm_card
 from dcfast.runs.foreign.hub import WEIGHT_FILES, log_download, not_fetched
 from dcfast.runs.foreign.search import Candidate, Search, choose, places, where
@@ -73,7 +73,7 @@ def _is_architecture(word: str) -> bool:
     import timm
 
     name = split_name(word)[0].removeprefix("timm/")
-    return name == "small" or timm.is_model(name)
+    return name in SMALL_NETS or timm.is_model(name)
 
 
 def _card_for(path: Path, backbone: str | None) -> Card | None:
@@ -129,7 +129,7 @@ def _log_choice(
 def _built(taken: Candidate, size: Size | None) -> Opened:
     own_size = taken.card.size or _size_from_shapes(taken)
     spec = taken.spec.model_copy(update={"image_size": size or own_size})
-    takes_any_size = spec.is_transformers or spec.backbone in ("small", *LAYOUTS)
+    takes_any_size = spec.is_transformers or spec.backbone in BUILT_IN
     if takes_any_size or not (taken.needs_timm or spec.image_size != taken.spec.image_size):
         return spec.restore(taken.tensors), spec
     overlay = {"state_dict": taken.tensors, "input_size": (spec.channels, *sides(own_size))}
@@ -141,7 +141,7 @@ def _built(taken: Candidate, size: Size | None) -> Opened:
 
 def _size_from_shapes(taken: Candidate) -> Size:
     """What weights that come with no configuration were most likely trained at."""
-    if taken.spec.small_stem or taken.spec.backbone == "small":
+    if taken.spec.small_stem or taken.spec.backbone in SMALL_NETS:
         return SMALL_IMAGE
     places, patch = (taken.tensors.get(key) for key in ("pos_embed", "patch_embed.proj.weight"))
     if places is not None and patch is not None and (places.ndim, patch.ndim) == (3, 4):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from dcfast.errors import UserError
 from dcfast.models.resnet import LAYOUTS
 from dcfast.models.sizes import USUAL_SIZE
-from dcfast.models.spec import EncoderSpec
+from dcfast.models.spec import BUILT_IN, EncoderSpec
 from dcfast.models.transformers_backbone import converted, stock_model
 from dcfast.runs.foreign.cards import Card
 from dcfast_kernels.augment import MAX_CHANNELS, Size
@@ -36,6 +36,7 @@ FAMILIES: dict[str, dict[int, list[str]]] = {
         ],
     },
     r"blocks\.0\.conv\.weight": {3: ["small"]},
+    r"edges\.conv\.weight": {3: ["shallow"]},
     r"blocks\.(0\.)?0\.ls1\.gamma": {
         width: [f"vit_{name}_patch14_dinov2", f"vit_{name}_patch14_reg4_dinov2"]
         for width, name in {384: "small", 768: "base", 1024: "large", 1536: "giant"}.items()
@@ -232,7 +233,7 @@ def _heads(given: Tensors, wanted: Tensors, width: int) -> set[str]:
 
 def _converted_by_timm(given: Tensors, spec: EncoderSpec, outline: Any) -> Tensors | None:
     """timm knows the names that each model's authors used, and how to resize its embeddings."""
-    if spec.backbone in ("small", *LAYOUTS):
+    if spec.backbone in BUILT_IN:
         return None
     import timm
 
