@@ -46,7 +46,11 @@ LOOPS = {
 
 def by_dcfast(asked, folder):
     recipe, settings = RECIPES[asked.arm]
-    given = {"train.epochs": asked.epochs, "optimizer.lr": asked.lr, "data.hold_out": asked.hold_out}
+    given = {
+        "train.epochs": asked.epochs,
+        "optimizer.lr": asked.lr,
+        "data.hold_out": asked.hold_out,
+    }
     settings = settings | QUIET | {key: value for key, value in given.items() if value}
     pretrain(asked.data, folder, recipe=recipe, settings=settings | {"run.seed": asked.seed})
     return load_config(str(folder / "config.toml")).train.epochs
@@ -87,7 +91,9 @@ def main():
         figures = {"seconds": round(time.process_time() - started, 1)}
         for task in ["knn"] if asked.hold_out else ["knn", "linear"]:
             settings = {"data.hold_out": asked.hold_out, "data.workers": 0}
-            result = evaluate(task, folder / "encoder.safetensors", data=asked.data, settings=settings)
+            result = evaluate(
+                task, folder / "encoder.safetensors", data=asked.data, settings=settings
+            )
             figures[task] = round(result["top1"], 2)
     key = {"data": asked.data.name, "arm": asked.arm, "epochs": epochs, "seed": asked.seed}
     print(key | {"lr": asked.lr} | figures)

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dcfast.errors import UserError as UserError
+from dcfast.runtime.imports import importing
 
 if TYPE_CHECKING:
     from dcfast.api import embed as embed
@@ -37,7 +38,8 @@ def __getattr__(name: str) -> Any:
     """Most names need torch, which takes seconds to import, so they load at their first use."""
     for home, names in _HOMES.items():
         if name in names:
-            return getattr(import_module(home), name)
+            with importing():
+                return getattr(import_module(home), name)
     raise AttributeError(f"module 'dcfast' has no attribute {name!r}")
 
 

@@ -15,14 +15,12 @@ from dcfast.config.loading import typed_settings
 from dcfast.data import Images
 from dcfast.engine.loggers import Logger
 from dcfast.errors import UserError, nearest
-from dcfast.evaluation import evaluate as evaluations
 from dcfast.evaluation.embedding import Preprocess, embed_split, encoder_for
 from dcfast.evaluation.encoders import open_eval_encoder
 from dcfast.evaluation.settings import reading_settings
 from dcfast.models.custom import PREFIX, using_module
-from dcfast.pretraining import run
-from dcfast.pretraining.resolve import Program, joined_run
 from dcfast.runs.encoder_file import load_encoder_file
+from dcfast.runtime.imports import importing
 from dcfast.runtime.launch import join_by_flags, join_world
 from dcfast.runtime.process import borrowed_process
 from dcfast_loaders import DataError, Split, open_images, wrap_dataset
@@ -62,6 +60,10 @@ def pretrain(
     `transform` maps a batch of finished views to another. `optimizer` is called with parameter
     groups and `lr`. `teacher` is a module, or whatever `method.teacher` takes.
     """
+    with importing():
+        from dcfast.pretraining import run
+        from dcfast.pretraining.resolve import Program, joined_run
+
     flags = typed_settings(settings or {})
     if out is not None:
         _give(flags, "run.dir", os.fspath(out), "out")
@@ -115,6 +117,9 @@ def evaluate(
     `task` is knn, linear, finetune, detect or segment. The result is None only where
     `run.stop_after_steps` paused the work.
     """
+    with importing():
+        from dcfast.evaluation import evaluate as evaluations
+
     if task not in evaluations.PROTOCOLS:
         guess = nearest(task, evaluations.PROTOCOLS)
         raise UserError(f"There is no evaluation '{task}'. Did you mean '{guess}'?")

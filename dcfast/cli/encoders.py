@@ -1,6 +1,7 @@
 """The commands that use an encoder."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -9,6 +10,7 @@ import typer
 import dcfast
 from dcfast.cli.options import TAKES_SETTINGS, Force, settings_of
 from dcfast.errors import UserError
+from dcfast.runtime.imports import importing
 
 if TYPE_CHECKING:
     from dcfast.config.schema import DataSettings
@@ -71,8 +73,9 @@ def embed(
     force: Force = False,
 ) -> None:
     """Write an encoder's features for any images."""
-    from dcfast.evaluation.embedding import embed_images
-    from dcfast.runtime.launch import join_world
+    with importing():
+        from dcfast.evaluation.embedding import embed_images
+        from dcfast.runtime.launch import join_world
 
     with join_world() as world:
         embed_images(run, images, out, _reading(bands, span, fit), world, force=force)
@@ -89,16 +92,18 @@ def predict(
     force: Force = False,
 ) -> None:
     """Label any images with a classifier."""
-    from dcfast.evaluation.predict import predict_images
-    from dcfast.runtime.launch import join_world
+    with importing():
+        from dcfast.evaluation.predict import predict_images
+        from dcfast.runtime.launch import join_world
 
     with join_world() as world:
         predict_images(classifier, images, out, _reading(bands, span), world, force=force)
 
 
 def _reading(bands: str, span: str, fit: str = "") -> "DataSettings":
-    from dcfast.config.loading import typed_settings
-    from dcfast.evaluation.settings import reading_settings
+    with importing():
+        from dcfast.config.loading import typed_settings
+        from dcfast.evaluation.settings import reading_settings
 
     texts = {"data.bands": bands, "data.range": span, "data.fit": fit}
     return reading_settings(typed_settings({key: text for key, text in texts.items() if text}))
@@ -111,12 +116,26 @@ def export(
     run: Annotated[Path, typer.Argument(help="A run folder, any weights, or a classifier.")],
     form: Annotated[ExportFormat, typer.Option("--format", help="The library that will load it.")],
     out: Annotated[Path, typer.Option(help="The file, or for transformers a folder.")],
+    int8: Annotated[
+        bool, typer.Option("--int8", help="For onnx: a quarter of the size, if it keeps its score.")
+    ] = False,
+    root: Annotated[
+        Path | None,
+        typer.Option("--data.root", help="Labelled images for --int8. Unset, the run's own."),
+    ] = None,
     force: Force = False,
 ) -> None:
     """Write an encoder or a classifier in the format of another library."""
-    from dcfast.export.formats import export_model
+    if int8 and form != "onnx":
+        raise UserError("--int8 needs --format onnx.")
+    if root and not int8:
+        raise UserError("--data.root has no effect without --int8.")
+    with importing():
+        from dcfast.evaluation.quantising import CheckedInt8
+        from dcfast.export.formats import export_model
 
-    export_model(run, form, out, force=force)
+    converter = partial(CheckedInt8, path=run, root=root) if int8 else None
+    export_model(run, form, out, force=force, converter=converter)
 
 
 def report(
@@ -138,10 +157,11 @@ def report(
     force: Force = False,
 ) -> None:
     """Write one self-contained page of curves, matrices, neighbours and scores."""
-    from dcfast.config.loading import typed_settings
-    from dcfast.evaluation.settings import asked_size
-    from dcfast.reports.page import write_report
-    from dcfast.runtime.launch import join_world
+    with importing():
+        from dcfast.config.loading import typed_settings
+        from dcfast.evaluation.settings import asked_size
+        from dcfast.reports.page import write_report
+        from dcfast.runtime.launch import join_world
 
     asked = asked_size(typed_settings({"data.image_size": size}))
     with join_world() as world:

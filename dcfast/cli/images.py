@@ -9,6 +9,7 @@ import typer
 from dcfast.cli.options import Force, OptionalRecipe, settings_of
 from dcfast.errors import UserError
 from dcfast.runtime.console import console, progress_bar, track
+from dcfast.runtime.imports import importing
 from dcfast.runtime.signals import Interrupted, StopRequest
 
 if TYPE_CHECKING:
@@ -50,7 +51,8 @@ def data(
     ] = None,
 ) -> None:
     """Show how images are understood: splits, classes, sizes, pixels, and what is left out."""
-    from dcfast_loaders import check_overlap, measure_format
+    with importing():
+        from dcfast_loaders import check_overlap, measure_format
 
     try:
         chosen = [int(band) for band in bands.strip("[]").split(",")] if bands else None
@@ -72,9 +74,10 @@ def data(
 def open_and_log(
     root: Path, classes: str | None, unlabelled: list[Path] | None, label_column: str | None
 ) -> "Dataset":
-    from dcfast.config.recipes import find_class_list
-    from dcfast.data import log_summary
-    from dcfast_loaders import open_dataset
+    with importing():
+        from dcfast.config.recipes import find_class_list
+        from dcfast.data import log_summary
+        from dcfast_loaders import open_dataset
 
     class_list = Path(find_class_list(classes)) if classes else None
     dataset = open_dataset(
@@ -152,7 +155,8 @@ def pack(
     label_column: LabelColumn = None,
 ) -> None:
     """Pack images into a few large files. The new folder then serves as data.root."""
-    import dcfast_loaders
+    with importing():
+        import dcfast_loaders
 
     dataset = open_and_log(root, classes, unlabelled, label_column)
     dcfast_loaders.check_overlap(dataset)
@@ -191,12 +195,13 @@ def preview(
     if out.suffix.lower() != ".png":
         raise UserError(f"The sheet is a PNG file, so {out} should end in .png.")
 
-    from dcfast.artifacts.files import write_bytes
-    from dcfast.pixels import adopt_format
-    from dcfast.pretraining.resolve import Program, choose_settings, resolve_for_preview
-    from dcfast.reports.samples import sample_views
-    from dcfast.runs.folder import prepare_output
-    from dcfast.runtime.world import World
+    with importing():
+        from dcfast.artifacts.files import write_bytes
+        from dcfast.pixels import adopt_format
+        from dcfast.pretraining.resolve import Program, choose_settings, resolve_for_preview
+        from dcfast.reports.samples import sample_views
+        from dcfast.runs.folder import prepare_output
+        from dcfast.runtime.world import World
 
     context.args += ["--data.label_column", label_column] if label_column else []
     program = Program()

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
+from dcfast.runtime.imports import importing
+
 # Flags that typer does not know are left in `context.args`, where they are read as settings.
 TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -23,6 +25,7 @@ Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exi
 
 
 def settings_of(context: typer.Context) -> dict[str, Any]:
-    from dcfast.config.loading import parse_flags
+    with importing():
+        from dcfast.config.loading import parse_flags
 
     return parse_flags(context.args)

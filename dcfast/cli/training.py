@@ -10,6 +10,7 @@ import dcfast
 from dcfast.cli.options import OptionalRecipe, Recipe, settings_of
 from dcfast.errors import UserError
 from dcfast.runtime.console import console
+from dcfast.runtime.imports import importing
 
 
 def train(context: typer.Context, cfg: OptionalRecipe = None) -> None:
@@ -27,8 +28,9 @@ def target(context: typer.Context, cfg: Recipe) -> None:
 
     Settings are as for `train`. The target goes to `target.safetensors` in the run folder.
     """
-    from dcfast.pretraining.resolve import Program, joined_run
-    from dcfast.pretraining.run import make_target
+    with importing():
+        from dcfast.pretraining.resolve import Program, joined_run
+        from dcfast.pretraining.run import make_target
 
     with joined_run(cfg, settings_of(context), Program()) as (run, world):
         make_target(run, world)
@@ -48,8 +50,9 @@ def study(
     if file.startswith("--"):
         raise UserError(f"Name the study before its settings: dcfast study FILE {file} ...")
 
-    from dcfast.study.design import load_study
-    from dcfast.study.runner import run_study
+    with importing():
+        from dcfast.study.design import load_study
+        from dcfast.study.runner import run_study
 
     run_study(load_study(file, settings_of(context)), jobs=jobs, ranks=ranks)
 
@@ -65,8 +68,9 @@ def demo(
     seed: Annotated[int, typer.Option(help="Fixes the weights, the order and the views.")] = 0,
 ) -> None:
     """Train a small encoder in a few minutes, score it, and draw C, E and W."""
-    from dcfast.demo import run_demo
-    from dcfast.runtime.launch import join_world
+    with importing():
+        from dcfast.demo import run_demo
+        from dcfast.runtime.launch import join_world
 
     with join_world() as world:
         run_demo(data, out, steps, seed, world)
@@ -78,10 +82,11 @@ def recipes(
     ] = None,
 ) -> None:
     """List the bundled recipes and studies and the methods, or print a recipe to start from."""
-    from dcfast.config.loading import build_config, to_recipe
-    from dcfast.config.recipes import bundled_recipes, bundled_studies, find_recipe
-    from dcfast.methods import METHODS
-    from dcfast.runs.folder import read_recipe_or_run
+    with importing():
+        from dcfast.config.loading import build_config, to_recipe
+        from dcfast.config.recipes import bundled_recipes, bundled_studies, find_recipe
+        from dcfast.methods import METHODS
+        from dcfast.runs.folder import read_recipe_or_run
 
     if name and (study := bundled_studies().get(name.removesuffix(".toml"))):
         typer.echo(study.read_text(encoding="utf-8"), nl=False)

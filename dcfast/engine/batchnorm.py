@@ -64,7 +64,8 @@ class GlobalBatchNorm(_BatchNorm):
         return _normalise(self, input)
 
 
-@torch.compiler.disable
+# torch.compiler.disable would import the compiler at once, which takes a second.
+@torch._disable_dynamo
 def _normalise(norm: Any, input: Tensor) -> Tensor:
     """The running statistics move as they would in one pass for each view."""
     tracks, views = norm.running_mean is not None, norm.stacked_views

@@ -1,15 +1,13 @@
 """The figures of a classification: accuracy with its interval, and how each class fared."""
 
-import warnings
+import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist, fmean
 from typing import Any, Self
 
-import numpy as np
 import torch
-from scipy.stats import binomtest
-from sklearn.metrics import recall_score
-from sklearn.metrics.cluster import contingency_matrix
 from torch import Tensor
 
 from dcfast.runtime.world import World
@@ -51,27 +49,32 @@ def classification_scores(predictions: Predictions, classes: Sequence[str]) -> d
         scores["top5"] = 100 * int(predictions.among_five.sum()) / images
     scores |= {f"{name}_interval": interval(value, images) for name, value in scores.items()}
 
-    labels, predicted = predictions.labels.numpy(), predictions.predicted.numpy()
-    rows, columns = np.unique(labels), np.unique(predicted)
-    with warnings.catch_warnings():
-        # scikit-learn suspects a regression where most classes have one image.
-        warnings.filterwarnings("ignore", "The number of unique classes")
-        recall = 100 * recall_score(labels, predicted, labels=rows, average=None)
     # Sparse, because the whole matrix of 1,000 classes would be a million lines of JSON.
-    counts = contingency_matrix(labels, predicted, sparse=True).tocoo()
+    counts = Counter(zip(predictions.labels.tolist(), predictions.predicted.tolist(), strict=True))
     confusion: dict[str, dict[str, int]] = {name: {} for name in classes}
-    for row, column, count in zip(counts.row, counts.col, counts.data.tolist(), strict=True):
-        confusion[classes[rows[row]]][classes[columns[column]]] = count
+    for (label, predicted), count in sorted(counts.items()):
+        confusion[classes[label]][classes[predicted]] = count
+    recall = {
+        name: 100 * (row.get(name, 0) / sum(row.values())) for name, row in confusion.items() if row
+    }
     return {
         **scores,
-        "balanced_accuracy": float(recall.mean()),
+        "balanced_accuracy": fmean(recall.values()),
         "images": images,
-        "recall": {classes[row]: each for row, each in zip(rows, recall.tolist(), strict=True)},
+        "recall": recall,
         "confusion": confusion,
     }
 
 
 def interval(percent: float, images: int) -> list[float]:
-    """Wilson's 95% interval of an accuracy. It covers the choice of images, and not the seed."""
-    found = binomtest(round(percent * images / 100), images).proportion_ci(method="wilson")
-    return [100 * float(found.low), 100 * float(found.high)]
+    """Wilson's 95% interval of an accuracy. It covers the choice of images, and not the seed.
+
+    SciPy has it too, but takes longer to import than a small evaluation does to run.
+    """
+    right, z = round(percent * images / 100), NormalDist().inv_cdf(0.975)
+    centre = (right + z**2 / 2) / (images + z**2)
+    reach = z * math.sqrt(right * (images - right) / images + z**2 / 4) / (images + z**2)
+    return [
+        100 * (centre - reach) if right else 0.0,
+        100 * (centre + reach) if right < images else 100.0,
+    ]

@@ -20,8 +20,6 @@ from dcfast.engine.speed import check_speed
 from dcfast.errors import UserError
 from dcfast.evaluation.context import Evaluation, Paused
 from dcfast.evaluation.detection.annotations import Benchmark
-from dcfast.evaluation.detection.detector import check_detector_memory, default_short_side
-from dcfast.evaluation.detection.protocol import evaluate_detector, open_benchmark
 from dcfast.evaluation.encoders import EvalEncoder, open_eval_encoder
 from dcfast.evaluation.finetune import evaluate_finetune
 from dcfast.evaluation.knn import evaluate_knn
@@ -34,18 +32,26 @@ from dcfast.loading import log_precision_for_depth
 from dcfast.models.adapter import Adapted
 from dcfast.pixels import encoder_format
 from dcfast.runs.folder import lock_folder
+from dcfast.runtime.imports import importing
 from dcfast.runtime.launch import require_kernels
 from dcfast.runtime.world import World
 from dcfast.settings import DETECTORS, TRAINED_EVALUATIONS
 
 log = logging.getLogger(__name__)
 
+
+def _evaluate_detector(evaluation: Evaluation, data: Benchmark) -> dict[str, Any]:
+    from dcfast.evaluation.detection.protocol import evaluate_detector
+
+    return evaluate_detector(evaluation, data)
+
+
 PROTOCOLS: dict[str, Callable[[Evaluation, Any], dict[str, Any]]] = {
     "knn": evaluate_knn,
     "linear": evaluate_linear,
     "finetune": evaluate_finetune,
-    "detect": evaluate_detector,
-    "segment": evaluate_detector,
+    "detect": _evaluate_detector,
+    "segment": _evaluate_detector,
 }
 FROZEN = ("knn", "linear")
 
@@ -75,11 +81,14 @@ def evaluate(
         encoder = encoder.without_adapter()
     data: Benchmark | Labelled
     if task in DETECTORS:
-        flags = {"data.image_size": default_short_side(encoder), **flags}
+        with importing():  # torchvision takes a second, which the other tasks need not wait for.
+            from dcfast.evaluation.detection import detector, protocol
+
+        flags = {"data.image_size": detector.default_short_side(encoder), **flags}
         config = evaluation_config(task, encoder, flags)
         if config.data.root is None:
             raise UserError(f"{task} reads annotation files, so its data must be a path.")
-        data = open_benchmark(task, config.data.root)
+        data = protocol.open_benchmark(task, config.data.root)
     else:
         config = evaluation_config(task, encoder, flags)
         other_root = "data.root" in flags and "data.classes" not in flags
@@ -102,7 +111,7 @@ def evaluate(
     if task == "finetune" and config.engine.kernels == "triton":
         require_kernels("triton", world.device)
     if isinstance(data, Benchmark):
-        check_detector_memory(task, encoder, data, Feeding.of(config), world)
+        detector.check_detector_memory(task, encoder, data, Feeding.of(config), world)
 
     folder, settings = out or encoder.results, deciding_settings(task, config)
     identity = result_id(task, encoder.digest, data.digest, settings)

@@ -14,6 +14,7 @@ from dcfast.artifacts.files import load_tensors, save_tensors
 from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.context import Evaluation
 from dcfast.models.collapse import collapse_signs, collapse_warning
+from dcfast.models.frozen import frozen
 from dcfast.models.sizes import area
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.console import track
@@ -27,6 +28,8 @@ PIXELS_PER_BATCH = 64 * 224 * 224
 # A CPU is a fifth faster on a batch whose activations stay near its caches.
 PIXELS_PER_THREAD = 8 * 224 * 224
 MAX_BATCH = 256
+# Fewer would not win back the time that it takes to prepare the weights.
+FEWEST_PIXELS_TO_FREEZE = 16 * 224 * 224
 # Whatever copies features copies this many rows at a time: 4 MB for a ResNet-50.
 BLOCK_ROWS = 512
 PROGRESS_LINES = 20
@@ -98,6 +101,8 @@ def feature_batches(
 ) -> Iterator[Features]:
     """The readable images at these positions, in order, with their features on the CPU."""
     network.to(device).eval()
+    if device.type == "cpu" and len(positions) * area(spec.image_size) >= FEWEST_PIXELS_TO_FREEZE:
+        network = frozen(network)
     title = "features" if bar else ""
     batches = image_batches(
         spec, split, positions, device, workers=workers, bar=title, keep=keep_images

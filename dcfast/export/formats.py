@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from dcfast.artifacts.files import save_tensors, stamp
 from dcfast.errors import UserError
 from dcfast.export.classifier_file import Classifier, load_classifier
 from dcfast.export.detectron2_file import config_path, save_detectron2
-from dcfast.export.onnx_file import save_onnx
+from dcfast.export.onnx_file import Convert, save_onnx
 from dcfast.export.stock_models import Source, as_timm, as_torchvision
 from dcfast.export.transformers_folder import save_transformers
 from dcfast.models.custom import UnknownModule
@@ -31,7 +32,14 @@ SUFFIXES = {
 }
 
 
-def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
+def export_model(
+    path: Path,
+    library: str,
+    out: Path,
+    *,
+    force: bool,
+    converter: Callable[[Source], Convert] | None = None,
+) -> None:
     source = _open(path)
     spec, left_out = source.spec, None
     if source.adapter and library != "onnx":
@@ -51,7 +59,9 @@ def export_model(path: Path, library: str, out: Path, *, force: bool) -> None:
     if library == "transformers":
         save_transformers(out, source, record, force=force, given=file_of(path))
     elif library == "onnx":
-        save_onnx(out, encoder, spec.image_shape, record, head)
+        save_onnx(
+            out, encoder, spec.image_shape, record, head, converter(source) if converter else None
+        )
     elif library == "detectron2":
         if not spec.format.is_ordinary:
             raise UserError(

@@ -3,7 +3,7 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -18,6 +18,7 @@ from dcfast.models.adapter import split_adapter
 from dcfast.models.sizes import is_built_for_a_size
 from dcfast.models.spec import EncoderSpec
 from dcfast.models.transformers_backbone import TransformersBackbone
+from dcfast.runtime.imports import importing
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,9 @@ CHECKED_SIZES = [(96, 64), (75, 117)]
 TOLERANCE = 1e-3
 FATAL_ONLY = 4
 
+Convert = Callable[[Any], Any]
+"""Maps a finished graph to the one that is written."""
+
 
 class OnnxEncoder(nn.Module):
     graph: Tensor
@@ -37,7 +41,7 @@ class OnnxEncoder(nn.Module):
 
     def __init__(self, graph: bytes) -> None:
         super().__init__()
-        runtime = _require("onnxruntime")
+        runtime = require("onnxruntime")
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = FATAL_ONLY  # It would print each error that it also raises.
@@ -59,19 +63,22 @@ def save_onnx(
     image_shape: tuple[int, int, int],
     record: Mapping[str, Any],
     head: nn.Linear | None = None,
+    convert: Convert | None = None,
 ) -> None:
     """The graph gives `features`, or with a `head`, `logits`."""
-    _require("onnxscript")
-    _require("onnxruntime")
+    require("onnxscript")
+    require("onnxruntime")
     channels, size = image_shape[0], image_shape[1:]
     if isinstance(encoder, OnnxEncoder):
-        model = _require("onnx").load_from_string(encoder.graph.numpy().tobytes())
+        model = require("onnx").load_from_string(encoder.graph.numpy().tobytes())
     else:
         model = _trace_encoder(encoder, channels, size)
     if model.graph.input[0].type.tensor_type.shape.dim[-1].HasField("dim_value"):
         log.info("This graph takes only images of %d×%d pixels, height first.", *size)
     if head is not None:
         _append_head(model.graph, head)
+    if convert is not None:
+        model = convert(model)
     # The exporter leaves stack traces here, which would give away the user's folders.
     for node in model.graph.node:
         node.ClearField("metadata_props")
@@ -91,7 +98,7 @@ def is_close(found: Tensor, expected: Tensor) -> bool:
 
 def _append_head(graph: Any, head: nn.Linear) -> None:
     """Not traced with the encoder, since that may be a graph already."""
-    onnx = _require("onnx")
+    onnx = require("onnx")
     tensors = {f"classifier:{name}": tensor for name, tensor in head.state_dict().items()}
     graph.initializer.extend(onnx.numpy_helper.from_array(t.numpy(), n) for n, t in tensors.items())
     graph.node.append(onnx.helper.make_node("Gemm", ["features", *tensors], ["logits"], transB=1))
@@ -162,7 +169,7 @@ def _agrees(
 
 
 def load_onnx(path: Path) -> tuple[OnnxEncoder, EncoderSpec]:
-    _require("onnxruntime")
+    require("onnxruntime")
     graph = path.read_bytes()
     try:
         encoder = OnnxEncoder(graph)
@@ -175,9 +182,10 @@ def load_onnx(path: Path) -> tuple[OnnxEncoder, EncoderSpec]:
     return encoder, EncoderSpec.model_validate(record["spec"])
 
 
-def _require(module: str) -> Any:
+def require(module: str) -> Any:
     try:
-        return import_module(module)
+        with importing():
+            return import_module(module)
     except ImportError:
         raise UserError(
             "ONNX needs the `onnx` extra. Install it with: pip install onnx onnxruntime onnxscript"

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from dcfast.errors import UserError
 from dcfast.export.classifier_file import Classifier, stock_timm_arguments
 from dcfast.export.onnx_file import check_images, is_close
-from dcfast.models.resnet import LAYOUTS
+from dcfast.models.names import RESNETS
 from dcfast.models.spec import SMALL_NETS, EncoderSpec
 from dcfast.runs.encoder_file import StoredEncoder
 from dcfast.runs.foreign.cards import FITS_OF_TIMM
@@ -131,7 +131,7 @@ def _refuse_own_architectures(source: Source, library: str) -> None:
         raise UserError(f"{library} has no model that can hold your own module. Use --format onnx.")
     if spec.backbone in SMALL_NETS:
         raise _no_model(spec, library)
-    if spec.backbone in LAYOUTS and spec.small_stem:
+    if spec.backbone in RESNETS and spec.small_stem:
         raise UserError(
             f"This {spec.backbone} has the 3×3 stem for small images, which {library}'s cannot "
             "hold. Use --format onnx, or pre-train with --model.stem standard."

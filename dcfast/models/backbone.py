@@ -39,6 +39,8 @@ class Backbone(nn.Module, ABC):
     feature_width: int
     patch_side = 1
     """An image whose sides are no multiple of this is padded, or loses its edge."""
+    norms_follow_convolutions = False
+    """Whether a BatchNorm that is declared right after a convolution alone reads its output."""
 
     @abstractmethod
     def forward_stages(self, images: Tensor) -> Stages:

@@ -11,6 +11,7 @@ from typing import Any
 from dcfast.errors import UserError
 
 TRANSFORMERS = "transformers:"
+RESNETS = ("resnet18", "resnet50")
 
 
 def backbone_name(architecture: str, arguments: Mapping[str, Any]) -> str:

@@ -7,12 +7,13 @@ from torch.utils.checkpoint import checkpoint
 
 from dcfast.errors import UserError
 from dcfast.models.backbone import Backbone
-from dcfast.models.resnet import BLOCKS
 from dcfast.models.small import ConvBlock
 
 
 def recompute_blocks(network: nn.Module) -> None:
     """Change the blocks in place. A wrapper module would rename the weights in a checkpoint."""
+    from dcfast.models.resnet import BLOCKS  # torchvision takes a second to import.
+
     for block in network.modules():
         if isinstance(block, (*BLOCKS, ConvBlock)):
             recomputed = partial(checkpoint, block.forward, use_reentrant=False)

@@ -25,6 +25,7 @@ class ResNet(resnet.ResNet, Backbone):
     layer4: nn.Sequential
     avgpool: nn.Module
     fc: Any
+    norms_follow_convolutions = True
 
     def __init__(self, name: str, channels: int, *, small_stem: bool) -> None:
         super().__init__(*LAYOUTS[name])

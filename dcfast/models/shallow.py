@@ -88,6 +88,7 @@ def average_over_grid(maps: Tensor) -> Tensor:
 
 class ShallowNet(Backbone):
     feature_width = CHANNELS[-1] * GRID**2
+    norms_follow_convolutions = True
 
     def __init__(self, channels: int) -> None:
         super().__init__()

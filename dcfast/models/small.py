@@ -17,6 +17,8 @@ TINY_SIDE = 4
 class Conv(nn.Conv2d):
     """On a tiny map in bf16, a CPU takes half the time over one matrix product of the patches."""
 
+    is_plain_conv = True
+
     def forward(self, input: Tensor) -> Tensor:
         tiny = input.is_cpu and input.dtype == torch.bfloat16 and max(input.shape[2:]) <= TINY_SIDE
         if not tiny or self.stride != (2, 2):
@@ -59,6 +61,7 @@ def cosine_filters() -> Tensor:
 
 class SmallNet(Backbone):
     feature_width = CHANNELS[-1]
+    norms_follow_convolutions = True
 
     def __init__(self, channels: int) -> None:
         super().__init__()

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from dcfast.models.backbone import Backbone
 from dcfast.models.custom import PREFIX, build_custom
-from dcfast.models.names import TRANSFORMERS, split_name
-from dcfast.models.resnet import LAYOUTS, ResNet
+from dcfast.models.names import RESNETS, TRANSFORMERS, split_name
 from dcfast.models.shallow import ShallowNet
 from dcfast.models.sizes import in_pixels
 from dcfast.models.small import SmallNet
+from dcfast.runtime.imports import importing
 from dcfast_kernels.augment import Interpolation, Size, sides
 from dcfast_loaders import ORDINARY, Fit, PixelFormat, Preprocessing
 
 # The standard stem shrinks its input four times, which leaves too little of an image this small.
 LARGEST_SMALL_IMAGE = 64
 SMALL_NETS: dict[str, type[SmallNet | ShallowNet]] = {"small": SmallNet, "shallow": ShallowNet}
-BUILT_IN = (*SMALL_NETS, *LAYOUTS)
+BUILT_IN = (*SMALL_NETS, *RESNETS)
 """The backbones that dcfast builds itself. They take images of any size."""
 
 
@@ -122,11 +122,15 @@ class EncoderSpec(BaseModel):
     def _build_random(self) -> Backbone:
         if self.backbone in SMALL_NETS:
             return SMALL_NETS[self.backbone](self.channels)
-        if self.backbone in LAYOUTS:
+        if self.backbone in RESNETS:
+            with importing():
+                from dcfast.models.resnet import ResNet  # torchvision takes a second to import.
+
             return ResNet(self.backbone, self.channels, small_stem=self.small_stem)
         if self.is_custom or self.is_transformers:
             return build_custom(self.backbone, self.image_shape)
-        from dcfast.models.timm_backbone import build_timm  # Importing timm takes a second.
+        with importing():
+            from dcfast.models.timm_backbone import build_timm  # So does timm.
 
         return build_timm(
             self.timm_name, self.image_size, self.channels, small_stem=self.small_stem

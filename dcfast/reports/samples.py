@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import torch.nn.functional as F
 from PIL import Image
-from torchvision.transforms.functional import to_pil_image
 
 from dcfast.config.parts import Feeding
 from dcfast.data import fifth_of
@@ -66,6 +65,8 @@ def _some(split: Split, count: int) -> Split:
 def _tile(
     split: Split, index: int, data: Dataset, spec: EncoderSpec, query: Tile | None = None
 ) -> Tile:
+    from torchvision.transforms.functional import to_pil_image  # A preview need not wait for it.
+
     shape = sides(spec.image_size)
     scale = min(1, LARGEST_SIDE / max(shape))
     size = as_size([max(1, round(scale * side)) for side in shape])

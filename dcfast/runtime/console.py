@@ -4,14 +4,18 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
+from time import monotonic
 from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+log = logging.getLogger(__name__)
+
 Item = TypeVar("Item")
 
+QUIET_SECONDS = 10
 LOGGERS = ("dcfast", "dcfast_kernels", "dcfast_loaders")
 # Control codes but the line feed, the marks that reorder text, and bytes that are not UTF-8.
 UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\udc80-\udcff]")
@@ -88,8 +92,12 @@ def progress_bar() -> Progress:
 
 
 def track(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+    """Show a bar. A log file gets none, so it gets a line now and then."""
     with progress_bar() as bar:
-        task = bar.add_task(description, total=total, detail="")
-        for item in items:
+        task, due = bar.add_task(description, total=total, detail=""), monotonic() + QUIET_SECONDS
+        for done, item in enumerate(items, 1):
             yield item
             bar.advance(task)
+            if bar.disable and monotonic() > due and done < total:
+                log.info("%s: %d%% done.", description, 100 * done // total)
+                due = monotonic() + QUIET_SECONDS

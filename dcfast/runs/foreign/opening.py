@@ -8,8 +8,7 @@ from typing import Any
 
 from dcfast.errors import UserError, first_line
 from dcfast.models.backbone import Backbone
-from dcfast.models.names import split_name
-from dcfast.models.resnet import LAYOUTS
+from dcfast.models.names import RESNETS, split_name
 from dcfast.models.sizes import USUAL_SIZE, in_pixels
 from dcfast.models.spec import BUILT_IN, SMALL_NETS, EncoderSpec
 from dcfast.runs.foreign.cards import Card, card_in, cards_in, named_card, timm_card
@@ -158,7 +157,7 @@ def _through_timm(spec: EncoderSpec, **options: Any) -> Backbone:
     arguments = timm_arguments(spec.backbone, spec.image_size, spec.channels, small_stem=False)
     arguments |= options
     model: Any = timm.create_model(arguments.pop("model_name"), pretrained=True, **arguments)
-    if spec.backbone in LAYOUTS:
+    if spec.backbone in RESNETS:
         return spec.restore(model.state_dict())
     model.pretrained_cfg.pop("state_dict", None)
     return as_backbone(model).eval()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from dcfast.errors import UserError
-from dcfast.models.resnet import LAYOUTS
+from dcfast.models.names import RESNETS
 from dcfast.models.sizes import USUAL_SIZE
 from dcfast.models.spec import BUILT_IN, EncoderSpec
 from dcfast.models.transformers_backbone import converted, stock_model
@@ -197,7 +197,7 @@ def _with_stem_of(given: Tensors, card: Card, spec: EncoderSpec, outline: nn.Mod
     channels = ORDINARY.channels
     if name in given and given[name].ndim == usual.ndim == 4 and usual.shape[1] == channels:
         channels = given[name].shape[1] if 0 < given[name].shape[1] <= MAX_CHANNELS else channels
-    small_stem = spec.backbone in LAYOUTS and _has_small_stem(given)
+    small_stem = spec.backbone in RESNETS and _has_small_stem(given)
     return card.spec(spec.image_size, channels, small_stem=small_stem)
 
 
