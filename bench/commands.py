@@ -38,11 +38,15 @@ CLASSES = 10
 
 class Inputs:
     def __init__(self, photos, folder):
-        self.photos, self.folder, self.out = sorted(photos.rglob("*.[jJ][pP]*[gG]")), folder, folder / "out"
+        self.photos, self.folder, self.out = (
+            sorted(photos.rglob("*.[jJ][pP]*[gG]")),
+            folder,
+            folder / "out",
+        )
         self.images, self.model = cache(self._images), cache(self._model)
 
     def _images(self, kind, count):
-        """A fifth are in `val`. Copies get a last few bytes of their own, so none is a duplicate."""
+        """A fifth are in `val`. Each copy ends in bytes of its own, so none is a duplicate."""
         root, size, contents = self.folder / f"{kind}-{count}", KINDS[kind], []
         path = self.folder / ("image.png" if size == (32, 32) else "image.jpg")
         for photo in self.photos[: min(count, 12 if size and size[0] > 1000 else count)]:
@@ -62,7 +66,10 @@ class Inputs:
         spec = EncoderSpec(backbone=backbone, small_stem=False, **framing, **pixels)
         encoder, path = spec.build().eval(), self.folder / f"{backbone}-{is_classifier}.safetensors"
         if is_classifier:
-            head, classes = nn.Linear(encoder.feature_width, CLASSES), tuple(map(str, range(CLASSES)))
+            head, classes = (
+                nn.Linear(encoder.feature_width, CLASSES),
+                tuple(map(str, range(CLASSES))),
+            )
             save_classifier(path, Classifier(encoder, head, classes, spec, spec.image_size), "0")
         else:
             StoredEncoder(encoder, spec).save(path)
@@ -91,16 +98,32 @@ class Inputs:
             "data": ((*DCFAST, "data", images), IMPORT_TORCH),
             "pack": ((*DCFAST, "pack", images, "--out", out / "pack"), None),
             "preview": (
-                (*DCFAST, "preview", "--cfg", "r18_in1k", "--data.root", images, "--out", out / "a.png"),
+                (
+                    *DCFAST,
+                    "preview",
+                    "--cfg",
+                    "r18_in1k",
+                    "--data.root",
+                    images,
+                    "--out",
+                    out / "a.png",
+                ),
                 None,
             ),
-            "report": ((*DCFAST, "report", model, "--data.root", images, "--out", out / "a.html"), None),
+            "report": (
+                (*DCFAST, "report", model, "--data.root", images, "--out", out / "a.html"),
+                None,
+            ),
         }[command]
 
 
 PHOTOS, LARGE, TINY = KINDS
 CASES = [
-    *((command, None, PHOTOS, count) for command in ("data", "preview", "pack") for count in (360, 3600)),
+    *(
+        (command, None, PHOTOS, count)
+        for command in ("data", "preview", "pack")
+        for count in (360, 3600)
+    ),
     *(("predict", "resnet18", PHOTOS, count) for count in (1, 360)),
     *(("embed", "resnet18", PHOTOS, count) for count in (360, 3600)),
     ("embed", "resnet18", LARGE, 120),
@@ -109,8 +132,15 @@ CASES = [
     *(("embed", "small", TINY, count) for count in (3600, 36_000)),
     ("dcfast.embed", "resnet18", PHOTOS, 360),
     *((f"eval {task}", "resnet18", PHOTOS, 360) for task in ("knn", "linear", "finetune")),
-    *((f"eval {task}", "small", TINY, count) for task in ("knn", "linear") for count in (3600, 36_000)),
-    *((f"export {to}", "resnet18", PHOTOS, 0) for to in ("onnx", "timm", "torchvision", "detectron2")),
+    *(
+        (f"eval {task}", "small", TINY, count)
+        for task in ("knn", "linear")
+        for count in (3600, 36_000)
+    ),
+    *(
+        (f"export {to}", "resnet18", PHOTOS, 0)
+        for to in ("onnx", "timm", "torchvision", "detectron2")
+    ),
     ("report", "resnet18", PHOTOS, 360),
 ]
 
@@ -142,7 +172,10 @@ def main():
                 continue
             ours, peer = inputs.commands(*case)
             ways = {"dcfast": ours} | ({"peer": peer[1]} if peer else {})
-            rounds = [[seconds_of(words, inputs.out) for words in ways.values()] for _ in range(asked.rounds)]
+            rounds = [
+                [seconds_of(words, inputs.out) for words in ways.values()]
+                for _ in range(asked.rounds)
+            ]
             figures = {"peer": peer and peer[0], "rounds": asked.rounds}
             for way, times in zip(ways, zip(*rounds, strict=True), strict=True):
                 clock, cpu = map(statistics.median, zip(*times, strict=True))

@@ -107,18 +107,15 @@ def multiview(
     steps: Steps, batch: JoinedBatch, with_gradient: bool, views: int, alpha: float, eps: float
 ) -> Result:
     """Σ (1 − agreement)² and the whitening of the views' mean. They lie side by side in z1."""
-    rows = batch.z1.shape[0]
-    values, scale = steps.standardize(batch.z1, None, eps)
-    apart = values[0].unflatten(1, (views, -1))
-    mean, agreement = steps.mean_of_views(apart)
+    merged = steps.merge_views(batch.z1, views, eps)
     # The mean is of columns of length 1, and not of variance 1, so ε shrinks with it.
-    of_mean, pull = whitening(steps, batch._replace(z1=mean), with_gradient, alpha, eps / rows)
-    term, gradient = steps.spread_over_views(apart[batch.own], mean[batch.own], agreement, pull)
-    own, dots = batch.own_rows(values), None
-    if batch.group is not None and gradient is not None:
-        _, dots = batch.add_up(term, steps.column_dots(gradient, own))
-    terms = [(1.0, of_mean), (1.0, term)]
-    return steps.finish(terms, gradient, Projection(own, scale, dots)), gradient
+    of_mean, small_eps = batch._replace(z1=merged.operand), eps / len(batch.z1)
+    whitened, pull = whitening(steps, of_mean, with_gradient, alpha, small_eps)
+    own, dots = merged.rows(batch.own), None
+    if batch.group is not None and pull is not None:
+        _, dots = batch.add_up(whitened, steps.dots_of_views(own, pull))
+    term, gradient = steps.spread_over_views(own, pull, dots)
+    return steps.finish([(1.0, whitened), (1.0, term)]), gradient
 
 
 def coloring(

@@ -34,6 +34,21 @@ class Projection(NamedTuple):
     adds the term Σ (1 − c)² − αc² and its gradient."""
 
 
+class ManyViews(NamedTuple):
+    values: Tensor
+    """(M, V, d). What these and `statistics` hold is the back end's own affair."""
+    statistics: Tensor
+    mean: Tensor
+    """Of the standardised views, (M, d)."""
+    operand: Tensor
+    """The mean in the dtype that it is multiplied in."""
+    agreement: Tensor
+    """Each column's correlation, averaged over pairs of views, as partial sums (parts, d)."""
+
+    def rows(self, own: slice) -> "ManyViews":
+        return self._replace(values=self.values[own], mean=self.mean[own])
+
+
 class Steps(Protocol):
     def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which inputs of `dtype` are multiplied."""
@@ -65,18 +80,23 @@ class Steps(Protocol):
         product of the two (m + 1, d) views is what the batch adds to the co-moment.
         """
 
-    def mean_of_views(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean (M, d) of contiguous standardised views (M, V, d), and their agreement.
+    def merge_views(self, z: Tensor, views: int, eps: float) -> ManyViews:
+        """Standardise views that lie side by side in (M, V·d), and take their mean."""
 
-        That is each column's correlation, averaged over pairs of views, as partial sums (parts, d).
+    def dots_of_views(self, own: ManyViews, pull: Tensor) -> Tensor:
+        """Partial sums down each column of the shared gradient times a view, (V, parts, d).
+
+        `pull` is whitening's gradient in the mean, (1, m, d). With s = 4(agreement − 1) / V(V − 1),
+        the whole gradient in a standardised view X is pull / V + s · V · mean − s · X. All but the
+        last part is shared by the views. The standardisation leaves only ε's share of that.
         """
 
     def spread_over_views(
-        self, values: Tensor, mean: Tensor, agreement: Tensor, mean_gradient: Tensor | None
+        self, own: ManyViews, pull: Tensor | None, dots: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The term Σ (1 − agreement)², from this rank's rows of what `mean_of_views` took and gave.
+        """The term Σ (1 − agreement)², and with `pull` the gradient in the inputs, (1, m, V·d).
 
-        With a gradient in the mean, also the gradient of both in the views, (1, m, V·d).
+        `dots` are needed only where other ranks have rows too. It may overwrite `own`.
         """
 
     def grams(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dcfast_kernels.precision import squares_by_row, sum_dtype
-from dcfast_kernels.steps import Projection, VicregWeights
+from dcfast_kernels.steps import ManyViews, Projection, VicregWeights
 from dcfast_kernels.torch_products import add_product as add_product
 from dcfast_kernels.torch_products import product as product
 from dcfast_kernels.torch_products import symmetric_product
@@ -103,27 +103,47 @@ def _center(z1: Tensor, z2: Tensor | None, spare_rows: int = 0) -> tuple[Tensor,
     return values, offset
 
 
-def mean_of_views(values: Tensor) -> tuple[Tensor, Tensor]:
-    first, second, *others = values.unbind(1)
-    products, total = first * second, first + second
-    for view in others:
-        products.addcmul_(view, total)  # With each earlier view, so every pair counts once.
-        total.add_(view)
-    views = values.shape[1]
-    return total.div_(views), products.sum(0, keepdim=True).div_(math.comb(views, 2))
+def merge_views(z: Tensor, views: int, eps: float) -> ManyViews:
+    """The values are only centred. Their scale joins the passes that are made anyway."""
+    floor = len(z) * eps
+    centered, _ = _center(z, None)
+    values = centered[0].unflatten(1, (views, -1))
+    scale = column_dots(centered, centered).view(views, -1).add_(floor).rsqrt_()
+    slack = scale.square().mul_(floor)  # 1 less a standardised column's squared length.
+    mean = values[:, 0] * (scale[0] / views)
+    for view in range(1, views):
+        mean.addcmul_(values[:, view], scale[view], value=1 / views)
+    agreement = column_dots(mean, mean).mul_(views).add_(slack.mean(0) - 1).div_(views - 1)
+    return ManyViews(values, torch.stack([scale, slack]), mean, mean, agreement)
+
+
+def _shared_gradient(own: ManyViews, pull: Tensor) -> tuple[Tensor, Tensor]:
+    views = own.values.shape[1]
+    slope = (own.agreement - 1).mul_(2 / math.comb(views, 2))
+    return (pull[0] / views).addcmul_(own.mean, slope, value=views), slope
+
+
+def _dots_with(own: ManyViews, shared: Tensor) -> Tensor:
+    dots = [column_dots(view, shared) for view in own.values.unbind(1)]
+    return torch.stack(dots).mul_(own.statistics[0, :, None])
+
+
+def dots_of_views(own: ManyViews, pull: Tensor) -> Tensor:
+    return _dots_with(own, _shared_gradient(own, pull)[0])
 
 
 def spread_over_views(
-    values: Tensor, mean: Tensor, agreement: Tensor, mean_gradient: Tensor | None
+    own: ManyViews, pull: Tensor | None, dots: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    rows, views, width = values.shape
-    miss = agreement[0] - 1
-    if mean_gradient is None:
-        return miss.square(), None
-    slope = miss * (2 / math.comb(views, 2))
-    shared = mean_gradient[0].div_(views).addcmul_(mean, slope, value=views)
-    gradient = torch.addcmul(shared[:, None], values, slope, value=-1)
-    return miss.square(), gradient.view(1, rows, views * width)
+    term = (own.agreement - 1).square_()
+    if pull is None:
+        return term, None
+    (scale, slack), (shared, slope) = own.statistics, _shared_gradient(own, pull)
+    along = (_dots_with(own, shared) if dots is None else dots).sum(1).addcmul_(slope, slack)
+    factor = along.mul_(scale).mul_(scale).neg_()
+    # A gradient in the values' place would keep the other ranks' rows alive.
+    gradient = own.values.mul_(factor) if dots is None else own.values * factor
+    return term, gradient.addcmul_(shared[:, None], scale).flatten(1)[None]
 
 
 def grams(

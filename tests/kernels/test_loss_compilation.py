@@ -98,7 +98,7 @@ def test_kernels_fit_the_card(target):
 def test_every_launch_fills_an_h100(name, dtype, shape):
     """A grid does not depend on the card. The products are the library's, so none is listed."""
     launches = launches_of(name, dtype, *shape)
-    if name == "vicreg":
+    if name in ("vicreg", "multiview"):
         # Its gradient is finished by then, and the last launch only adds up the loss.
         assert launches.pop().name == "finish_kernel"
     assert min(math.prod(launch.grid) for launch in launches) >= 128

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from loss_cases import (
     BACKENDS,
@@ -154,6 +154,9 @@ def test_any_shape_mean_and_scale(device, force_side, backend, examples, most, s
     @settings(max_examples=examples)
     @given(st.sampled_from(LOSSES), awkward_views(most))
     def check(name, pair):
+        # This loss is then one correlation, which may be all but 0. The batch side finds it as a
+        # difference, but is only ever chosen for more columns than rows.
+        assume((name, pair[0].shape[1], side) != ("whitening-auto", 2, "batch-side"))
         assert_matches_formula(name, backend, *(z.to(device) for z in pair))
 
     check()

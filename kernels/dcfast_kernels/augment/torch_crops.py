@@ -50,8 +50,11 @@ def _resize(
         return interpolate(crop, size, mode=interpolation, antialias=True)[0].clamp_(0, 1)
     if image.is_cpu:
         return interpolate(crop, size, mode=interpolation, antialias=True)[0]
-    resized = interpolate(crop.float(), size, mode=interpolation, antialias=True)
-    return _to_levels(resized[0], interpolation).byte()
+    # A GPU resizes only floats. To match a CPU, take the rows first and round after each direction.
+    for shape in (crop.shape[2], size[1]), size:
+        resized = interpolate(crop.float(), shape, mode=interpolation, antialias=True)
+        crop = _to_levels(resized, interpolation)
+    return crop[0].byte()
 
 
 def _part(image: Tensor, box: Sequence[int]) -> Tensor:

@@ -7,7 +7,7 @@ from dcfast_kernels.triton_steps.columns import center_and_merge, center_with_hi
 from dcfast_kernels.triton_steps.finishing import column_dots, finish, finish_with_products
 from dcfast_kernels.triton_steps.launching import check_can_run, operand_dtype
 from dcfast_kernels.triton_steps.products import add_product, grams, product, residual
-from dcfast_kernels.triton_steps.views import mean_of_views, spread_over_views
+from dcfast_kernels.triton_steps.views import dots_of_views, merge_views, spread_over_views
 
 __all__ = [
     "add_product",
@@ -15,10 +15,11 @@ __all__ = [
     "center_with_hinge",
     "check_can_run",
     "column_dots",
+    "dots_of_views",
     "finish",
     "finish_with_products",
     "grams",
-    "mean_of_views",
+    "merge_views",
     "operand_dtype",
     "product",
     "residual",
