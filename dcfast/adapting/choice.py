@@ -18,7 +18,7 @@ from dcfast.runtime.world import World
 from dcfast_kernels import Backend
 
 FOLDS = 3
-# Besides the encoder's own features. The blocks past this change no choice, and would slow each.
+# Besides the encoder's own features. Judging more blocks would slow every trial.
 JUDGED_COLUMNS = 1024
 # Fewer images than this span too few directions to do without the encoder's own features.
 FEW_IMAGES = 500
@@ -120,7 +120,7 @@ def _hits(choice: Choice, folds: Sequence[Fold], labels: Tensor) -> Tensor:
 
 
 def _few_label_answers(queries: Tensor, bank: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """Ridge regression stands in for the scores' logistic one, which takes 100 times as long."""
+    """Ridge regression stands in for the scores' logistic one, which is far slower."""
     answers = []
     for draw in range(PROBES):
         by_class = each_class(labels.numpy(), draw)

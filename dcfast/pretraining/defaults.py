@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 BATCH_SIZE, VIEWS, MOST_EPOCHS = 32, 12_000, 15
 # An adapter does most of the work, and leaves a few epochs of the last stages.
 ADAPTED_EPOCHS, FEWEST_VIEWS, FROZEN_STAGES = 3, 3600, 0.6
-# Those move this much faster, given enough images. It tripled the backbone's gain on handwriting.
+# Those move this much faster, given enough images.
 FROZEN_SPEED_UP = 4
 # It gains nothing from enlarging images further. With many images, it costs less than its backbone
 # at the usual size does.

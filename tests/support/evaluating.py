@@ -28,7 +28,7 @@ def write_encoder(
     encoder = spec.build()
     with torch.no_grad():
         for norm in encoder.modules():
-            if isinstance(norm, _BatchNorm):
+            if isinstance(norm, _BatchNorm) and norm.affine:
                 norm.weight.uniform_(0.4, 0.9)
                 norm.bias.normal_(0, 0.2)
                 norm.momentum = 0.9

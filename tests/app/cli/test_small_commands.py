@@ -3,16 +3,52 @@ import subprocess
 import sys
 import tomllib
 from importlib import metadata
+from itertools import count
 
 import pytest
 
 from dcfast import doctor
+from dcfast.runtime import console
 from support.runs import REPOSITORY, dcfast
+
+SLOW_IMPORTS = (
+    "deepspeed",
+    "matplotlib",
+    "scipy",
+    "sklearn",
+    "timm",
+    "torch._dynamo",
+    "torchvision",
+)
 
 
 def test_help_does_not_import_torch():
     check = "import sys, dcfast.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
+
+
+def test_a_command_imports_only_what_it_uses(finished_run, images, tmp_path):
+    commands = [
+        ["data", images],
+        ["embed", finished_run, images, "--out", tmp_path / "features.npz"],
+        ["eval", "knn", finished_run, "--out", tmp_path],
+    ]
+    program = f"""
+import sys
+from dcfast.cli import app
+for words in {[list(map(str, words)) for words in commands]}:
+    app(words, standalone_mode=False)
+print(sorted(sys.modules.keys() & {set(SLOW_IMPORTS)}))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.endswith("[]\n"), done
+
+
+def test_long_work_shows_its_progress_in_a_log_file(monkeypatch, caplog):
+    monkeypatch.setattr(console, "monotonic", count(step=4).__next__)
+    with caplog.at_level("INFO", "dcfast"):
+        assert list(console.track(range(8), "features", 8)) == list(range(8))
+    assert caplog.messages == ["features: 37% done.", "features: 75% done."]
 
 
 def test_no_module_hides_another_when_a_launcher_puts_the_package_first_on_the_path():

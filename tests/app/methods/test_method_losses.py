@@ -144,3 +144,16 @@ def test_prototypes_learn_only_after_their_frozen_epoch():
             prototypes(views_of(2, WIDTH, 0)).sum(), prototypes.weight
         )
         assert gradient.any() == learns
+
+
+@pytest.mark.parametrize(
+    ("name", "peer"),
+    [("barlow", lightly.BarlowTwinsLoss(0.02)), ("vicreg", lightly.VICRegLoss())],
+)
+def test_many_views_meet_in_a_ring_and_each_small_one_meets_a_full_one(name, peer):
+    def over_pairs(embeddings):
+        pairs = [(0, 1), (1, 2), (2, 0), (0, 3), (1, 4)]
+        return sum(peer(embeddings[a], embeddings[b]) for a, b in pairs) / len(pairs)
+
+    method = build(name, views=3, local_views=2)
+    agree(method, {"embeddings": views_of(5, WIDTH, 0)}, over_pairs)

@@ -36,7 +36,7 @@ def base(finished_run):
 
 CASES = {
     **{name: (small(name), (2, 3)) for name in METHODS},
-    "twins": (small("barlow") | {"method.shared": False}, (3,)),
+    "twins": (small("barlow") | {"method.shared": False, "method.local_views": 0}, (3,)),
     "transformer": (small("dino") | TRANSFORMER, (1, 3)),
     "timm-convnet": (small("byol") | CONVNET, (3,)),
     "micro-batches": (small("dino") | {"train.micro_batch_size": 8}, (2,)),
