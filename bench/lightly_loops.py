@@ -1,7 +1,7 @@
 """Barlow Twins and FastSiam as lightly's examples train them, on an encoder of dcfast's.
 
-The heads, the losses, the loader, the batch and the optimiser are those of the examples. The views
-are the recipe's, since lightly's own are made for large images and long runs.
+The heads, the losses, the loader and the batch are those of the examples. Their SGD gets momentum
+and a cosine schedule. The crops and flips are the recipe's, since lightly's own suit long runs.
 """
 
 import torch

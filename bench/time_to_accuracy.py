@@ -1,7 +1,7 @@
 """CPU time to an accuracy from nothing: dcfast's recipes beside lightly's loops, on one thread.
 
 The time is that of the whole training in a new process, with its decoding and any target stage.
-Imports and scoring are left out. Every encoder is scored by `dcfast.evaluate`.
+Scoring and most imports are left out. Every encoder is scored by `dcfast.evaluate`.
 """
 
 import argparse
@@ -39,8 +39,8 @@ RECIPES = {
 }
 # Each has the best of the rates that were tried for one epoch, with --hold-out.
 LOOPS = {
-    "lightly_barlow": (lightly_loops.BarlowTwins, 1e-3),
-    "lightly_fastsiam": (lightly_loops.FastSiam, 0.06),
+    "lightly_barlow": (lightly_loops.BarlowTwins, 2e-4),
+    "lightly_fastsiam": (lightly_loops.FastSiam, 0.5),
 }
 
 

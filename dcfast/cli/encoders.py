@@ -117,7 +117,7 @@ def export(
     form: Annotated[ExportFormat, typer.Option("--format", help="The library that will load it.")],
     out: Annotated[Path, typer.Option(help="The file, or for transformers a folder.")],
     int8: Annotated[
-        bool, typer.Option("--int8", help="For onnx: a quarter of the size, if it keeps its score.")
+        bool, typer.Option("--int8", help="For onnx: 8-bit weights, if they keep the score.")
     ] = False,
     root: Annotated[
         Path | None,

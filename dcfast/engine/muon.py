@@ -6,7 +6,8 @@ learning rate and one weight decay serve it and AdamW, which steps the other par
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +25,19 @@ ADAMW_RMS = 0.2
 SMALLEST_NORM = 1e-7
 
 
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """A program may allow TF32 or bf16, which are too coarse for XXᵀ's small eigenvalues."""
+    libraries: Any = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    with ExitStack() as restoring:
+        for library in libraries:
+            if library.fp32_precision in ("tf32", "bf16"):
+                restoring.callback(setattr, library, "fp32_precision", library.fp32_precision)
+                library.fp32_precision = "ieee"
+        yield
+
+
+@_full_precision()
 def orthogonalised(matrices: Sequence[Tensor], rounds: int) -> list[Tensor]:
     """Each matrix after Newton-Schulz iteration, which moves its singular values towards 1.
 

@@ -4,6 +4,7 @@ ZeRO hands an optimiser flat slices that span many tensors, so one that takes no
 silently wrong there. These two are elementwise, and the rest is done outside them.
 """
 
+import re
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -23,6 +24,7 @@ SLOTS = {
     "adamw": ("exp_avg", "exp_avg_sq"),
     "muon": ("momentum_buffer",),
 }
+IN_ENCODER = re.compile(r"(\w*|detector\.backbone\.)encoder\.")
 LARS_EPSILON = 1e-8
 # A GPU takes less time over this many values than the host does to launch the work.
 SMALL_TENSOR = 1 << 19
@@ -49,7 +51,7 @@ def encoder_parameters(network: nn.Module, settings: OptimizerSettings) -> set[T
     return {
         parameter
         for name, parameter in network.named_parameters()
-        if are_apart and name.partition(".")[0].endswith("encoder")
+        if are_apart and IN_ENCODER.match(name)
     }
 
 

@@ -1,6 +1,7 @@
 """A graph in 8-bit integers, by ONNX Runtime's tools."""
 
 import logging
+import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from dcfast.errors import UserError
 from dcfast.export.onnx_file import require
 
-# The adapter's layer and a classifier's are small, and the scores hang on their fine differences.
-ROUNDED = ["Conv", "Add", "Relu", "MaxPool"]
+# These stay in integers between convolutions, so that nothing is converted back and forth.
+BETWEEN_CONVOLUTIONS = ("Add", "Relu", "Clip", "MaxPool")
+# An adapter's layer and a classifier's give these. The scores hang on their fine differences.
+KEPT_EXACT = {"features", "logits"}
 
 
 class _Batches:
@@ -29,18 +33,21 @@ class _Batches:
 def quantised(model: Any, batches: Iterator[Tensor]) -> Any:
     """The graph with its layers in int8, whose ranges are those that `batches` of images reach."""
     tools = require("onnxruntime.quantization")
+    convolutional, linear = _convolutional_nodes(model.graph), _linear_nodes(model.graph)
+    if not (convolutional or linear):
+        raise UserError("This graph has no layer that int8 would shrink. Export it without --int8.")
     with tempfile.TemporaryDirectory() as folder:
         whole, rounded = Path(folder, "whole.onnx"), Path(folder, "rounded.onnx")
         whole.write_bytes(model.SerializeToString())
         before = logging.root.manager.disable
         logging.disable(logging.WARNING)  # It gives advice through the root logger.
         try:
-            if _is_convolutional(model):
+            if _weights(model.graph, convolutional) >= _weights(model.graph, linear):
                 tools.quantize_static(
                     whole,
                     rounded,
                     _Batches(batches),
-                    op_types_to_quantize=ROUNDED,
+                    nodes_to_quantize=[node.name for node in convolutional],
                     per_channel=True,
                     activation_type=tools.QuantType.QUInt8,
                     # With all 8 bits in the weights, sums overflow on processors without VNNI.
@@ -52,6 +59,7 @@ def quantised(model: Any, batches: Iterator[Tensor]) -> Any:
                     whole,
                     rounded,
                     op_types_to_quantize=["MatMul"],
+                    nodes_to_quantize=[node.name for node in linear],
                     per_channel=True,
                     reduce_range=True,
                 )
@@ -60,12 +68,26 @@ def quantised(model: Any, batches: Iterator[Tensor]) -> Any:
         return require("onnx").load_from_string(rounded.read_bytes())
 
 
-def _is_convolutional(model: Any) -> bool:
-    """Whether most of the weights are in convolutions."""
-    sizes = {tensor.name: np.prod(tensor.dims) for tensor in model.graph.initializer}
+def _convolutional_nodes(graph: Any) -> list[Any]:
+    """The convolutions, and whatever reads nothing but their results."""
+    nodes, rounded = [], {""} | {tensor.name for tensor in graph.initializer}
+    for node in graph.node:
+        is_between = node.op_type in BETWEEN_CONVOLUTIONS and rounded.issuperset(node.input)
+        if node.op_type == "Conv" or is_between:
+            nodes.append(node)
+            rounded.update(node.output)
+    return nodes
 
-    def weights(kind: str) -> float:
-        inputs = (name for node in model.graph.node if node.op_type == kind for name in node.input)
-        return sum(sizes.get(name, 0) for name in inputs)
 
-    return weights("Conv") >= weights("MatMul")
+def _linear_nodes(graph: Any) -> list[Any]:
+    weights = {tensor.name for tensor in graph.initializer}
+    return [
+        node
+        for node in graph.node
+        if node.op_type == "MatMul" and node.input[1] in weights and not KEPT_EXACT & {*node.output}
+    ]
+
+
+def _weights(graph: Any, nodes: list[Any]) -> int:
+    names = {name for node in nodes for name in node.input}
+    return sum(math.prod(tensor.dims) for tensor in graph.initializer if tensor.name in names)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dcfast.engine.task import Tensors
 from dcfast.methods.method import Method, TeacherSettings
 from dcfast.models.backbone import Backbone
-from dcfast.models.heads import MAX_WIDTH, Layers, projection_head
+from dcfast.models.heads import MAX_WIDTH, projection_head
 from dcfast.settings import setting
 
 # The ridge weighs as much as this many images.
@@ -26,7 +26,7 @@ class DistillSettings(TeacherSettings):
     width: int = setting(
         1024, "The head's hidden width. Its output has the teacher's.", ge=2, le=MAX_WIDTH
     )
-    layers: Layers = 1
+    layers: int = setting(1, "Its linear layers, with BatchNorm and ReLU between.", ge=1, le=8)
 
     @property
     def full_views(self) -> int:

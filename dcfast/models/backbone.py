@@ -40,7 +40,7 @@ class Backbone(nn.Module, ABC):
     patch_side = 1
     """An image whose sides are no multiple of this is padded, or loses its edge."""
     norms_follow_convolutions = False
-    """Whether a BatchNorm that is declared right after a convolution alone reads its output."""
+    """Whether an affine BatchNorm that is declared right after a convolution is its one reader."""
 
     @abstractmethod
     def forward_stages(self, images: Tensor) -> Stages:

@@ -62,12 +62,14 @@ class WinogradConv(nn.Conv2d):
         return (both_ways @ taps).view(SPAN**2, self.in_channels, self.out_channels)
 
     def forward(self, input: Tensor) -> Tensor:
-        count, _, height, width = input.shape
+        count, (height, width) = len(input), input.shape[-2:]
         tiles = -(-height // TILE) * -(-width // TILE)
         is_worth_it = (
             height * width >= LEAST_FILL * tiles * TILE**2 and count * tiles >= FEWEST_TILES
         )
-        if not is_worth_it or torch.is_autocast_enabled("cpu"):
+        # The result is channels-last, which a module that chose another layout may not expect.
+        is_channels_last = input.ndim == 4 and input.stride(1) == 1
+        if not (is_worth_it and is_channels_last) or torch.is_autocast_enabled("cpu"):
             return super().forward(input)
         room = max(CACHED_VALUES * torch.get_num_threads(), self._filters.numel())
         step = max(1, room // (SPAN**2 * tiles * self.in_channels))

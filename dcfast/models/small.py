@@ -29,7 +29,7 @@ class Conv(nn.Conv2d):
             padded[:, y : y + height : 2, x : x + width : 2] for y in range(3) for x in range(3)
         ]
         filters = self.weight.permute(0, 2, 3, 1).flatten(1)
-        return F.linear(torch.cat(patches, dim=3), filters).permute(0, 3, 1, 2)
+        return F.linear(torch.cat(patches, dim=3), filters, self.bias).permute(0, 3, 1, 2)
 
 
 class ConvBlock(nn.Sequential):

@@ -51,8 +51,8 @@ def build_timm(name: str, image_size: Size, channels: int, *, small_stem: bool) 
         raise UserError(f"'{name}' names pretrained weights, so give it as model.weights.")
     if architecture not in timm.list_models():
         raise UserError(
-            f"model.backbone cannot be '{name}'. It is resnet18, resnet50, small or the name of a "
-            f"timm model, such as '{nearest(architecture, ['small', *timm.list_models()])}'."
+            f"model.backbone cannot be '{name}'. It is resnet18, resnet50, small, shallow or the "
+            f"name of a timm model, such as '{nearest(architecture, ['small', *timm.list_models()])}'."
         )
     arguments = timm_arguments(name, image_size, channels, small_stem=small_stem)
     try:

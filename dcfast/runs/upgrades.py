@@ -104,7 +104,8 @@ def is_fingerprint_of(fingerprint: str, split: Split, version: int) -> bool:
 
 def as_first_named(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Settings or a spec, less what format 2 implied, so that their digest is the stored one."""
-    return {k: v for k, v in entries.items() if k not in ("data.fit", "fit") or v != IMPLIED_FIT}
+    implied = {"data.fit": IMPLIED_FIT, "fit": IMPLIED_FIT, "train.view_size": None}
+    return {k: v for k, v in entries.items() if k not in implied or v != implied[k]}
 
 
 def teacher_as_first_named(spec: EncoderSpec) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from torch import nn
 
 from dcfast.engine.loop import train
 from dcfast.engine.muon import orthogonalised
+from dcfast.engine.optimizers import encoder_parameters
+from dcfast.engine.settings import OptimizerSettings
 from dcfast.runtime.world import World
 from dcfast_kernels import reference
 from support.ranks import run_ranks
@@ -96,6 +98,25 @@ def test_a_gradient_of_low_rank_or_of_zeros_stays_bounded():
     evened, zeros = orthogonalised([low, torch.zeros(5, 9)], 5)
     assert (evened - by_formula(low)).norm() < 1e-2
     assert not zeros.any()
+
+
+def test_a_program_s_coarser_products_change_nothing_and_are_kept(device):
+    torch.manual_seed(0)
+    matrix = (torch.randn(64, 1) @ torch.randn(1, 96) + 1e-3 * torch.randn(64, 96)).to(device)
+    (expected,) = orthogonalised([matrix], 5)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert torch.equal(orthogonalised([matrix], 5)[0], expected)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_muon_finds_the_encoder_inside_a_detector():
+    parts = nn.ModuleDict({"encoder": nn.Linear(2, 2), "pyramid": nn.Linear(2, 2)})
+    task = nn.ModuleDict({"detector": nn.ModuleDict({"backbone": parts})})
+    found = encoder_parameters(task, OptimizerSettings(name="muon"))
+    assert found == set(parts.encoder.parameters())
 
 
 def test_a_step_is_that_of_torch_s_muon_to_its_bf16():

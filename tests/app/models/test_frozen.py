@@ -30,7 +30,7 @@ def test_a_convolution_by_tiles_is_the_plain_one(shape, layout):
     network = nn.Sequential(nn.Conv2d(64, 70, 3, padding=1)).eval()
     fast, images = frozen(network), torch.randn(shape[0], 64, *shape[1:]).to(memory_format=layout)
     assert error(fast, network, images) < 1e-5
-    assert ("_filters" in vars(fast[0])) == (shape != (2, 5, 1))
+    assert ("_filters" in vars(fast[0])) == (shape != (2, 5, 1) and layout == torch.channels_last)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_any_other_convolution_is_left_alone(options):
 @pytest.mark.parametrize("backbone", ["small", "shallow", "resnet18", "resnet50", "test_resnet"])
 def test_an_encoder_keeps_every_stage_and_is_not_changed(tmp_path, backbone):
     encoder = load_encoder_file(write_encoder(tmp_path / "encoder", backbone, size=64)).network
-    images, before = torch.randn(4, 3, 64, 64), deepcopy(encoder)
+    images, before = torch.randn(4, 64, 64, 3).permute(0, 3, 1, 2), deepcopy(encoder)
     network = Pooled(encoder, choose_blocks(encoder, images[:1]))
     fast = frozen(network)
     assert error(fast, network, images) < 1e-5
@@ -54,3 +54,9 @@ def test_an_encoder_keeps_every_stage_and_is_not_changed(tmp_path, backbone):
     if backbone == "resnet18":
         kinds = list(map(type, fast.modules()))
         assert (kinds.count(WinogradConv), kinds.count(nn.BatchNorm2d)) == (13, 0)
+
+
+def test_the_small_encoder_keeps_its_folded_norms_in_bf16(tmp_path):
+    encoder = load_encoder_file(write_encoder(tmp_path / "encoder")).network
+    in_bf16 = torch.autocast("cpu", torch.bfloat16)(frozen(encoder))
+    assert error(in_bf16, encoder, torch.randn(4, 3, 32, 32)) < 0.02

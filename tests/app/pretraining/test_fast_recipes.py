@@ -11,7 +11,9 @@ from dcfast import api
 from dcfast.config import load_config
 from dcfast.config.parts import Feeding
 from dcfast.models.shallow import GRID, ShallowNet, average_over_grid
+from dcfast.pretraining.recalibration import recalibrated
 from dcfast.targets.build import power_law
+from dcfast_loaders import open_dataset
 from support.ranks import run_ranks
 from support.runs import (
     assert_refused,
@@ -67,6 +69,15 @@ def test_recalibrated_norms_hold_the_statistics_of_the_plain_images(images, tmp_
     variance, mean = torch.var_mean(first.conv(pixels), (0, 2, 3))
     torch.testing.assert_close(first.norm.running_mean, mean, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(first.norm.running_var, variance, rtol=1e-4, atol=1e-5)
+
+
+def test_a_norm_that_its_module_keeps_frozen_is_not_recalibrated(images):
+    norm, config = torch.nn.BatchNorm2d(3).eval(), load_config("small_cpu")
+    norm.running_mean += 3
+    norm.train = lambda mode: norm
+    split, cpu = open_dataset(images).train, torch.device("cpu")
+    kept = recalibrated(torch.nn.Sequential(norm), Feeding.of(config), split, cpu)
+    assert kept[0].running_mean.tolist() == [3] * 3
 
 
 def test_many_views_with_no_heads_agree_on_two_ranks(images, tmp_path):
