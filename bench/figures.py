@@ -15,9 +15,9 @@ def read_figures(table, path=FIGURES):
 
 
 def record(table, key, values, path=FIGURES):
-    """Put a row into a table, in place of any that has the same `key`."""
+    """Put a row into a table, in place of any with the same `key`. It may name its own machine."""
     with FileLock(path.with_suffix(".lock")):
         tables = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
         others = [row for row in tables.get(table, []) if not key.items() <= row.items()]
-        tables[table] = [*others, key | values | environment()]
+        tables[table] = [*others, key | values | ({} if "hardware" in values else environment())]
         path.write_text(json.dumps(tables, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -39,8 +39,9 @@ def quantised(model: Any, batches: Iterator[Tensor]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         whole, rounded = Path(folder, "whole.onnx"), Path(folder, "rounded.onnx")
         whole.write_bytes(model.SerializeToString())
-        before = logging.root.manager.disable
-        logging.disable(logging.WARNING)  # It gives advice through the root logger.
+        # It gives advice through the root logger, which would then print our lines twice too.
+        silence = logging.NullHandler()
+        logging.root.addHandler(silence)
         try:
             if _weights(model.graph, convolutional) >= _weights(model.graph, linear):
                 tools.quantize_static(
@@ -64,7 +65,7 @@ def quantised(model: Any, batches: Iterator[Tensor]) -> Any:
                     reduce_range=True,
                 )
         finally:
-            logging.disable(before)
+            logging.root.removeHandler(silence)
         return require("onnx").load_from_string(rounded.read_bytes())
 
 

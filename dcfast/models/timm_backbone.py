@@ -50,9 +50,10 @@ def build_timm(name: str, image_size: Size, channels: int, *, small_stem: bool) 
     if architecture in timm.list_pretrained():
         raise UserError(f"'{name}' names pretrained weights, so give it as model.weights.")
     if architecture not in timm.list_models():
+        guess = nearest(architecture, ["small", "shallow", *timm.list_models()])
         raise UserError(
             f"model.backbone cannot be '{name}'. It is resnet18, resnet50, small, shallow or the "
-            f"name of a timm model, such as '{nearest(architecture, ['small', *timm.list_models()])}'."
+            f"name of a timm model, such as '{guess}'."
         )
     arguments = timm_arguments(name, image_size, channels, small_stem=small_stem)
     try:

@@ -179,6 +179,8 @@ def _load(image: Image.Image, file: IO[bytes]) -> Image.Image:
 
 def _turned(image: Image.Image) -> Image.Image:
     image.load()
+    if image.format == "PNG" and not image.info:  # Asking would add a tenth to a small one's time.
+        return image
     with suppress(Exception):  # A damaged EXIF block is no reason to lose the picture.
         ImageOps.exif_transpose(image, in_place=True)
     return image

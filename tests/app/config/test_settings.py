@@ -77,7 +77,7 @@ def test_switching_the_optimiser_brings_its_own_rate():
         ("--train.epochs 1.5", "train.epochs cannot be '1.5'"),
         ("--optimizer.lr nan", "optimizer.lr cannot be"),
         ("--engine.zero_stage 4", "engine.zero_stage cannot be 4"),
-        ("--optimizer.name lamb", "'lars', 'adamw' or 'sgd'"),
+        ("--optimizer.name lamb", "'lars', 'adamw', 'muon' or 'sgd'"),
         ("--method.name mae", "Choose among barlow, byol"),
         ("--method.width 1", "method.width cannot be 1"),
         ("--views.crop_scale 1,0.5", "views.crop_scale.*smaller bound comes first"),
