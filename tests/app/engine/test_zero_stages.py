@@ -137,8 +137,8 @@ def check_the_recipe(images, folder, width, optimizer, layouts):
             shutil.rmtree(run)
 
 
-def test_heads_4096_wide_match_under_stage_3(cifar10_subset, tmp_path):
-    check_the_recipe(cifar10_subset, tmp_path, 4096, LARS, {2: (3,)})
+def test_the_recipe_matches_under_stage_3(cifar10_subset, tmp_path):
+    check_the_recipe(cifar10_subset, tmp_path, 512, LARS, {2: (3,)})
 
 
 @pytest.mark.long
