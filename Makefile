@@ -21,10 +21,10 @@ test-pretrained: .venv/installed-dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(SIDE_BY_SIDE) -m pretrained
 
 # The oldest torch: on a newer Python beside the newest of the rest, and beside the oldest of it.
-# The two long sweeps of parity run only in `make test`, to save time.
+# The two long sweeps of parity, and four ranks, run only in `make test`, to save time.
 test-versions: .venv-newer/installed .venv-oldest/installed
 	CUDA_VISIBLE_DEVICES= .venv-newer/bin/pytest $(SIDE_BY_SIDE) tests/kernels $(DECODERS) $(SHORT_RUNS) \
-		-k "not (sm_80 or sm_100 or gfx942 or test_loss_parity or test_augment_parity)"
+		-k "not (sm_80 or sm_100 or gfx942 or test_loss_parity or test_augment_parity or 4-ranks)"
 	CUDA_VISIBLE_DEVICES= .venv-oldest/bin/pytest $(SIDE_BY_SIDE) $(DECODERS) $(SHORT_RUNS)
 
 lint: .venv/installed-dev

@@ -43,7 +43,7 @@ CACHED_VALUES = 2**19
 class WinogradConv(nn.Conv2d):
     @staticmethod
     def suits(conv: Any) -> bool:
-        """With AVX-512 the plain way is twice as fast, and no gain has been measured."""
+        """The gain has been measured only with AVX2. AVX-512 makes the plain way faster."""
         if torch.backends.cpu.get_cpu_capability() != "AVX2" or not _is_plain_conv(conv):
             return False
         shape = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups

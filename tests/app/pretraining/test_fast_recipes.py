@@ -117,6 +117,7 @@ def test_r18_cifar10_fast_takes_a_step(images, tmp_path):
     assert row["loss"] > row["whitening"] > 0
 
 
+@pytest.mark.long
 def test_small_fast_learns_on_cifar_and_exports(cifar10_subset, tmp_path):
     """Chance is 10%, and `small_cpu` scores 58.5 after twenty times as long."""
     summary = api.pretrain(cifar10_subset, tmp_path / "run", recipe="small_fast")

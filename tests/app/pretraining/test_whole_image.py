@@ -58,7 +58,7 @@ def test_on_strips_the_default_scores_as_on_copies_made_square_by_hand(tmp_path)
 
 @pytest.mark.parametrize("recipe", bundled_recipes())
 def test_only_the_papers_recipes_crop(recipe):
-    is_papers = recipe.startswith(("r18", "r50"))
+    is_papers = recipe.startswith(("r18", "r50")) and not recipe.endswith("_fast")
     assert load_config(recipe).encoder_spec.fit == ("crop" if is_papers else "squash")
 
 
