@@ -9,6 +9,7 @@ import torch
 
 from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
+from dcfast.models.channels import channel_mismatch
 from dcfast.models.spec import EncoderSpec
 from dcfast_loaders import ORDINARY, DataError, PixelFormat, RangeError, Split, measure_format
 
@@ -62,6 +63,14 @@ def encoder_format(
         format = _format_for_inference(spec.format, split, settings, may_measure=not classifies)
     adopt_format(format)
     return format
+
+
+def fixed_spec(spec: EncoderSpec, split: Split, settings: DataSettings, name: str) -> EncoderSpec:
+    """For a classifier or a graph, which can be adapted to no other channels or range."""
+    found = spec.with_format(encoder_format(spec, split, settings, learns=False, classifies=True))
+    if found.channels != spec.channels:
+        raise channel_mismatch(name, spec.channels, found.channels)
+    return found
 
 
 def image_format(spec: EncoderSpec, split: Split) -> PixelFormat:

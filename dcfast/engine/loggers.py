@@ -15,10 +15,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
-
 from dcfast.artifacts.files import digest
 from dcfast.engine import trackers
 from dcfast.engine.relay import Complaint, Relay
@@ -48,6 +44,11 @@ class TensorBoardLogger:
             self._complaint.make(f"cannot write ({error})")
 
     def _write(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
+        # Here, or every command would wait for these.
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.compat.proto.summary_pb2 import Summary
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
         # Each stage counts its own steps, so TensorBoard must see it as a run of its own.
         path = self._folder / ("" if stage == "pretrain" else stage) / self._name
         scalars = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from dcfast.artifacts.files import load_tensors, save_tensors
 from dcfast.errors import DamagedFile, UserError
 from dcfast.evaluation.context import Evaluation
 from dcfast.models.collapse import collapse_signs, collapse_warning
-from dcfast.models.frozen import frozen
+from dcfast.models.frozen import frozen, in_streams
 from dcfast.models.sizes import area
 from dcfast.models.spec import EncoderSpec
 from dcfast.runtime.console import track
@@ -32,7 +33,6 @@ MAX_BATCH = 256
 FEWEST_PIXELS_TO_FREEZE = 16 * 224 * 224
 # Whatever copies features copies this many rows at a time: 4 MB for a ResNet-50.
 BLOCK_ROWS = 512
-PROGRESS_LINES = 20
 
 Positions = NDArray[np.int64]
 
@@ -100,15 +100,29 @@ def feature_batches(
     keep_images: bool = False,
 ) -> Iterator[Features]:
     """The readable images at these positions, in order, with their features on the CPU."""
-    network.to(device).eval()
-    if device.type == "cpu" and len(positions) * area(spec.image_size) >= FEWEST_PIXELS_TO_FREEZE:
-        network = frozen(network)
+    network = prepared(network, spec, len(positions), device)
     title = "features" if bar else ""
     batches = image_batches(
         spec, split, positions, device, workers=workers, bar=title, keep=keep_images
     )
-    for indices, images in batches:
-        yield Features(network(images).cpu(), indices)
+    for indices, values in outputs_of(network, batches, device):
+        yield Features(values.cpu(), indices)
+
+
+def outputs_of(
+    network: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], device: torch.device
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The same positions, with a prepared network's outputs in place of their images."""
+    if device.type == "cpu":
+        return in_streams(network, batches)
+    return ((indices, network(images)) for indices, images in batches)
+
+
+def prepared(network: nn.Module, spec: EncoderSpec, images: int, device: torch.device) -> nn.Module:
+    """The network as it is run on so many images. Preparing that again costs nothing."""
+    network.to(device).eval()
+    is_worth_it = images * area(spec.image_size) >= FEWEST_PIXELS_TO_FREEZE
+    return frozen(network) if device.type == "cpu" and is_worth_it else network
 
 
 def image_batches(
@@ -123,7 +137,7 @@ def image_batches(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The positions that can be read, with their images. `bar` titles a progress bar, if any."""
     if not len(positions):
-        return
+        return iter(())
     pixels = PIXELS_PER_BATCH
     if device.type == "cpu":
         pixels = min(pixels, PIXELS_PER_THREAD * torch.get_num_threads())
@@ -138,8 +152,7 @@ def image_batches(
     )
     if bar:
         batches = track(batches, bar, -(-len(positions) // batch_size))
-    for batch in batches:
-        yield torch.from_numpy(positions)[batch.indices], batch.views[0]
+    return ((torch.from_numpy(positions)[batch.indices], batch.views[0]) for batch in batches)
 
 
 class FeatureBuffer:
@@ -196,16 +209,23 @@ def extract_features(
 
 
 def frozen_features(
-    evaluation: Evaluation, train: Split, test: Split, *, period: int | None = None
+    evaluation: Evaluation,
+    train: Split,
+    test: Split,
+    *,
+    period: int | None = None,
+    again: bool = False,
 ) -> tuple[Features, Features]:
     """This rank's share of both splits, stored as it goes so that a stopped evaluation resumes.
 
-    `period` is `rank_share`'s, for the training split.
+    `period` is `rank_share`'s, for the training split. `again`: this process has just stored them.
     """
-    world = evaluation.world
-    learnt = _resumed(evaluation, train, rank_share(len(train), world, period), "training")
-    scored = _resumed(evaluation, test, rank_share(len(test), world), "test")
-    if world.is_main and len(learnt):
+    world, spec, images = evaluation.world, evaluation.spec, len(train) + len(test)
+    network = prepared(evaluation.encoder.network, spec, images // world.size, world.device)
+    resumed = partial(_resumed, evaluation, network, feature_width(network, spec, world), again)
+    learnt = resumed(train, rank_share(len(train), world, period), "training")
+    scored = resumed(test, rank_share(len(test), world), "test")
+    if world.is_main and len(learnt) and not again:
         signs = collapse_signs(learnt.values)
         if warning := collapse_warning(signs, learnt.values.shape):
             log.warning(warning)
@@ -229,17 +249,24 @@ def reload_in_half_precision(
     return buffer.finish()
 
 
-def _resumed(evaluation: Evaluation, split: Split, share: Positions, role: str) -> Features:
+def _resumed(
+    evaluation: Evaluation,
+    network: nn.Module,
+    width: int,
+    again: bool,
+    split: Split,
+    share: Positions,
+    role: str,
+) -> Features:
     """A rank takes its rows from whatever files it can see, so any number of ranks can resume."""
-    network, spec, world = evaluation.encoder.network, evaluation.spec, evaluation.world
-    buffer = FeatureBuffer(share, feature_width(network, spec, world))
+    spec, world, buffer = evaluation.spec, evaluation.world, FeatureBuffer(share, width)
     evaluation.work.mkdir(parents=True, exist_ok=True)
     for part in _stored_parts(evaluation.work, role):
         buffer.add(part)
     missing = buffer.missing()
     done = len(share) - len(missing)
     whose = f"{role} images" if world.size == 1 else f"{role} images on this rank"
-    if done:
+    if done and not again:
         log.info("Resuming with the features of %d %s.", done, whose)
 
     workers = evaluation.config.data.workers
@@ -250,9 +277,6 @@ def _resumed(evaluation: Evaluation, split: Split, share: Positions, role: str) 
         path = evaluation.work / f"{role}-{int(part.indices[0])}.safetensors"
         save_tensors(path, "features", vars(part), {})
         buffer.add(part)
-        before, done = done, done + len(part)
-        if PROGRESS_LINES * done // len(share) > PROGRESS_LINES * before // len(share):
-            log.info("Features of %d/%d %s.", done, len(share), whose)
 
     features = buffer.finish()
     if not features.total(world):

@@ -98,8 +98,9 @@ class Probes(Task):
         """`weights` holds each row's weight in the classifiers' loss, and then in the twins'."""
         flat = F.linear(features.float(), self.weight.flatten(0, 2), self.bias.flatten())
         scores = flat.unflatten(1, self._shape) * self.gains
-        wanted = labels.view(-1, 1, 1, 1).expand(-1, *self._shape[:2], 1)
-        errors = (scores.logsumexp(3) - scores.gather(3, wanted)[..., 0]).mean(2)
+        wanted = labels.view(-1, 1, 1).expand(scores.shape[:3])
+        errors = F.cross_entropy(scores.flatten(0, 2), wanted.flatten(), reduction="none")
+        errors = errors.view(wanted.shape).mean(2)
         return {"error": (errors * weights[:, : self._shape[0]]).sum(1)}
 
     def losses(self, outputs: Tensors) -> Tensors:
@@ -177,7 +178,7 @@ def evaluate_linear(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
     result, head = _probe(both, data, network.adapted_columns)
     log.info("The same probe follows, on the backbone's own features.")
     alone, plain_head = _probe(
-        replace(both, task="backbone", loggers=()), data, network.own_columns
+        replace(both, task="backbone", loggers=()), data, network.own_columns, again=True
     )
     classifier = replace(
         evaluation.classifier(head, data.classes),
@@ -187,11 +188,11 @@ def evaluate_linear(evaluation: Evaluation, data: Labelled) -> dict[str, Any]:
 
 
 def _probe(
-    evaluation: Evaluation, data: Labelled, columns: slice
+    evaluation: Evaluation, data: Labelled, columns: slice, *, again: bool = False
 ) -> tuple[dict[str, Any], nn.Linear]:
     config, world = evaluation.config, evaluation.world
     batch_size, paper = config.train.batch_size, config.eval.protocol == "paper"
-    train, test = frozen_features(evaluation, data.train, data.test, period=batch_size)
+    train, test = frozen_features(evaluation, data.train, data.test, period=batch_size, again=again)
     train, test = train.columns(columns), test.columns(columns)
     standardise = Standardise(train.values, world)
     indices, width = train.indices, train.values.shape[1]

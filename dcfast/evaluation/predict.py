@@ -16,8 +16,7 @@ from dcfast.config.schema import DataSettings
 from dcfast.errors import UserError
 from dcfast.evaluation.features import feature_batches, rank_share
 from dcfast.export.classifier_file import Classifier, load_classifier
-from dcfast.models.channels import channel_mismatch
-from dcfast.pixels import encoder_format
+from dcfast.pixels import fixed_spec
 from dcfast.runs.folder import prepare_output
 from dcfast.runtime.world import World
 from dcfast_loaders import Split, open_images
@@ -33,11 +32,7 @@ def predict_images(
 ) -> None:
     classifier, split = load_classifier(source), open_images(images)
     prepare_output(out, force=force, inputs=[source, images])
-    spec = classifier.spec.with_format(
-        encoder_format(classifier.spec, split, settings, learns=False, classifies=True)
-    )
-    if spec.channels != classifier.spec.channels:  # Its classes were learnt from the others.
-        raise channel_mismatch(str(source), classifier.spec.channels, spec.channels)
+    spec = fixed_spec(classifier.spec, split, settings, str(source))
     found = _classify(replace(classifier, spec=spec), split, world)
     if not len(found):
         raise UserError(f"None of the images in {split.path} can be read.")

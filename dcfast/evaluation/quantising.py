@@ -18,11 +18,9 @@ from dcfast.export.classifier_file import Classifier
 from dcfast.export.int8 import quantised
 from dcfast.export.onnx_file import OnnxEncoder
 from dcfast.export.stock_models import Source
-from dcfast.models.channels import channel_mismatch
-from dcfast.pixels import encoder_format
+from dcfast.pixels import fixed_spec
 from dcfast.runs.folder import RunFolder
 from dcfast.runtime.world import World
-from dcfast_loaders import Split
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +43,8 @@ class CheckedInt8:
         data = open_labelled(settings, run, other_root=bool(root))
         if self._classes and (unknown := sorted({*data.classes} - {*self._classes})):
             raise UserError(f"{path} has no class '{unknown[0]}', so these images cannot score it.")
-        format = encoder_format(source.spec, data.train, settings, learns=False, classifies=True)
-        self._spec = source.spec.with_format(format)
-        if self._spec.channels != source.spec.channels:
-            raise channel_mismatch(str(path), source.spec.channels, self._spec.channels)
-        train, test = (_sample(split, MOST_SCORED_IMAGES) for split in (data.train, data.test))
+        self._spec = fixed_spec(source.spec, data.train, settings, str(path))
+        train, test = (split.sample(MOST_SCORED_IMAGES) for split in (data.train, data.test))
         self._data = Labelled(train, test, data.classes)
 
     def __call__(self, model: Any) -> Any:
@@ -85,7 +80,3 @@ class CheckedInt8:
         places = {name: place for place, name in enumerate(self._classes)}
         labels = torch.tensor([places[name] for name in data.classes])[queries.labels(data.test)]
         return Predictions.from_scores([(queries.values, labels)], world)
-
-
-def _sample(split: Split, most: int) -> Split:
-    return split.subset(np.sort(np.random.RandomState(0).permutation(len(split))[:most]))

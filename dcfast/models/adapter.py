@@ -85,9 +85,12 @@ class BothFeatures(nn.Module):
         self.adapter = encoder.adapter
         self.adapted_columns = slice(encoder.feature_width)
         self.own_columns = slice(encoder.feature_width, None)
+        self.width = encoder.feature_width + encoder.adapter.blocks[0].width
 
     def forward(self, images: Tensor) -> Tensor:
-        pooled = self.pooled(images)
+        return self.of_pooled(self.pooled(images))
+
+    def of_pooled(self, pooled: Tensor) -> Tensor:
         return torch.cat([self.adapter(pooled), pooled[:, : self.adapter.blocks[0].width]], 1)
 
 

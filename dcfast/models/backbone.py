@@ -41,6 +41,8 @@ class Backbone(nn.Module, ABC):
     """An image whose sides are no multiple of this is padded, or loses its edge."""
     norms_follow_convolutions = False
     """Whether an affine BatchNorm that is declared right after a convolution is its one reader."""
+    is_frozen_copy = False
+    """Then nothing watches its parts, so a call may leave out whatever its features do not read."""
 
     @abstractmethod
     def forward_stages(self, images: Tensor) -> Stages:

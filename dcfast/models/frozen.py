@@ -1,125 +1,97 @@
-"""A faster copy of a network that is only run on a CPU. Its outputs are the same, to rounding."""
+"""The fast way to run a frozen network on a CPU. Its outputs are the same, to rounding."""
 
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
-from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from dcfast.models.backbone import Backbone
+from dcfast.models.traced import CustomBackbone
+from dcfast.models.winograd import WinogradConv, is_plain_conv
 
-# Winograd's F(4×4, 3×3), with the matrices of Lavin and Gray, 2016. It gives a tile of 4×4 outputs
-# from 6×6 inputs in 36 products, where the plain way takes 144.
-TILE, SPAN = 4, 6
-OF_INPUTS = (
-    (4, 0, -5, 0, 1, 0),
-    (0, -4, -4, 1, 1, 0),
-    (0, 4, -4, -1, 1, 0),
-    (0, -2, -1, 2, 1, 0),
-    (0, 2, -1, -2, 1, 0),
-    (0, 4, 0, -5, 0, 1),
-)
-OF_FILTERS = (
-    (1 / 4, 0, 0),
-    (-1 / 6, -1 / 6, -1 / 6),
-    (-1 / 6, 1 / 6, -1 / 6),
-    (1 / 24, 1 / 12, 1 / 6),
-    (1 / 24, -1 / 12, 1 / 6),
-    (0, 0, 1),
-)
-OF_PRODUCTS = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1))
-# With fewer channels, or with tiles that mostly overhang, the transforms cost what they save.
-FEWEST_CHANNELS, LEAST_FILL = 64, 0.6
-# The transformed filters are four times as large, and are read again for every batch.
-FEWEST_TILES = 16
-# Images are taken a few at a time, so that what is between the transforms stays in the cache.
-CACHED_VALUES = 2**19
-
-
-class WinogradConv(nn.Conv2d):
-    @staticmethod
-    def suits(conv: Any) -> bool:
-        """The gain has been measured only with AVX2. AVX-512 makes the plain way faster."""
-        if torch.backends.cpu.get_cpu_capability() != "AVX2" or not _is_plain_conv(conv):
-            return False
-        shape = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
-        return (
-            (*shape, conv.padding_mode) == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros")
-            and min(conv.in_channels, conv.out_channels) >= FEWEST_CHANNELS
-            and conv.weight.dtype == torch.float32
-        )
-
-    @cached_property
-    def _filters(self) -> Tensor:
-        """(36, input channels, output channels)."""
-        each_way = torch.tensor(OF_FILTERS, dtype=torch.float64)
-        both_ways = torch.kron(each_way, each_way).float()
-        taps = self.weight.detach().permute(2, 3, 1, 0).reshape(9, -1)
-        return (both_ways @ taps).view(SPAN**2, self.in_channels, self.out_channels)
-
-    def forward(self, input: Tensor) -> Tensor:
-        count, (height, width) = len(input), input.shape[-2:]
-        tiles = -(-height // TILE) * -(-width // TILE)
-        is_worth_it = (
-            height * width >= LEAST_FILL * tiles * TILE**2 and count * tiles >= FEWEST_TILES
-        )
-        # The result is channels-last, which a module that chose another layout may not expect.
-        is_channels_last = input.ndim == 4 and input.stride(1) == 1
-        if not (is_worth_it and is_channels_last) or torch.is_autocast_enabled("cpu"):
-            return super().forward(input)
-        room = max(CACHED_VALUES * torch.get_num_threads(), self._filters.numel())
-        step = max(1, room // (SPAN**2 * tiles * self.in_channels))
-        parts = [self._by_tiles(part) for part in input.permute(0, 2, 3, 1).split(step)]
-        output = torch.cat([part[:, :height, :width] for part in parts])
-        return (output if self.bias is None else output.add_(self.bias)).permute(0, 3, 1, 2)
-
-    def _by_tiles(self, pixels: Tensor) -> Tensor:
-        """Channels come last on both sides. The result is padded to whole tiles."""
-        count, height, width, channels = pixels.shape
-        padded = F.pad(pixels, (0, 0, 1, 1 + -width % TILE, 1, 1 + -height % TILE))
-        tiles = padded.unfold(1, SPAN, TILE).unfold(2, SPAN, TILE).permute(4, 5, 0, 1, 2, 3)
-        down, across = tiles.shape[3:5]
-        spectra = _both_ways(OF_INPUTS, tiles).view(SPAN**2, -1, channels)
-        outputs = _both_ways(OF_PRODUCTS, torch.bmm(spectra, self._filters))
-        outputs = outputs.view(TILE, TILE, count, down, across, -1).permute(2, 3, 0, 4, 1, 5)
-        return outputs.reshape(count, down * TILE, across * TILE, -1)
-
-
-def _both_ways(rows: tuple[tuple[int, ...], ...], tiles: Tensor) -> Tensor:
-    """A transform down and across the 6×6 places of a tile, which lead in `tiles`."""
-    matrix = tiles.new_tensor(rows)
-    down = (matrix @ tiles.reshape(SPAN, -1)).view(len(rows), SPAN, -1)
-    return torch.bmm(matrix.expand(len(rows), -1, -1), down)
-
-
-def _is_plain_conv(module: nn.Module) -> bool:
-    return type(module) is nn.Conv2d or getattr(module, "is_plain_conv", False)
+# Streams take turns to run Python, so further cores go to each stream's operators.
+MOST_STREAMS = 8
 
 
 @torch.no_grad()
 def frozen(network: nn.Module) -> nn.Module:
-    """`network` is in eval mode and is left as it is. The copy shares the tensors that it keeps."""
-    if not any(map(_is_plain_conv, network.modules())):
+    """A faster copy of a network in eval mode, which shares the tensors that it keeps."""
+    if getattr(network, "is_frozen_copy", False) or not any(map(is_plain_conv, network.modules())):
         return network
-    tensors = chain(network.parameters(), network.buffers())
-    copy = deepcopy(network, {id(tensor): tensor for tensor in tensors})
+    copy: Any = _sharing_tensors(network)
     for module in list(copy.modules()):
-        if isinstance(module, Backbone) and module.norms_follow_convolutions:
-            _fold_norms(module)
+        if isinstance(module, Backbone):
+            module.is_frozen_copy = True
+            if module.norms_follow_convolutions:
+                _fold_norms(module)
         if WinogradConv.suits(module):
-            module.__class__ = WinogradConv
+            WinogradConv.adopt(module)
+    copy.is_frozen_copy = True
     return copy
+
+
+def in_streams(
+    network: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each batch's outputs, in order, from threads that each take a part of it.
+
+    The threads of one operator spin until the last is done, and any of them may have lost its core
+    to a worker that decodes. Streams never wait for one another.
+    """
+    threads = torch.get_num_threads()
+    each = -(-threads // MOST_STREAMS)
+    streams = threads // each
+    backbones = [module for module in network.modules() if isinstance(module, Backbone)]
+    # ONNX Runtime has threads of its own, and a user's module may keep state between calls.
+    if streams == 1 or not backbones or any(isinstance(b, CustomBackbone) for b in backbones):
+        yield from ((indices, network(images)) for indices, images in batches)
+        return
+    own = threading.local()
+
+    @torch.no_grad()
+    def run(images: Tensor) -> Tensor:
+        if not hasattr(own, "network"):  # A pass may put hooks on its network.
+            torch.set_num_threads(each)
+            own.network = _sharing_tensors(network)
+        return own.network(images)
+
+    begun: deque[tuple[Tensor, list[Future[Tensor]]]] = deque()
+
+    def oldest() -> tuple[Tensor, Tensor]:
+        indices, parts = begun.popleft()
+        return indices, torch.cat([part.result() for part in parts])
+
+    pool = ThreadPoolExecutor(streams, "dcfast-stream")
+    torch.set_num_threads(each)
+    try:
+        for indices, images in batches:
+            begun.append((indices, [pool.submit(run, part) for part in images.chunk(streams)]))
+            if len(begun) > 1:
+                yield oldest()
+        while begun:
+            yield oldest()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
+def _sharing_tensors(network: nn.Module) -> nn.Module:
+    tensors = chain(network.parameters(), network.buffers())
+    return deepcopy(network, {id(tensor): tensor for tensor in tensors})
 
 
 def _fold_norms(encoder: nn.Module) -> None:
     for parent in list(encoder.modules()):
         children: list[tuple[str, Any]] = list(parent.named_children())
         for (_, conv), (name, norm) in pairwise(children):
-            if _is_plain_conv(conv) and isinstance(norm, nn.BatchNorm2d) and norm.affine:
+            if is_plain_conv(conv) and isinstance(norm, nn.BatchNorm2d) and norm.affine:
                 statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
                 weight, bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)  # type: ignore[arg-type]
                 del conv.weight  # It may be a buffer.

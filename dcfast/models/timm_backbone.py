@@ -1,11 +1,15 @@
 """timm's models as encoders, under timm's own parameter names."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import cache
 from typing import Any
 
 import numpy as np
 import timm
+from timm.layers import Mlp
+from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from dcfast.errors import UserError, first_line, nearest
@@ -79,7 +83,10 @@ def _backbone_class(model: Any) -> type:
     # The stages come through a call too, so that ZeRO's hook gathers the model's direct weights.
     def forward(self: Any, x: Tensor, with_stages: bool = False) -> Any:
         if not with_stages:
-            return model.forward(self, x)
+            if not (self.is_frozen_copy and _reads_only_class_token(self)):
+                return model.forward(self, x)
+            with _only_class_token(self.blocks[-1]):
+                return model.forward(self, x)
         if hasattr(self, "forward_intermediates"):
             last, maps = self.forward_intermediates(x)
             return self.forward_head(last), maps
@@ -92,6 +99,20 @@ def _backbone_class(model: Any) -> type:
         return features, maps
 
     return type(model.__name__, (model, TimmBackbone), {"forward": forward})
+
+
+def _reads_only_class_token(model: Any) -> bool:
+    is_plain = type(model).__bases__[0] is VisionTransformer and model.global_pool == "token"
+    return is_plain and type(model.blocks[-1]) is Block and type(model.blocks[-1].mlp) is Mlp
+
+
+@contextmanager
+def _only_class_token(block: Any) -> Iterator[None]:
+    """Spares a block three quarters of its products. Its other tokens come out wrong."""
+    with ExitStack() as hooks:
+        for part in (block.attn.proj, block.mlp):
+            hooks.enter_context(part.register_forward_pre_hook(lambda _, given: given[0][:, :1]))
+        yield
 
 
 class TimmBackbone(Backbone):

@@ -10,9 +10,7 @@ from torch import Tensor
 
 from dcfast.adapting.fit import Fitted, Fitting
 from dcfast.adapting.solve import Choice, Shares
-from dcfast.evaluation.features import feature_batches
 from dcfast.evaluation.labelled import scoring_splits, why_unscorable
-from dcfast.models.adapter import Adapted, Adapter
 from dcfast.models.backbone import Backbone
 from dcfast.pretraining.resolve import ResolvedRun
 from dcfast.pretraining.teacher import store_adapted_features, stored_features
@@ -34,22 +32,22 @@ class Adaptation:
         is_target = fitted.choice.shares.invariant or not run.networks.teachers
         if run.networks.learns_from_rows and run.stepping.train.epochs and is_target:
             log.info("The encoder learns from the adapted features.")
-            rows, found = self._adapted_features(start, fitted)
+            rows, found = self._adapted_features(fitted)
             store_adapted_features(rows, found, run.folder, self.world)
         run.folder.add_seconds("first_adapter", started, self.world)
         return fitted
 
-    def of_result(self, trained: Backbone) -> Adapter:
+    def of_result(self, trained: Backbone) -> Fitted:
         record, started = self.run.folder.read_record(), time.monotonic()
         choice = None
         # From nothing, a choice that was made at a stop is no guide to the end.
         if self.run.start and record and record.adapter:
             stored = record.adapter
             choice = Choice(Shares(**stored["shares"]), stored["turns"], stored["emphasis"])
-        adapter = self._fit(trained, choice).adapter
+        fitted = self._fit(trained, choice)
         if not self.run.state.is_finished:
             self.run.folder.add_seconds("last_adapter", started, self.world)
-        return adapter
+        return fitted
 
     def _fit(self, backbone: Backbone, choice: Choice | None) -> Fitted:
         run, world, train = self.run, self.world, self.run.data.train
@@ -83,19 +81,12 @@ class Adaptation:
         is_taught = torch.from_numpy(np.isin(train.rows, taught.rows))
         return torch.tensor(train.labels).where(is_taught, -1)
 
-    @torch.no_grad()
-    def _adapted_features(self, start: Backbone, fitted: Fitted) -> tuple[Tensor, Tensor]:
-        run, world, train = self.run, self.world, self.run.data.train
+    def _adapted_features(self, fitted: Fitted) -> tuple[Tensor, Tensor]:
+        train, features = self.run.data.train, fitted.features
         rows = torch.zeros(len(train), len(fitted.adapter.weight), dtype=torch.float16)
         found = torch.zeros(len(train), dtype=torch.bool)
-        sample, network = fitted.sample, Adapted(start, fitted.adapter)
-        others = np.setdiff1d(np.arange(len(train)), sample.indices)[world.rank :: world.size]
-        workers = run.feeding.workers
-        for part in feature_batches(
-            network, run.spec, train, others, world.device, workers=workers
-        ):
-            rows[part.indices], found[part.indices] = part.values.half(), True
-        network.cpu()
-        world.sum_in_place(rows, found)
-        rows[sample.indices], found[sample.indices] = fitted.adapter(sample.values).half(), True
+        share = features.of(train, remember=self.run.config.eval.knn)
+        for block in share.columns(features.network.adapted_columns).blocks():
+            rows[block.indices], found[block.indices] = block.values.half(), True
+        self.world.sum_in_place(rows, found)
         return rows, found

@@ -30,8 +30,10 @@ def log_expected_time(
     passes = scorings * scored + step * train.epochs * feeding.view_count * images
     if adapter.rank:
         solved = min(images, adapter.images)
-        passes += (1 + bool(train.epochs)) * (solved + 2 * min(solved, SAMPLE))
-        passes += max(0, images - SAMPLE) if train.epochs else 0  # For the targets.
+        # Solving, the targets and the scores share one pass over the plain images.
+        first = images if train.epochs else solved
+        unscored = 0 if scores.is_wanted else first + (scorings - 1) * solved
+        passes += unscored + scorings * 2 * min(solved, SAMPLE)
 
     own = passes * seconds_per_image(StoredEncoder(spec.build(), spec), precision, world.device)
     teaching = images * sum(seconds_per_image(each, precision, world.device) for each in teachers)

@@ -124,18 +124,18 @@ def pretrain(run: ResolvedRun, world: World) -> dict[str, Any]:
         statistics = report(target) if target and world.is_main else None
         if opened.teachers:
             store_features(opened.teachers, run.data.train, run.feeding, run.state, world)
-        first = _first_adapter(run, opened, plan, world)
+        fitted = _first_adapter(run, opened, plan, world)
 
-        task = _task(run, opened, target, first, world) if plan.total_steps else None
+        task = _task(run, opened, target, fitted, world) if plan.total_steps else None
         start = task.encoder if task else run.spec.build(opened.weights).eval()
         own = run.start.encoder.adapter if run.start else None
-        solved = first.adapter if first else None
-        before = scores.before_training(start, opened.loader, own=own, solved=solved)
+        before = scores.before_training(start, opened.loader, own=own, solved=fitted)
         if task:
+            fitted = None  # It holds the features of every image.
             weights, step, engine = _train(run, opened, task, plan, world)
-            result = _result(run, weights, step, plan, world)
+            result, fitted = _result(run, weights, step, plan, world)
         else:
-            result = StoredEncoder(start, run.spec, adapter=solved)
+            result = StoredEncoder(start, run.spec, adapter=fitted.adapter if fitted else None)
             engine = {"world_size": world.size, "zero_stage": 0}
         if world.is_main:
             result.save(folder.encoder)
@@ -146,7 +146,7 @@ def pretrain(run: ResolvedRun, world: World) -> dict[str, Any]:
             "finished": result.step == result.total_steps,
             "step": result.step,
             "total_steps": result.total_steps,
-            **scores.after_training(result, before),
+            **scores.after_training(result, before, fitted),
             "adapter": record.adapter,
             **engine,
             "target": statistics,
@@ -186,12 +186,13 @@ def _train(
 
 def _result(
     run: ResolvedRun, weights: Tensors, step: int, plan: Plan, world: World
-) -> StoredEncoder:
+) -> tuple[StoredEncoder, Fitted | None]:
     network = run.spec.restore(weights)
     if run.feeding.train.recalibrate_batchnorm and plan.total_steps:
         network = recalibrated(network, run.feeding, run.data.train, world.device)
-    adapter = Adaptation(run, world).of_result(network) if run.adapter.rank else None
-    return StoredEncoder(network, run.spec, step, plan.total_steps, adapter)
+    fitted = Adaptation(run, world).of_result(network) if run.adapter.rank else None
+    adapter = fitted.adapter if fitted else None
+    return StoredEncoder(network, run.spec, step, plan.total_steps, adapter), fitted
 
 
 def _target(run: ResolvedRun, opened: Opened, world: World) -> ColoringTarget:
@@ -280,7 +281,7 @@ def _restore_encoder(run: ResolvedRun, opened: Opened, plan: Plan, world: World)
         raise UserError(f"{missing}, and so is its last checkpoint. Put either back.")
     if steps or weights is None:
         weights = under("model/encoder.", folder.checkpoints.load(steps).tensors)
-    result = _result(run, weights, steps, plan, world)
+    result, _ = _result(run, weights, steps, plan, world)
     if world.is_main:
         result.save(folder.encoder)
     log.info("%s. It has been written again.", missing)

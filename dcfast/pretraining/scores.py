@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from dcfast.adapting.features import AdaptedFeatures
+from dcfast.adapting.fit import Fitted
 from dcfast.config.parts import Feeding, Networks
 from dcfast.config.schema import DataSettings
 from dcfast.data import ListingRules, list_data
@@ -22,7 +24,7 @@ from dcfast.evaluation.features import Features, extract_features
 from dcfast.evaluation.knn import knn_predictions
 from dcfast.evaluation.labelled import Labelled, scoring_splits, why_unscorable
 from dcfast.evaluation.results import scores_in_words
-from dcfast.models.adapter import Adapted, Adapter, BothFeatures, with_adapter
+from dcfast.models.adapter import Adapter, with_adapter
 from dcfast.models.backbone import Backbone
 from dcfast.models.sizes import in_pixels
 from dcfast.pretraining.comparison import (
@@ -64,7 +66,7 @@ class RunScores:
     rivals: Mapping[str, Rival]
 
     def before_training(
-        self, start: Backbone, loader: Loader, *, own: Adapter | None, solved: Adapter | None
+        self, start: Backbone, loader: Loader, *, own: Adapter | None, solved: Fitted | None
     ) -> Scores | None:
         """Kept in the run's record, since on ImageNet it takes minutes that a resume can spare.
 
@@ -86,9 +88,7 @@ class RunScores:
         if solved:
             alone = "of the start's backbone alone" if own else BEFORE
             adapted = f"of {ROLES['closed_form']}"
-            closed_form, backbone = self._score_both(
-                Adapted(start, solved), labelled, adapted, alone
-            )
+            closed_form, backbone = self._score_both(solved.features, labelled, adapted, alone)
         if solved and not own:
             stored, backbone = backbone, None
         else:
@@ -100,15 +100,17 @@ class RunScores:
             self.folder.update_record(start_scores=stored)
         return stored
 
-    def after_training(self, result: StoredEncoder, start: Scores | None) -> dict[str, Any]:
+    def after_training(
+        self, result: StoredEncoder, start: Scores | None, solved: Fitted | None
+    ) -> dict[str, Any]:
         """`start` is what `before_training` gave."""
         labelled, closed_form = self._labelled(AFTER), start and start.get("closed_form")
         end, others = None, {}
         if start and closed_form and not result.total_steps:
             end, others = closed_form, {"backbone": start["backbone"]}
-        elif labelled and result.adapter:
-            adapted, alone = Adapted(result.network, result.adapter), f"of {ROLES['backbone']}"
-            end, backbone = self._score_both(adapted, labelled, AFTER, alone)
+        elif labelled and solved:
+            alone = f"of {ROLES['backbone']}"
+            end, backbone = self._score_both(solved.features, labelled, AFTER, alone)
             others = {"closed_form": closed_form, "backbone": backbone}
         elif labelled:
             end = self._score(self._features(result.network), labelled, AFTER)
@@ -152,11 +154,11 @@ class RunScores:
         return cost_of(encoder, resolve_precision(self.feeding.train.precision, device), device)
 
     def _score_both(
-        self, encoder: Adapted, labelled: Labelled, adapted: str, alone: str
+        self, features: AdaptedFeatures, labelled: Labelled, adapted: str, alone: str
     ) -> tuple[Scores | None, Scores | None]:
         """With the adapter and without, from one pass. Each is named for the log."""
-        network = BothFeatures(encoder)
-        bank, queries = map(self._features(network), (labelled.train, labelled.test))
+        network = features.network
+        bank, queries = features.of(labelled.train), features.of(labelled.test)
 
         def score(columns: slice, when: str) -> Scores | None:
             return self._score_rows(bank.columns(columns), queries.columns(columns), labelled, when)

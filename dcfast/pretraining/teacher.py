@@ -10,7 +10,6 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -234,13 +233,11 @@ def _features(
         len(share) - len(missing),
         len(missing),
     )
-    workers, started, done = feeding.workers, time.monotonic(), 0
+    workers = feeding.workers
     batches = feature_batches(network, teacher.spec, split, missing, world.device, workers=workers)
     for indices in _filled(rows, batches):
-        found[indices], done = True, done + len(indices)
+        found[indices] = True
         _store(cache, hashes[indices.numpy()], rows[indices])
-        left = round((time.monotonic() - started) * (len(missing) / done - 1))
-        log.info("features %d/%d  %s left", done, len(missing), timedelta(seconds=left))
     teacher.network.cpu()
     world.sum_in_place(rows, found)
     return rows, found

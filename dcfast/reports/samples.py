@@ -4,7 +4,6 @@ import io
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch.nn.functional as F
 from PIL import Image
 
@@ -44,7 +43,7 @@ def nearest_neighbours(
 ) -> list[list[Tile]]:
     """For a few images: the image, and then the training images nearest to it by cosine."""
     searched, asked = (data.train, data.val) if data.val else fifth_of(data)
-    splits = _some(searched, SEARCHED_IMAGES), _some(asked, ROWS)
+    splits = searched.sample(SEARCHED_IMAGES), asked.sample(ROWS)
     bank, queries = (
         extract_features(encoder.adapted, encoder.spec, split, world, workers=workers)
         for split in splits
@@ -56,10 +55,6 @@ def nearest_neighbours(
         first = _tile(splits[1], query, data, encoder.spec)
         rows.append([first, *(_tile(splits[0], each, data, encoder.spec, first) for each in found)])
     return rows
-
-
-def _some(split: Split, count: int) -> Split:
-    return split.subset(np.sort(np.random.RandomState(0).permutation(len(split))[:count]))
 
 
 def _tile(

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -94,10 +95,12 @@ def progress_bar() -> Progress:
 def track(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
     """Show a bar. A log file gets none, so it gets a line now and then."""
     with progress_bar() as bar:
-        task, due = bar.add_task(description, total=total, detail=""), monotonic() + QUIET_SECONDS
+        task, started = bar.add_task(description, total=total, detail=""), monotonic()
+        due = started + QUIET_SECONDS
         for done, item in enumerate(items, 1):
             yield item
             bar.advance(task)
             if bar.disable and monotonic() > due and done < total:
-                log.info("%s: %d%% done.", description, 100 * done // total)
+                left = timedelta(seconds=round((monotonic() - started) * (total / done - 1)))
+                log.info("%s: %d%% done, %s left.", description, 100 * done // total, left)
                 due = monotonic() + QUIET_SECONDS

@@ -1,6 +1,7 @@
 import os
 import struct
 import zlib
+from io import BytesIO
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from PIL import ExifTags, Image, ImageFile
 
 from dcfast_loaders import DataError, PixelFormat, open_images
+from dcfast_loaders.images import pillow
 from dcfast_loaders.images.decode import plain_jpeg_extent, read_file
 from support.pictures import write_picture
 
@@ -109,3 +111,30 @@ def test_only_jpegs_that_all_decoders_agree_on_are_plain(tmp_path):
     for mode, options in [("CMYK", {}), ("RGB", {"exif": turned}), ("RGB", {"format": "PNG"})]:
         Image.new(mode, (8, 8)).save(path, **options)
         assert plain_jpeg_extent(path.read_bytes(), "a") is None
+
+
+def as_png(image, **options):
+    image.save(file := BytesIO(), "png", **options)
+    return file.getvalue()
+
+
+def noise(height, width):
+    return Image.fromarray(np.random.RandomState(0).randint(0, 256, (height, width, 3), np.uint8))
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize("size", [(1, 1), (7, 33), (100, 64)], ids=str)
+def test_a_small_png_s_short_way_gives_pillow_s_pixels(mode, size):
+    image = noise(*size).convert(mode)
+    found = pillow.read_small_png(as_png(image, dpi=(72, 72), icc_profile=b"profile"))
+    np.testing.assert_array_equal(found, image.convert("RGB"))
+    assert found.flags.writeable
+
+
+def test_no_png_that_needs_a_rule_or_is_damaged_takes_the_short_way():
+    image, whole = noise(4, 5), as_png(noise(4, 5))
+    others = [as_png(image.convert(mode)) for mode in ("1", "P", "LA", "RGBA")]
+    others += [as_png(image, transparency=(0, 0, 0)), as_png(image.convert("L").convert("I;16"))]
+    others += [whole[:end] for end in range(len(whole))]
+    others += [whole[:n] + bytes([whole[n] ^ 1]) + whole[n + 1 :] for n in range(len(whole) - 12)]
+    assert [data for data in others if pillow.read_small_png(data) is not None] == []

@@ -17,6 +17,7 @@ from dcfast_loaders.dataset.measure import measure_format
 from dcfast_loaders.dataset.selection import Selection
 from dcfast_loaders.dataset.stores import Names, Store
 from dcfast_loaders.images.pixel_format import PixelFormat
+from dcfast_loaders.images.raster import Pixels
 from dcfast_loaders.images.reduction import Reduction
 from dcfast_loaders.system.errors import DataError
 from dcfast_loaders.system.hashing import Hashes
@@ -106,11 +107,18 @@ class Split(Selection):
         subset._named, subset._format = self._named, self._format
         return subset
 
+    def sample(self, most: int) -> "Split":
+        """At most so many samples, in their order. They are drawn at random, but always alike."""
+        return self.subset(np.sort(np.random.RandomState(0).permutation(len(self))[:most]))
+
     def read(self, index: int, reduction: Reduction | None = None) -> torch.Tensor:
         """One sample as an upright tensor (channels, height, width) of the format's `dtype`."""
+        return torch.from_numpy(self.pixels(index, reduction)).permute(2, 0, 1)
+
+    def pixels(self, index: int, reduction: Reduction | None = None) -> Pixels:
+        """The same as an array (height, width, channels)."""
         store, row, format = self.store, int(self.rows[index]), self.format
-        pixels = store.reduced(row, format, reduction) if reduction else store.pixels(row, format)
-        return torch.from_numpy(pixels).permute(2, 0, 1)
+        return store.reduced(row, format, reduction) if reduction else store.pixels(row, format)
 
     def check_fit(self) -> None:
         """Raise a DataError that names both ranges, unless a sample of the images fits the format.

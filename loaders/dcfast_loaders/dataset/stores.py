@@ -47,11 +47,11 @@ class Names(Sequence[str]):
         return len(self._ends)
 
     def __getitem__(self, index: Any) -> Any:
-        row = range(len(self))[index]
+        row = range(len(self._ends))[index]
         if isinstance(row, range):
             return [self[each] for each in row]
-        name = os.fsdecode(self.joined[self._ends[row - 1] + 1 if row else 0 : self._ends[row]])
-        return self.prefix + name
+        start = self._ends.item(row - 1) + 1 if row else 0
+        return self.prefix + os.fsdecode(self.joined[start : self._ends.item(row)])
 
     def __iter__(self) -> Iterator[str]:
         return map(self.prefix.__add__, self.relative())

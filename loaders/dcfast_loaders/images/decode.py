@@ -1,6 +1,8 @@
 """The one definition of how a file becomes an upright picture, and which library reads it."""
 
 import logging
+import os
+import stat
 import threading
 import warnings
 from collections.abc import Iterator
@@ -51,36 +53,47 @@ def is_clutter(name: str) -> bool:
 
 
 def open_file(name: str) -> IO[bytes]:
-    with blame(name):
-        return _checked(name).open("rb")
+    try:
+        return _opened(name, buffering=-1)
+    except (OSError, ValueError) as error:
+        raise _fault(name, error) from error
 
 
 def read_start(path: str | Path) -> bytes:
     """The first bytes of a file. One that cannot be opened has none, and is named if it is read."""
     try:
-        with _checked(path).open("rb", buffering=0) as file:
+        with _opened(path, buffering=0) as file:
             return file.read(dicom.START_BYTES)
     except (OSError, ValueError):
         return b""
 
 
 def read_file(name: str) -> bytes:
-    """Return the bytes of an image file."""
-    with blame(name):
-        return _checked(name).read_bytes()
+    """Return the bytes of an image file. Threads may call it, which `blame` would not allow."""
+    try:
+        with _opened(name, buffering=0) as file:
+            return file.read()
+    except (OSError, ValueError, MemoryError) as error:
+        raise _fault(name, error) from error
 
 
-def _checked(name: str | Path) -> Path:
-    path = Path(name)
-    if not path.is_file():  # Opening a named pipe would wait for ever.
-        raise ValueError("it is not a file" if path.exists() else "it does not exist")
-    if path.stat().st_size > MAX_FILE_BYTES:
+def _opened(name: str | Path, buffering: int) -> IO[bytes]:
+    """Through a `Path`, a small file would take twice as long to read."""
+    try:
+        status = os.stat(name)  # noqa: PTH116
+    except (FileNotFoundError, NotADirectoryError):
+        raise ValueError("it does not exist") from None
+    if not stat.S_ISREG(status.st_mode):  # Opening a named pipe would wait for ever.
+        raise ValueError("it is not a file")
+    if status.st_size > MAX_FILE_BYTES:
         raise ValueError(f"it has more than the limit of {MAX_FILE_BYTES:,} bytes")
-    return path
+    return open(name, "rb", buffering)  # noqa: PTH123
 
 
 def decode(data: bytes, name: str, format: PixelFormat = ORDINARY) -> Pixels:
     """Decode the first frame, upright, as (height, width, the format's channels)."""
+    if format.keeps_pictures and (picture := pillow.read_small_png(data)) is not None:
+        return picture
     if format.keeps_pictures and data.startswith(TIFF_SIGNATURES) and not dicom.is_dicom(data):
         with blame(name), _without_logs():
             picture = pillow.read_lone_tiff(data)
@@ -207,17 +220,21 @@ def blame(name: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except MemoryError:
-        raise _no_memory(name) from None
-    except MissingExtraError as error:
-        raise MissingExtraError(f"Cannot read {name}: {error}") from error
     except Exception as error:
-        reason = {
-            UnidentifiedImageError: "it is not an image in a known format",
-            Image.DecompressionBombError: TOO_MANY_PIXELS,
-        }.get(type(error), getattr(error, "strerror", None) or error)
-        words = " ".join(str(reason).split()).rstrip(".")
-        raise BadImageError(f"Cannot read {name}: {words}.") from error
+        raise _fault(name, error) from error
+
+
+def _fault(name: str, error: Exception) -> Exception:
+    if isinstance(error, MemoryError):
+        return _no_memory(name)
+    if isinstance(error, MissingExtraError):
+        return MissingExtraError(f"Cannot read {name}: {error}")
+    reason = {
+        UnidentifiedImageError: "it is not an image in a known format",
+        Image.DecompressionBombError: TOO_MANY_PIXELS,
+    }.get(type(error), getattr(error, "strerror", None) or error)
+    words = " ".join(str(reason).split()).rstrip(".")
+    return BadImageError(f"Cannot read {name}: {words}.")
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import re
 import struct
+import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from io import BytesIO
@@ -39,6 +41,10 @@ PNG = b"\x89PNG\r\n\x1a\n"
 PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
 PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}
 """By the header's colour type."""
+# A header's last five bytes for 8 bits and no interlacing, and the chunks that change no pixel.
+PLAIN_PNG_MODES = {b"\x08\0\0\0\0": "L", b"\x08\x02\0\0\0": "RGB"}
+PLAIN_PNG_CHUNKS = {b"IHDR", b"IDAT", b"IEND", b"pHYs", b"tIME", b"gAMA", b"cHRM", b"sRGB", b"iCCP"}
+SMALL_PNG_BYTES, SMALL_PNG_SIDE = 2**16, 256
 # With these, ImageJ and tifffile say that planes without a page of their own follow the first.
 STACK_WORDS = re.compile("images=|truncated")
 NOTES = {"1": "from 1 bit", "P": "from a palette", "CMYK": "from CMYK", "LAB": "from Lab"}
@@ -129,6 +135,28 @@ def read_lone_tiff(data: bytes) -> Pixels | None:
     return None
 
 
+def read_small_png(data: bytes) -> Pixels | None:
+    """A small, whole PNG in 8-bit gray or RGB, on which no rule bears. Otherwise None.
+
+    Pillow's decoder is given the pixels at once, since opening the file takes as long as they do.
+    """
+    is_png = data.startswith(PNG + b"\0\0\0\x0dIHDR") and len(data) <= SMALL_PNG_BYTES
+    if not (is_png and (mode := PLAIN_PNG_MODES.get(data[24:29]))):
+        return None
+    size, chunks = struct.unpack_from(">II", data, 16), list(_chunks(data))
+    is_small = 0 < min(size) <= max(size) <= SMALL_PNG_SIDE
+    if not (is_small and chunks[-1][0] == b"IEND" and PLAIN_PNG_CHUNKS.issuperset(dict(chunks))):
+        return None
+    if any(zlib.crc32(chunk[4:-4]).to_bytes(4) != chunk[-4:] for _, chunk in chunks):
+        return None
+    stream = b"".join(chunk[8:-4] for kind, chunk in chunks if kind == b"IDAT")
+    with suppress(ValueError):
+        image = Image.frombytes(mode, size, stream, "zip", mode)
+        pixels = (image if mode == "RGB" else image.convert("RGB")).tobytes()
+        return np.frombuffer(bytearray(pixels), np.uint8).reshape(size[1], size[0], 3)
+    return None
+
+
 def may_be_deep(data: bytes) -> bool:
     """Of the files that Pillow reads, only these and TIFF can hold more than 8 bits."""
     return _is_deep_png(data) or data.startswith(b"P")  # PNM
@@ -188,14 +216,18 @@ def _turned(image: Image.Image) -> Image.Image:
 
 def _without_metadata(file: IO[bytes]) -> BytesIO:
     """A PNG without its profile and its text, which Pillow refuses if they are large or damaged."""
-    file.seek(len(PNG))
-    data, start, kept = memoryview(file.read()), 0, [memoryview(PNG)]
+    file.seek(0)
+    kept = (chunk for kind, chunk in _chunks(file.read()) if kind not in PNG_METADATA)
+    return BytesIO(b"".join([PNG, *kept]))
+
+
+def _chunks(png: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    """Each chunk's kind, and all its bytes from its length to its checksum."""
+    data, start = memoryview(png), len(PNG)
     while start + 8 <= len(data):
         size, kind = struct.unpack_from(">I4s", data, start)
-        if kind not in PNG_METADATA:
-            kept.append(data[start : start + size + 12])
+        yield kind, data[start : start + size + 12]
         start += size + 12
-    return BytesIO(b"".join(kept))
 
 
 def _deep_ppm_top(image: Any) -> int:

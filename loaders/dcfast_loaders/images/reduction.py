@@ -50,8 +50,11 @@ class Reduction:
     def decode(self, data: bytes, name: str, format: PixelFormat) -> Pixels:
         """As `apply` of `decode.decode`, without ever holding a large JPEG's full pixels."""
         if not format.keeps_pictures or not data.startswith(JPEG_SIGNATURE):
+            pixels = decode.decode(data, name, format)
+            if self.factor(*pixels.shape[:2]) == 1:
+                return pixels
             with decode.within_memory(name):
-                return self.apply(decode.decode(data, name, format))
+                return self.apply(pixels)
         with decode.blame(name):
             image = pillow.open_image(BytesIO(data))
             factor = self.factor(image.height, image.width)

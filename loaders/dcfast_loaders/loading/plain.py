@@ -66,9 +66,17 @@ class Preprocessing:
 
     def pixels(self, split: Split, index: int) -> Tensor:
         """One sample at `size`, still in the type of its format."""
-        # With twice the pixels each way, the bicubic filter hides how they were reduced.
-        reduction = Reduction(short_side=2 * max(self._covered)) if self.reduce_large else None
-        return self.fitted(split.read(index, reduction))
+        return self.fitted(split.read(index, self.reduction))
+
+    @property
+    def reduction(self) -> Reduction | None:
+        """With twice the pixels each way, the bicubic filter hides how they were reduced."""
+        return Reduction(short_side=2 * max(self._covered)) if self.reduce_large else None
+
+    @property
+    def untouched(self) -> tuple[int, int] | None:
+        """The height and width, if any, of the images that `fitted` leaves as they are."""
+        return self._covered if self._covered == sides(self.size) else None
 
     def fitted(self, image: Tensor) -> Tensor:
         """A uint8 or float32 image (channels, height, width), at `size`."""
@@ -163,15 +171,18 @@ def plain_batches(
         return
     workers = default_workers() if workers is None else workers
     kept = memory.load(split, share, workers) if keep and memory.is_small(split) else {}
+    reduction, untouched = preprocessing.reduction, preprocessing.untouched
 
     def fill(crops: list[Tensor], asked: Indices) -> tuple[list[int], dict[int, str]]:
-        faults = {}
-        for crop, index in zip(crops[0], asked.tolist(), strict=True):
+        # A tiny image takes less time to decode than to pass through a few of torch's operators.
+        faults, places = {}, crops[0].permute(0, 2, 3, 1).numpy()
+        for place, index in enumerate(asked.tolist()):
             try:
-                if index in kept:
-                    crop.copy_(preprocessing.fitted(memory.as_tensor(kept[index])))
+                pixels = kept[index] if index in kept else split.pixels(index, reduction)
+                if pixels.shape[:2] == untouched:
+                    places[place] = pixels
                 else:
-                    crop.copy_(preprocessing.pixels(split, index))
+                    crops[0][place] = preprocessing.fitted(memory.as_tensor(pixels))
             except BadImageError as error:
                 faults[index] = str(error)
         return [-1 if index in faults else index for index in asked.tolist()], faults

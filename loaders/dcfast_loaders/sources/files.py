@@ -10,8 +10,6 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
-
 from dcfast_loaders.images import dicom
 from dcfast_loaders.images.decode import ARRAY_SUFFIXES, SUFFIXES
 from dcfast_loaders.system.errors import DataError
@@ -119,4 +117,6 @@ def _text(data: bytes) -> str:
     """A byte order mark decides; then valid UTF-8 is UTF-8, and the rest is Windows-1252."""
     if not data:  # The library would log that it could not decode it.
         return ""
+    from bs4.dammit import UnicodeDammit  # It is slow to import, and a folder seldom needs it.
+
     return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from unittest.mock import patch
 
 import numpy as np
@@ -15,7 +16,11 @@ from dcfast.adapting import fit
 from dcfast.artifacts.files import load_tensors
 from dcfast.artifacts.metrics import read_metrics
 from dcfast.data import fifth_of
+from dcfast.evaluation import quantising
+from dcfast.export.onnx_file import OnnxEncoder
+from dcfast.models.adapter import Pooled
 from dcfast_loaders import open_dataset
+from support.evaluating import run_eval
 from support.ranks import run_ranks
 from support.runs import assert_refused, dcfast, largest_gap, run_jobs, train_tiny, write_images
 from support.weights import timm_folder
@@ -75,7 +80,7 @@ def solve_with_a_small_sample(images, *jobs):
 def test_three_ranks_solve_for_the_adapter_of_one(place, tmp_path):
     images = shutil.copytree(place / "images", tmp_path / "images")
     (images / "train/class0/broken.png").write_bytes(b"no picture")
-    zero = settings(place, train__epochs=0, eval__knn=False)
+    zero = settings(place, train__epochs=0)
     solve_with_a_small_sample(images, (tmp_path / "one", zero))
     sharded = (
         tmp_path / "sharded",
@@ -85,10 +90,30 @@ def test_three_ranks_solve_for_the_adapter_of_one(place, tmp_path):
     # ZeRO takes the frozen stages apart too.
     assert moved_parts(tmp_path / "sharded") == {"layer3", "layer4"}
     assert summary_of(tmp_path / "three")["world_size"] == 3
+    assert summary_of(tmp_path / "three")["knn"] == summary_of(tmp_path / "one")["knn"]
     one, three = (embedded(tmp_path / name, place) for name in ("one", "three"))
     np.testing.assert_allclose(three, one, atol=1e-3 * np.abs(one).max())
     # The mean is of all 50 images, and not of the sample alone.
     assert np.abs(api.embed(tmp_path / "three", images / "train")[0].mean(0)).max() < 1e-3
+
+
+@pytest.mark.parametrize("solved_from", [40, 50])
+def test_an_image_goes_through_the_start_once_and_through_the_result_once(
+    place, tmp_path, monkeypatch, solved_from
+):
+    seen, forward = Counter(), Pooled.forward
+
+    def counted(self, images):
+        seen.update(image.numpy().tobytes() for image in images if image.any())
+        return forward(self, images)
+
+    monkeypatch.setattr(Pooled, "forward", counted)
+    monkeypatch.setattr(fit, "SAMPLE", 31)
+    train_tiny(place / "images", tmp_path, settings(place, adapter__images=solved_from))
+    preprocess = api.load_encoder(tmp_path).preprocess
+    plain = [preprocess(path).numpy().tobytes() for path in place.glob("images/*/*/*.png")]
+    assert [seen[image] for image in plain] == [2] * 80
+    assert api.evaluate("knn", tmp_path)["confusion"] == summary_of(tmp_path)["knn"]["confusion"]
 
 
 def test_a_stopped_run_resumes_exactly(place, run, tmp_path):
@@ -198,6 +223,19 @@ def test_an_export_to_timm_is_the_backbone_and_says_what_that_scores(place, run,
     timm.create_model(**record["timm"]).load_state_dict(tensors)
     expected = load_file(tmp_path / "linear.safetensors")["head.weight"]
     torch.testing.assert_close(tensors["fc.weight"], expected, rtol=1e-2, atol=1e-2)
+
+
+def test_an_adapted_classifier_in_int8_scores_as_it_is_said_to(place, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(quantising, "MOST_POINTS_LOST", 100)  # One image is three points here.
+    outcome = run_eval("linear", run, tmp_path, {"eval.steps": 20})
+    assert "Resuming" not in outcome.out
+    top1 = json.loads((tmp_path / "linear.json").read_text())["top1"]
+    words = "--format=onnx", "--int8", "--data.root", place / "images", "--out", tmp_path / "a.onnx"
+    stated = dcfast("export", tmp_path / "linear.safetensors", *words).out
+    graph, paths = OnnxEncoder((tmp_path / "a.onnx").read_bytes()), [*place.glob("images/val/*/*")]
+    found = graph(torch.stack(list(map(api.load_encoder(run).preprocess, paths)))).argmax(1)
+    right = np.mean(found.numpy() == [int(path.parent.name[-1]) for path in paths])
+    assert f"{top1:.2f} in fp32 and {100 * right:.2f} in int8" in stated
 
 
 def test_fine_tuning_takes_the_backbone(run, tmp_path):

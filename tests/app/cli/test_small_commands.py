@@ -48,7 +48,10 @@ def test_long_work_shows_its_progress_in_a_log_file(monkeypatch, caplog):
     monkeypatch.setattr(console, "monotonic", count(step=4).__next__)
     with caplog.at_level("INFO", "dcfast"):
         assert list(console.track(range(8), "features", 8)) == list(range(8))
-    assert caplog.messages == ["features: 37% done.", "features: 75% done."]
+    assert caplog.messages == [
+        "features: 37% done, 0:00:27 left.",
+        "features: 75% done, 0:00:12 left.",
+    ]
 
 
 def test_no_module_hides_another_when_a_launcher_puts_the_package_first_on_the_path():

@@ -251,8 +251,9 @@ def test_features_resume_from_their_whole_parts(finished_run, tmp_path, monkeypa
     expected = scored("linear", finished_run, tmp_path / "whole", SHORT)
     monkeypatch.setattr(features, "BLOCK_ROWS", 20)
     monkeypatch.setattr(features, "MAX_BATCH", 20)
-    paused = run_eval("linear", finished_run, tmp_path, {**SHORT, "run.stop_after_steps": 3})
-    assert "Features of 40/64 training images" in paused.out
+    assert (
+        run_eval("linear", finished_run, tmp_path, {**SHORT, "run.stop_after_steps": 3}).code == 0
+    )
     assert not (tmp_path / "linear.json").exists()
 
     next(tmp_path.glob("work/*/training-20.safetensors")).write_bytes(b"cut")

@@ -1,13 +1,17 @@
 """The faster copy of a frozen network, against the network itself in float64."""
 
+import threading
 from copy import deepcopy
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from dcfast.models.adapter import Pooled, choose_blocks
-from dcfast.models.frozen import WinogradConv, frozen
+from dcfast.models.custom import as_encoder
+from dcfast.models.frozen import frozen, in_streams
+from dcfast.models.winograd import WinogradConv
 from dcfast.runs.encoder_file import load_encoder_file
 from support.evaluating import write_encoder
 
@@ -30,7 +34,9 @@ def test_a_convolution_by_tiles_is_the_plain_one(shape, layout):
     network = nn.Sequential(nn.Conv2d(64, 70, 3, padding=1)).eval()
     fast, images = frozen(network), torch.randn(shape[0], 64, *shape[1:]).to(memory_format=layout)
     assert error(fast, network, images) < 1e-5
-    assert ("_filters" in vars(fast[0])) == (shape != (2, 5, 1) and layout == torch.channels_last)
+    assert fast[0].filters.cache_info().currsize == (
+        shape != (2, 5, 1) and layout == torch.channels_last
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,3 +66,63 @@ def test_the_small_encoder_keeps_its_folded_norms_in_bf16(tmp_path):
     encoder = load_encoder_file(write_encoder(tmp_path / "encoder")).network
     in_bf16 = torch.autocast("cpu", torch.bfloat16)(frozen(encoder))
     assert error(in_bf16, encoder, torch.randn(4, 3, 32, 32)) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_shorter"),
+    [
+        ("", True),
+        (' {"reg_tokens": 2, "init_values": 0.5}', True),
+        (' {"global_pool": "avg"}', False),
+    ],
+)
+def test_a_transformer_leaves_out_only_what_nothing_reads(tmp_path, arguments, is_shorter):
+    file = write_encoder(tmp_path / "encoder", f"test_vit{arguments}", size=64)
+    encoder, images, flops = load_encoder_file(file).network, torch.randn(3, 3, 64, 64), []
+    fast = frozen(encoder)
+    for network in (fast, encoder):
+        with FlopCounterMode(display=False) as counter:
+            network(images)
+        flops.append(counter.get_total_flops())
+    assert (flops[0] < 0.95 * flops[1]) == is_shorter
+    assert error(fast, encoder, images) < 1e-5
+    torch.testing.assert_close(fast.forward_stages(images), encoder.forward_stages(images))
+
+
+@pytest.fixture(params=[3, 20])
+def threads(request):
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(1)
+
+
+def batches_of(*sizes):
+    return [(torch.tensor([n]), torch.randn(size, 3, 32, 32)) for n, size in enumerate(sizes)]
+
+
+@pytest.mark.parametrize("backbone", ["small", "test_vit"])
+@torch.no_grad()
+def test_streams_give_each_batch_its_own_outputs_in_order(tmp_path, backbone, threads):
+    encoder = load_encoder_file(write_encoder(tmp_path / "encoder", backbone)).network
+    fast, batches, runners = frozen(encoder), batches_of(7, 1, 12, 2), set()
+    fast.register_forward_hook(lambda *_: runners.add(threading.current_thread()))
+    found = list(in_streams(fast, batches))
+    assert torch.get_num_threads() == threads
+    assert runners
+    assert not any(runner.is_alive() for runner in runners)
+    torch.set_num_threads(1)
+    torch.testing.assert_close(found, [(n, encoder(images)) for n, images in batches])
+
+
+def test_a_stream_s_error_reaches_the_caller_with_its_threads_restored(tmp_path, threads):
+    encoder = load_encoder_file(write_encoder(tmp_path / "encoder")).network
+    with pytest.raises(RuntimeError, match="channels"):
+        list(in_streams(encoder, [(torch.tensor([0]), torch.zeros(4, 5, 32, 32))]))
+    assert torch.get_num_threads() == threads
+
+
+def test_a_user_s_module_is_called_by_the_user_s_thread_alone(threads):
+    module, runners = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.Flatten()), set()
+    module.register_forward_hook(lambda *_: runners.add(threading.current_thread()))
+    assert len(list(in_streams(as_encoder(module, (3, 32, 32)), batches_of(6, 6)))) == 2
+    assert runners == {threading.current_thread()}
