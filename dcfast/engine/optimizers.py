@@ -115,16 +115,24 @@ class FusedOptimizer:
             state = self.inner.state[shard.holder]
             state["step"] = self._rates.new_tensor(start.updates if start else 0)
             for slot in self._slots(name):
-                if slot not in state:
-                    state[slot] = torch.zeros_like(shard.holder)
+                held = self._held(shard, slot)
                 if start:
-                    shard.within(state[slot]).copy_(shard.share_of(start.tensors[f"{slot}/{name}"]))
+                    held.copy_(shard.share_of(start.tensors[f"{slot}/{name}"]))
         momenta = [
-            (shard, shard.within(self.inner.state[shard.holder]["momentum_buffer"]))
+            (shard, self._held(shard, "momentum_buffer"))
             for name, shard in shards.items()
             if name in self._by_muon
         ]
         self._muon = Muon(momenta, self._settings, self._world) if momenta else None
+
+    def _held(self, shard: Shard, slot: str) -> Tensor:
+        """This rank's part of a parameter's state. Where it has none, the holder is another's."""
+        state, own = self.inner.state[shard.holder], shard.within(shard.holder)
+        if not own.numel() and self._by_muon:
+            return own
+        if slot not in state:
+            state[slot] = torch.zeros_like(shard.holder)
+        return shard.within(state[slot])
 
     def _slots(self, name: str) -> tuple[str, ...]:
         is_left_to_adamw = self._settings.name == "muon" and name not in self._by_muon
@@ -147,7 +155,7 @@ class FusedOptimizer:
         tensors = {}
         for name, shard in self._shards.items():
             for slot in self._slots(name):
-                part = shard.within(self.inner.state[shard.holder][slot])
+                part = self._held(shard, slot)
                 tensors[f"{slot}/{name}"] = shard.assemble(part, self._world).to("cpu", copy=True)
         return tensors
 

@@ -1,6 +1,7 @@
 """The linear probe: one layer on frozen features, at many learning rates in one pass."""
 
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -38,6 +39,8 @@ DEFAULT_LEARNING_RATE = 1e-2
 FEWEST_STEPS = 500
 PAPER_LEARNING_RATE, PAPER_LAST_LEARNING_RATE = 1e-3, 1e-6
 LOG_LINES = 10
+# Classifiers run a few at a time, so that their scores stay in a CPU's cache.
+CPU_SCORES = 2**20
 # The rest of a GPU's free memory is left to the classifiers and their optimiser.
 DEVICE_MEMORY_SHARE = 0.5
 
@@ -96,11 +99,24 @@ class Probes(Task):
 
     def forward(self, features: Tensor, labels: Tensor, weights: Tensor) -> Tensors:
         """`weights` holds each row's weight in the classifiers' loss, and then in the twins'."""
-        flat = F.linear(features.float(), self.weight.flatten(0, 2), self.bias.flatten())
-        scores = flat.unflatten(1, self._shape) * self.gains
-        wanted = labels.view(-1, 1, 1).expand(scores.shape[:3])
-        errors = F.cross_entropy(scores.flatten(0, 2), wanted.flatten(), reduction="none")
-        errors = errors.view(wanted.shape).mean(2)
+        features, classes = features.float(), self._shape[2]
+        together = math.prod(self._shape[:2])
+        if features.is_cpu:
+            together = max(1, CPU_SCORES // max(1, len(features) * classes))
+        parts = (
+            self.weight.flatten(0, 1),
+            self.bias.flatten(0, 1),
+            self.gains.repeat(self._shape[0], 1),
+        )
+        groups = []
+        for weight, bias, gains in zip(*(part.split(together) for part in parts), strict=True):
+            flat = F.linear(features, weight.flatten(0, 1), bias.flatten())
+            scores = (flat.unflatten(1, bias.shape) * gains).flatten(0, 1)
+            wanted = labels[:, None].expand(-1, len(bias))
+            groups.append(
+                F.cross_entropy(scores, wanted.flatten(), reduction="none").view(wanted.shape)
+            )
+        errors = torch.cat(groups, 1).unflatten(1, self._shape[:2]).mean(2)
         return {"error": (errors * weights[:, : self._shape[0]]).sum(1)}
 
     def losses(self, outputs: Tensors) -> Tensors:

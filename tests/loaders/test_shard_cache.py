@@ -288,3 +288,18 @@ def test_choosing_a_column_of_labels_reads_a_shard_again_only_if_it_has_many_val
     ]:
         assert open_dataset(path, label_column=column).classes == tuple(classes)
         assert len(passes()) == reads
+
+
+def test_the_cache_is_listed_as_often_for_many_shards_as_for_few(tmp_path, cache, monkeypatch):
+    listed = []
+    for name in ("listdir", "scandir"):
+        original = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda path, f=original: listed.append(str(path)) or f(path))
+
+    def listings(shards):
+        write_shards(tmp_path / str(shards), ".parquet", TRAIN, count=shards)
+        listed.clear()
+        assert images_of(tmp_path / str(shards)) == expected()
+        return sum(path.startswith(str(cache)) for path in listed)
+
+    assert listings(12) == listings(2) > 0

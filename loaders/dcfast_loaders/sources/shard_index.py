@@ -4,6 +4,7 @@ A plain tar file is read where it lies. Parquet and compressed tar files cannot 
 so the same pass copies their images' bytes, end to end, to the cache.
 """
 
+import functools
 import json
 import logging
 import os
@@ -12,7 +13,8 @@ import time
 import uuid
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from io import BytesIO
 from pathlib import Path
@@ -129,13 +131,14 @@ def index_shards(shards: Sequence[Path], label_column: str | None = None) -> lis
         )
     progress, keep = _Progress(len(shards), found), True
     for wait in (False, True):
+        leftovers = _Leftovers()
         for shard in (shard for shard in sizes if shard not in found):
             lock = _cache(shard).with_suffix(".lock")
             with suppress(TimeoutError), locked(lock, wait=wait) as is_alone:
                 index = _read_index(shard, label_column)
                 if not index:
                     state = _state(shard)
-                    index = _make_index(shard, sizes[shard], progress, is_alone)
+                    index = _make_index(shard, sizes[shard], progress, leftovers, is_alone)
                     # A cache that takes no index is warned of only once.
                     if keep and state[0] != UNCACHED:
                         keep = write_cache(_cache(shard), _index_bytes(index, state, label_column))
@@ -159,6 +162,25 @@ class _Progress:
                 "Reading shard %s of %s, %s, at image %s. Each is read only once.",
                 *(f"{len(self._done) + 1:,}", f"{self._total:,}", shard.name, f"{images:,}"),
             )
+
+
+class _Leftovers:
+    """What earlier passes left. Listing a folder again for each shard takes quadratic time."""
+
+    def __init__(self) -> None:
+        self._files = functools.cache(_files_by_shard)
+
+    def remove(self, index: Path, suffix: str, but: Path | None = None) -> None:
+        for file in self._files(index.parent).get(index.stem, ()):
+            if file.suffix == suffix and file != but:
+                file.unlink(missing_ok=True)
+
+
+def _files_by_shard(folder: Path) -> dict[str, list[Path]]:
+    files = defaultdict(list)
+    for file in folder.iterdir():
+        files[file.name.lstrip(".").partition(".")[0]].append(file)
+    return files
 
 
 def _copy_sizes(shards: Sequence[Path]) -> dict[Path, int]:
@@ -187,10 +209,10 @@ def _require_room(sizes: dict[Path, int]) -> None:
     except OSError as error:
         raise _cannot_copy(copied[0], error) from error
     # What a killed pass left will be replaced, and what another rank has written is done.
-    own = {_cache(shard).stem for shard in copied}
-    for file in folder.iterdir():
+    files = _files_by_shard(folder)
+    for file in (file for shard in copied for file in files.get(_cache(shard).stem, ())):
         with suppress(OSError):
-            free += file.stat().st_size if file.name.lstrip(".").partition(".")[0] in own else 0
+            free += file.stat().st_size
     why = f"Shards such as {copied[0]} cannot be read at random, so their images are copied once"
     if needed > free:
         raise DataError(
@@ -204,7 +226,7 @@ def _require_room(sizes: dict[Path, int]) -> None:
 
 
 def _make_index(
-    shard: Path, copy_size: int, progress: Callable[[Path, int], None], is_alone: bool
+    shard: Path, copy_size: int, progress: _Progress, leftovers: _Leftovers, is_alone: bool
 ) -> ShardIndex:
     cache, before, count = _cache(shard), _stamp(shard.stat()), 0
     whole = cache.with_suffix(f".{uuid.uuid4().hex}.partial")
@@ -228,7 +250,7 @@ def _make_index(
             if copy_size:
                 cache.parent.mkdir(parents=True, exist_ok=True)
                 if is_alone:  # Then any draft is that of a process that was killed.
-                    _remove(cache, "*.partial")
+                    leftovers.remove(cache, ".partial")
                 copy = stack.enter_context(atomic_write(whole))
             contents, found = reader_of(shard).read_shard(shard, locate)
             if _stamp(shard.stat()) != before:
@@ -238,7 +260,7 @@ def _make_index(
             # Named by its contents, so that no run can read another version at its offsets.
             name = content_hash(locations.tobytes()).hex()
             file = whole.replace(cache.with_suffix(f".{name}.images"))
-            _remove(cache, "*.images", but=file)
+            leftovers.remove(cache, ".images", but=file)
         return ShardIndex(shard, contents, locations, file, _stamp(file.stat()))
     except OSError as error:
         if not copy_size:
@@ -308,12 +330,6 @@ def _state(shard: Path) -> list[object]:
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
-
-
-def _remove(cache: Path, pattern: str, but: Path | None = None) -> None:
-    for file in cache.parent.glob(f"*{cache.stem}.{pattern}"):
-        if file != but:
-            file.unlink(missing_ok=True)
 
 
 def _cannot_copy(shard: Path, error: OSError) -> DataError:
