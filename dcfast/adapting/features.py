@@ -1,10 +1,14 @@
 """An adapted encoder's features, without running any image again that solving for it has run."""
 
+from collections.abc import Iterator
+from itertools import chain
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from dcfast.config.parts import Feeding
-from dcfast.evaluation.features import FeatureBuffer, Features, feature_batches
+from dcfast.evaluation.features import FeatureBuffer, Features, Positions, feature_batches
 from dcfast.models.adapter import BothFeatures
 from dcfast.runtime.world import World
 from dcfast_loaders import Split
@@ -24,25 +28,41 @@ class AdaptedFeatures:
                 for block in pooled.blocks()
             ]
 
-    def of(self, split: Split, *, remember: bool = False) -> Features:
-        """What `network` gives, for this rank's part of the split. Every rank must call it."""
-        world, feeding, is_same = self._world, self._feeding, split.store is self._store
-        places = np.full(len(split.store.names), -1)
-        places[split.rows] = np.arange(len(split))
-        known = self._known if is_same else []
-        parts = [Features(values, torch.from_numpy(places[rows])) for rows, values in known]
-        held = torch.cat([torch.empty(0, dtype=torch.int64), *(part.indices for part in parts)])
-        held = held[held >= 0]
-        unknown = np.setdiff1d(np.arange(len(split)), world.all_gather_rows(held))
-        missing = unknown[world.rank :: world.size]
-        buffer = FeatureBuffer(np.union1d(held, missing), self.network.width)
-        for part in parts:
+    def of(self, split: Split) -> Features:
+        """This rank's part of the split. It is forgotten here, so that it is held only once."""
+        known, missing = self._divided(split)
+        held = np.concatenate([missing, *(part.indices.numpy() for part in known)])
+        buffer = FeatureBuffer(np.sort(held), self.network.width)
+        while known:
+            buffer.add(known.pop())
+        for part in self._computed(split, missing):
             buffer.add(part)
-        for part in feature_batches(
-            self.network, feeding.spec, split, missing, world.device, workers=feeding.workers
-        ):
-            buffer.add(part)
-            if remember:
-                known.append((split.rows[part.indices.numpy()], part.values))
-        self.network.cpu()
         return buffer.finish()
+
+    def parts(self, split: Split, remembered: NDArray[np.bool_]) -> Iterator[Features]:
+        """The same a few rows at a time, in any order. `remembered` marks those that `of` needs."""
+        known, missing = self._divided(split)
+        for part in chain(known, self._computed(split, missing)):
+            indices = part.indices.numpy()
+            kept = remembered[indices]
+            self._known.append((split.rows[indices[kept]], part.values[torch.from_numpy(kept)]))
+            yield part
+
+    def _divided(self, split: Split) -> tuple[list[Features], Positions]:
+        """This rank's known rows, taken out, and its share of the rest. All ranks must call it."""
+        places, taken, left = np.full(len(split.store.names), -1), [], []
+        places[split.rows] = np.arange(len(split))
+        while self._known and split.store is self._store:
+            rows, values = self._known.pop()
+            inside = places[rows] >= 0
+            taken.append(Features(values[inside], torch.from_numpy(places[rows[inside]])))
+            left.append((rows[~inside], values[~inside]))
+        self._known += left
+        held = torch.cat([torch.empty(0, dtype=torch.int64), *(part.indices for part in taken)])
+        unknown = np.setdiff1d(np.arange(len(split)), self._world.all_gather_rows(held))
+        return taken, unknown[self._world.rank :: self._world.size]
+
+    def _computed(self, split: Split, positions: Positions) -> Iterator[Features]:
+        spec, workers, device = self._feeding.spec, self._feeding.workers, self._world.device
+        yield from feature_batches(self.network, spec, split, positions, device, workers=workers)
+        self.network.cpu()

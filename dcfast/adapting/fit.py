@@ -1,6 +1,7 @@
 """One pass over the images that gathers an adapter's covariances, on any number of ranks."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -118,10 +119,10 @@ class Fitting:
                 yield from ((indices, warp(images, own)) for warp in warps)
 
         batches = self._batches(positions)
-        outputs = outputs_of(network, shown(), world.device)
-        for of_batch in zip(*[outputs] * (1 + len(warps)), strict=True):
-            pooled.append(torch.cat([values for _, values in of_batch], 1))
-            found.append(of_batch[0][0])
+        with closing(outputs_of(network, shown(), world.device)) as outputs:
+            for of_batch in zip(*[outputs] * (1 + len(warps)), strict=True):
+                pooled.append(torch.cat([values for _, values in of_batch], 1))
+                found.append(of_batch[0][0])
         indices, order = world.all_gather_rows(torch.cat(found)).sort()
         if len(indices) < 2:
             raise UserError(f"An adapter needs 2 readable images, which {self.split.path} lacks.")

@@ -78,7 +78,8 @@ def demo(
 
 def recipes(
     name: Annotated[
-        str | None, typer.Argument(help="Print this study, or this recipe with every setting.")
+        str | None,
+        typer.Argument(help="Print this recipe with every setting, or a study as studies/NAME."),
     ] = None,
 ) -> None:
     """List the bundled recipes and studies and the methods, or print a recipe to start from."""
@@ -88,7 +89,9 @@ def recipes(
         from dcfast.methods import METHODS
         from dcfast.runs.folder import read_recipe_or_run
 
-    if name and (study := bundled_studies().get(name.removesuffix(".toml"))):
+    stem = (name or "").removesuffix(".toml")
+    study = bundled_studies().get(stem.removeprefix("studies/"))
+    if study and stem not in bundled_recipes():
         typer.echo(study.read_text(encoding="utf-8"), nl=False)
     elif name:
         tables = read_recipe_or_run(find_recipe(name))
@@ -96,9 +99,9 @@ def recipes(
     else:
         for kind, bundled in [("recipe", bundled_recipes()), ("study", bundled_studies())]:
             table = Table(kind, "what it is", box=None)
-            for stem, path in bundled.items():
+            for each, path in bundled.items():
                 title = path.read_text(encoding="utf-8").splitlines()[0]
-                table.add_row(stem, title.removeprefix("# "))
+                table.add_row(each, title.removeprefix("# "))
             console.print(table)
         typer.echo(f"\nmethod.name can be {' '.join(METHODS)}")
         for broken, fault in METHODS.faults.items():

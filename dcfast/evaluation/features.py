@@ -1,7 +1,8 @@
 """An encoder's features for unaugmented images. Each rank holds its own share, and only once."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -98,7 +99,7 @@ def feature_batches(
     workers: int | None = None,
     bar: bool = True,
     keep_images: bool = False,
-) -> Iterator[Features]:
+) -> Generator[Features, None, None]:
     """The readable images at these positions, in order, with their features on the CPU."""
     network = prepared(network, spec, len(positions), device)
     title = "features" if bar else ""
@@ -111,7 +112,7 @@ def feature_batches(
 
 def outputs_of(
     network: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], device: torch.device
-) -> Iterator[tuple[Tensor, Tensor]]:
+) -> Generator[tuple[Tensor, Tensor], None, None]:
     """The same positions, with a prepared network's outputs in place of their images."""
     if device.type == "cpu":
         return in_streams(network, batches)
@@ -271,12 +272,13 @@ def _resumed(
 
     workers = evaluation.config.data.workers
     batches = feature_batches(network, spec, split, missing, world.device, workers=workers)
-    for part in _joined(batches):
-        if not part.values.isfinite().all():
-            raise UserError(f"{evaluation.encoder.name} gives features that are not finite.")
-        path = evaluation.work / f"{role}-{int(part.indices[0])}.safetensors"
-        save_tensors(path, "features", vars(part), {})
-        buffer.add(part)
+    with closing(batches):
+        for part in _joined(batches):
+            if not part.values.isfinite().all():
+                raise UserError(f"{evaluation.encoder.name} gives features that are not finite.")
+            path = evaluation.work / f"{role}-{int(part.indices[0])}.safetensors"
+            save_tensors(path, "features", vars(part), {})
+            buffer.add(part)
 
     features = buffer.finish()
     if not features.total(world):

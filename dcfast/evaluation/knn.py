@@ -10,6 +10,7 @@ from dcfast.evaluation.accuracy import Predictions, classification_scores
 from dcfast.evaluation.context import Evaluation
 from dcfast.evaluation.features import BLOCK_ROWS, Features, frozen_features
 from dcfast.evaluation.labelled import Labelled
+from dcfast.runtime.console import track
 from dcfast.runtime.world import World
 from dcfast_loaders import to_device
 
@@ -51,9 +52,10 @@ def knn_predictions(bank: Features, queries: Features, data: Labelled, world: Wo
     """`bank` and `queries` are this rank's shares of the training and the test images."""
     known, classes = bank.labels(data.train), len(data.classes)
     rows = GPU_QUERY_ROWS if world.device.type == "cuda" else BLOCK_ROWS
+    blocks = track(queries.gathered_blocks(world, rows), "kNN", -(-len(data.test) // rows))
     votes = (
         (knn_votes(block.values, bank.values, known, classes, world), block.labels(data.test))
-        for block in queries.gathered_blocks(world, rows)
+        for block in blocks
     )
     # Every rank has already seen every query.
     return Predictions.from_scores(votes, World())

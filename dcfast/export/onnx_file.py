@@ -72,6 +72,7 @@ def save_onnx(
     if isinstance(encoder, OnnxEncoder):
         model = require("onnx").load_from_string(encoder.graph.numpy().tobytes())
     else:
+        log.info("Tracing the encoder, and checking its graph.")
         model = _trace_encoder(encoder, channels, size)
     if model.graph.input[0].type.tensor_type.shape.dim[-1].HasField("dim_value"):
         log.info("This graph takes only images of %d×%d pixels, height first.", *size)

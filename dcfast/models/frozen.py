@@ -2,8 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from copy import deepcopy
 from itertools import chain, pairwise
 from typing import Any
@@ -23,11 +23,13 @@ MOST_STREAMS = 8
 @torch.no_grad()
 def frozen(network: nn.Module) -> nn.Module:
     """A faster copy of a network in eval mode, which shares the tensors that it keeps."""
-    if getattr(network, "is_frozen_copy", False) or not any(map(is_plain_conv, network.modules())):
+    has_convolutions = any(map(is_plain_conv, network.modules()))
+    if getattr(network, "is_frozen_copy", False) or not has_convolutions or _is_watched(network):
         return network
     copy: Any = _sharing_tensors(network)
+    is_ours = _is_ours(network)
     for module in list(copy.modules()):
-        if isinstance(module, Backbone):
+        if is_ours and isinstance(module, Backbone):
             module.is_frozen_copy = True
             if module.norms_follow_convolutions:
                 _fold_norms(module)
@@ -39,27 +41,35 @@ def frozen(network: nn.Module) -> nn.Module:
 
 def in_streams(
     network: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]
-) -> Iterator[tuple[Tensor, Tensor]]:
+) -> Generator[tuple[Tensor, Tensor], None, None]:
     """Each batch's outputs, in order, from threads that each take a part of it.
 
     The threads of one operator spin until the last is done, and any of them may have lost its core
     to a worker that decodes. Streams never wait for one another.
     """
-    threads = torch.get_num_threads()
-    each = -(-threads // MOST_STREAMS)
-    streams = threads // each
-    backbones = [module for module in network.modules() if isinstance(module, Backbone)]
-    # ONNX Runtime has threads of its own, and a user's module may keep state between calls.
-    if streams == 1 or not backbones or any(isinstance(b, CustomBackbone) for b in backbones):
+    batches = iter(batches)
+    if (first := next(batches, None)) is None:
+        return
+    batches, threads = chain([first], batches), torch.get_num_threads()
+    most = min(MOST_STREAMS, len(first[1]))
+    # The most streams that leave no core idle.
+    streams = max(range(1, most + 1), key=lambda count: (threads // count * count, count))
+    if streams == 1 or not _is_ours(network) or _is_watched(network):
         yield from ((indices, network(images)) for indices, images in batches)
         return
-    own = threading.local()
+    own, is_over = threading.local(), threading.Event()
+
+    def leave_if_over(*_: Any) -> None:
+        if is_over.is_set():  # Or Ctrl-C would wait for the rest of a large network's pass.
+            raise CancelledError
 
     @torch.no_grad()
     def run(images: Tensor) -> Tensor:
         if not hasattr(own, "network"):  # A pass may put hooks on its network.
-            torch.set_num_threads(each)
+            torch.set_num_threads(threads // streams)
             own.network = _sharing_tensors(network)
+            for module in own.network.modules():
+                module.register_forward_pre_hook(leave_if_over)
         return own.network(images)
 
     begun: deque[tuple[Tensor, list[Future[Tensor]]]] = deque()
@@ -69,7 +79,7 @@ def in_streams(
         return indices, torch.cat([part.result() for part in parts])
 
     pool = ThreadPoolExecutor(streams, "dcfast-stream")
-    torch.set_num_threads(each)
+    torch.set_num_threads(threads // streams)
     try:
         for indices, images in batches:
             begun.append((indices, [pool.submit(run, part) for part in images.chunk(streams)]))
@@ -78,8 +88,19 @@ def in_streams(
         while begun:
             yield oldest()
     finally:
+        is_over.set()
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
+
+
+def _is_ours(network: nn.Module) -> bool:
+    """A user's module may keep state or read its parts, and ONNX Runtime has its own threads."""
+    backbones = [module for module in network.modules() if isinstance(module, Backbone)]
+    return bool(backbones) and not any(isinstance(each, CustomBackbone) for each in backbones)
+
+
+def _is_watched(network: nn.Module) -> bool:
+    return any(module._forward_hooks or module._forward_pre_hooks for module in network.modules())
 
 
 def _sharing_tensors(network: nn.Module) -> nn.Module:

@@ -85,8 +85,11 @@ class Adaptation:
         train, features = self.run.data.train, fitted.features
         rows = torch.zeros(len(train), len(fitted.adapter.weight), dtype=torch.float16)
         found = torch.zeros(len(train), dtype=torch.bool)
-        share = features.of(train, remember=self.run.config.eval.knn)
-        for block in share.columns(features.network.adapted_columns).blocks():
-            rows[block.indices], found[block.indices] = block.values.half(), True
+        is_scored = np.zeros(len(train), bool)
+        if self.run.config.eval.knn and train.labels is not None:
+            is_scored = train.labels >= 0
+        for part in features.parts(train, remembered=is_scored):
+            rows[part.indices] = part.values[:, features.network.adapted_columns].half()
+            found[part.indices] = True
         self.world.sum_in_place(rows, found)
         return rows, found

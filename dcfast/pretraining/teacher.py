@@ -9,6 +9,7 @@ import logging
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -235,9 +236,10 @@ def _features(
     )
     workers = feeding.workers
     batches = feature_batches(network, teacher.spec, split, missing, world.device, workers=workers)
-    for indices in _filled(rows, batches):
-        found[indices] = True
-        _store(cache, hashes[indices.numpy()], rows[indices])
+    with closing(batches):
+        for indices in _filled(rows, batches):
+            found[indices] = True
+            _store(cache, hashes[indices.numpy()], rows[indices])
     teacher.network.cpu()
     world.sum_in_place(rows, found)
     return rows, found

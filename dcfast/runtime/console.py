@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
-QUIET_SECONDS = 10
+QUIET_SECONDS = 5
 LOGGERS = ("dcfast", "dcfast_kernels", "dcfast_loaders")
 # Control codes but the line feed, the marks that reorder text, and bytes that are not UTF-8.
 UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\udc80-\udcff]")

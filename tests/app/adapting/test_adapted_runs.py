@@ -97,6 +97,21 @@ def test_three_ranks_solve_for_the_adapter_of_one(place, tmp_path):
     assert np.abs(api.embed(tmp_path / "three", images / "train")[0].mean(0)).max() < 1e-3
 
 
+def test_streams_beside_workers_solve_for_the_same_adapter(place, tmp_path, monkeypatch, request):
+    monkeypatch.setattr("dcfast.evaluation.features.FEWEST_PIXELS_TO_FREEZE", 0)
+    monkeypatch.setattr("dcfast.evaluation.features.MAX_BATCH", 8)
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    for threads in (2, 1):
+        torch.set_num_threads(threads)
+        monkeypatch.setenv("DCFAST_CACHE", str(tmp_path / f"cache{threads}"))
+        zero = settings(place, train__epochs=0, data__workers=2 * (threads - 1))
+        solve_with_a_small_sample(place / "images", (tmp_path / str(threads), zero))
+        assert torch.get_num_threads() == threads
+    one, two = (embedded(tmp_path / name, place) for name in "12")
+    np.testing.assert_allclose(two, one, atol=1e-3 * np.abs(one).max())
+    assert summary_of(tmp_path / "2")["comparison"] == summary_of(tmp_path / "1")["comparison"]
+
+
 @pytest.mark.parametrize("solved_from", [40, 50])
 def test_an_image_goes_through_the_start_once_and_through_the_result_once(
     place, tmp_path, monkeypatch, solved_from

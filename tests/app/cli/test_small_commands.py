@@ -45,18 +45,23 @@ print(sorted(sys.modules.keys() & {set(SLOW_IMPORTS)}))
 
 
 def test_long_work_shows_its_progress_in_a_log_file(monkeypatch, caplog):
-    monkeypatch.setattr(console, "monotonic", count(step=4).__next__)
+    monkeypatch.setattr(console, "monotonic", count(step=2).__next__)
     with caplog.at_level("INFO", "dcfast"):
         assert list(console.track(range(8), "features", 8)) == list(range(8))
     assert caplog.messages == [
-        "features: 37% done, 0:00:27 left.",
-        "features: 75% done, 0:00:12 left.",
+        "features: 37% done, 0:00:13 left.",
+        "features: 75% done, 0:00:06 left.",
     ]
 
 
 def test_no_module_hides_another_when_a_launcher_puts_the_package_first_on_the_path():
     ours = {module.name for module in pkgutil.iter_modules([REPOSITORY / "dcfast"])} - {"__main__"}
     assert not ours & {*sys.stdlib_module_names, *metadata.packages_distributions()}
+
+
+def test_a_recipe_and_a_study_of_one_name_can_both_be_printed():
+    assert "[adapter]" in dcfast("recipes", "own_images").out
+    assert "[arms." in dcfast("recipes", "studies/own_images").out
 
 
 def test_recipes_are_listed_and_printed():

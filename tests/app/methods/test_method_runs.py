@@ -17,6 +17,9 @@ SMALL = {"width": 8, "hidden_width": 20, "predictor_width": 12, "prototypes": 10
 TRANSFORMER = {"model.backbone": "test_vit"}
 # Its last norms see 16 values, so at the full rate it magnifies rounding 500 times in five steps.
 CONVNET = {"model.backbone": "test_efficientnet", "optimizer.lr": 0.03}
+# These keep more than their trained weights between steps. To save time, only they get a second
+# ZeRO stage, and are resumed on two ranks as well as on one.
+STATEFUL = {"byol", "dino", "distill", "moco", "swav", "transformer"}
 
 
 def small(name):
@@ -35,7 +38,7 @@ def base(finished_run):
 
 
 CASES = {
-    **{name: (small(name), (2, 3)) for name in METHODS},
+    **{name: (small(name), (2, 3) if name in STATEFUL else (3,)) for name in METHODS},
     "twins": (small("barlow") | {"method.shared": False, "method.local_views": 0}, (3,)),
     "transformer": (small("dino") | TRANSFORMER, (1, 3)),
     "timm-convnet": (small("byol") | CONVNET, (3,)),
@@ -54,7 +57,7 @@ def runs(images, base, tmp_path_factory):
             if case == "distill":
                 job["method.teacher"] = base["coloring.target"].parent
             alone.append((folder / f"{case}-{name}", job))
-            for stage in stages if name == "whole" else stages[-1:]:
+            for stage in stages if name == "whole" else stages[-1:] * (case in STATEFUL):
                 together.append(
                     (folder / f"{case}-{name}-{stage}", job | {"engine.zero_stage": stage})
                 )
@@ -81,7 +84,7 @@ def test_two_ranks_under_zero_match_one_process(runs, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_resumed_run_ends_on_the_same_bits(runs, case):
-    for layout in ("", f"-{CASES[case][1][-1]}"):
+    for layout in ["", f"-{CASES[case][1][-1]}"] if case in STATEFUL else [""]:
         ends = [last_checkpoint(runs / f"{case}-{name}{layout}") for name in ("whole", "parts")]
         assert largest_gap(*ends) == 0
 

@@ -100,18 +100,48 @@ def batches_of(*sizes):
     return [(torch.tensor([n]), torch.randn(size, 3, 32, 32)) for n, size in enumerate(sizes)]
 
 
+def noting_threads(monkeypatch, kind):
+    runners, forward = set(), kind.forward
+
+    def noted(self, images):
+        runners.add((threading.current_thread(), torch.get_num_threads()))
+        return forward(self, images)
+
+    monkeypatch.setattr(kind, "forward", noted)
+    return runners
+
+
 @pytest.mark.parametrize("backbone", ["small", "test_vit"])
 @torch.no_grad()
-def test_streams_give_each_batch_its_own_outputs_in_order(tmp_path, backbone, threads):
+def test_streams_give_each_batch_its_own_outputs_in_order(tmp_path, backbone, threads, monkeypatch):
     encoder = load_encoder_file(write_encoder(tmp_path / "encoder", backbone)).network
-    fast, batches, runners = frozen(encoder), batches_of(7, 1, 12, 2), set()
-    fast.register_forward_hook(lambda *_: runners.add(threading.current_thread()))
-    found = list(in_streams(fast, batches))
+    network = Pooled(encoder, choose_blocks(encoder, torch.zeros(1, 3, 32, 32)))
+    batches, runners = batches_of(7, 1, 12, 2), noting_threads(monkeypatch, Pooled)
+    found = list(in_streams(frozen(network), batches))
     assert torch.get_num_threads() == threads
-    assert runners
-    assert not any(runner.is_alive() for runner in runners)
+    assert {(runner.is_alive(), own) for runner, own in runners} == {
+        (False, {3: 1, 20: 4}[threads])
+    }
     torch.set_num_threads(1)
-    torch.testing.assert_close(found, [(n, encoder(images)) for n, images in batches])
+    expected = [(n, network(images)) for n, images in batches]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_one_image_gets_every_thread(tmp_path, threads, monkeypatch):
+    encoder = load_encoder_file(write_encoder(tmp_path / "encoder")).network
+    runners = noting_threads(monkeypatch, type(encoder))
+    list(in_streams(encoder, batches_of(1)))
+    assert runners == {(threading.current_thread(), threads)}
+
+
+def test_a_user_s_hook_sees_every_token_of_every_batch_in_order(tmp_path, threads):
+    encoder, seen = load_encoder_file(write_encoder(tmp_path / "encoder", "test_vit")).network, []
+    encoder.blocks[-1].register_forward_hook(lambda *call: seen.append(call[2]))
+    batches = batches_of(6, 3)
+    list(in_streams(frozen(encoder), batches))
+    for _, images in batches:
+        encoder(images)
+    torch.testing.assert_close(seen[:2], seen[2:])
 
 
 def test_a_stream_s_error_reaches_the_caller_with_its_threads_restored(tmp_path, threads):
@@ -121,8 +151,8 @@ def test_a_stream_s_error_reaches_the_caller_with_its_threads_restored(tmp_path,
     assert torch.get_num_threads() == threads
 
 
-def test_a_user_s_module_is_called_by_the_user_s_thread_alone(threads):
-    module, runners = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.Flatten()), set()
-    module.register_forward_hook(lambda *_: runners.add(threading.current_thread()))
+def test_a_user_s_module_is_called_by_the_user_s_thread_alone(threads, monkeypatch):
+    module = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.Flatten())
+    runners = noting_threads(monkeypatch, nn.Flatten)
     assert len(list(in_streams(as_encoder(module, (3, 32, 32)), batches_of(6, 6)))) == 2
-    assert runners == {threading.current_thread()}
+    assert runners == {(threading.current_thread(), threads)}
