@@ -53,6 +53,7 @@ class CheckedInt8:
         batches = image_batches(
             self._spec, train, chosen, torch.device("cpu"), workers=None, bar="calibrating"
         )
+        log.info("Scoring the graph in fp32, then calibrating it and scoring it in int8.")
         before = self._score(model)
         small = quantised(model, (images for _, images in batches))
         after = self._score(small)
