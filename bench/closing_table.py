@@ -46,13 +46,17 @@ class Row(NamedTuple):
 ROWS = pytest.StashKey[list[Row]]()
 
 
+def instructions():
+    return torch.backends.cpu.get_cpu_capability().replace("AVX512", "AVX-512")
+
+
 def environment():
     cpu = get_cpu_info().get("brand_raw", platform.machine())
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in PACKAGES}
     versions = [f"{name} {package.version}" for name, package in found.items() if package]
     return {
-        "hardware": f"{cpu}, {psutil.cpu_count()} cores, "
+        "hardware": f"{cpu} with {instructions()}, {psutil.cpu_count()} cores, "
         f"torch on {torch.get_num_threads()} thread(s); {gpu}",
         "versions": ", ".join([f"Python {platform.python_version()}", *versions]),
     }

@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
@@ -27,6 +26,7 @@ from dcfast_loaders import PixelFormat, make_loader, open_dataset, pack
 from dcfast_loaders.loading.backends import folder
 from dcfast_loaders.system import extras
 from dcfast_loaders.system.workers import default_workers
+from large_photos import mosaics
 from support.pictures import write_photos, write_picture
 from support.streams import give_feeder
 
@@ -244,17 +244,10 @@ def test_kinds_of_view(measure_with_cpu_time, device, originals, photos, batch_s
 
 @pytest.fixture(scope="module")
 def large_photos(originals, tmp_path_factory):
-    """Mosaics of photographs with a sensor's noise, of 4000×3000 pixels and about 3 MB."""
-    root, random = tmp_path_factory.mktemp("large_photos"), np.random.default_rng(0)
+    root, distinct = tmp_path_factory.mktemp("large_photos"), 4
     (root / "class").mkdir()
-    noise = random.integers(-3, 4, (3000, 4000, 1), np.int16)
-    for number in range(distinct := 4):
-        mosaic = Image.new("RGB", (4000, 3000))
-        for tile, source in enumerate(random.choice(originals[0], 16)):
-            photo = Image.open(source).convert("RGB").resize((1000, 750))
-            mosaic.paste(photo, (tile % 4 * 1000, tile // 4 * 750))
-        levels = (np.asarray(mosaic) + noise).clip(0, 255).astype(np.uint8)
-        Image.fromarray(levels).save(root / f"class/{number}.jpg", quality=92)
+    for number, data in enumerate(mosaics(originals[0], distinct)):
+        (root / f"class/{number}.jpg").write_bytes(data)
     for number in range(distinct, 24 * default_workers()):
         os.link(root / f"class/{number % distinct}.jpg", root / f"class/{number}.jpg")
     return root

@@ -6,6 +6,7 @@ import re
 import statistics
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from figures import read_figures, record
@@ -19,6 +20,16 @@ CURVES = {
     "small_cpu": "dcfast, small_cpu",
 }
 PLOTTED_DATA = "cifar10-subset"
+CLOCKS = "clock", "cpu"
+# Each column's arm of the study, and its role in that arm's comparison.
+OWN_IMAGES = {
+    "the start at 224 pixels": ("default", "own_size"),
+    "the teacher at 224 pixels": ("default", "teacher"),
+    "the result": ("default", "result"),
+    "with `--train.epochs 0`": ("default", "closed_form"),
+    "that, with labels hidden": ("no-steps-and-no-labels", "result"),
+    "the result's backbone alone": ("default", "backbone"),
+}
 
 
 def grouped(rows, *keys):
@@ -55,45 +66,90 @@ def time_to_accuracy():
 
 
 def commands():
-    def against(row):
-        if not row["peer"]:
-            return ""
-        speeds = [row[f"peer_{clock}"] / row[f"dcfast_{clock}"] for clock in ("clock", "cpu")]
-        if row["peer"] == "import torch":
-            return "{:.2f}× / {:.2f}× the time of `import torch`".format(*(1 / s for s in speeds))
-        return "{:.2f}× / {:.2f}× as fast as the plain way".format(*speeds)
+    def against(own, name, peer):
+        speeds = [peer[clock] / own[clock] for clock in CLOCKS]
+        if name == "`import torch`":
+            return "{:.2f}× / {:.2f}× the time of {}".format(*(1 / s for s in speeds), name)
+        scores = f" (top-1 {own['top1']:.1f} against {peer['top1']:.1f})" if "top1" in peer else ""
+        return "{:.2f}× / {:.2f}× as fast as {}{}".format(*speeds, name, scores)
 
-    rows = read_figures("commands")
+    def cell(row, tenth):
+        own = row["dcfast"]
+        seconds = " / ".join(f"{own[clock]:.1f}" for clock in CLOCKS) + " s"
+        if tenth and row["count"]:
+            growth = " / ".join(f"{own[c] / tenth['dcfast'][c]:.1f}×" for c in CLOCKS)
+            seconds += f", or {growth} a tenth's"
+        return "<br>".join([seconds, *(against(own, *peer) for peer in row["peers"].items())])
+
+    rows, lines = read_figures("commands"), []
+    processors = sorted({row["instructions"] for row in rows}, reverse=True)
+    for (command, encoder, kind), alike in grouped(rows, "command", "encoder", "kind").items():
+        found = {(row["instructions"], row["count"]): row for row in alike}
+        for count in sorted({row["count"] for row in alike}):
+            cells = [
+                cell(row, found.get((name, count / 10)))
+                if (row := found.get((name, count)))
+                else ""
+                for name in processors
+            ]
+            given = f"{kind}: {count:,}" if count else ""
+            lines.append([f"`{command}`", encoder or "", given, *cells])
+    headings = ["command", "encoder", "input", *(f"with {name}" for name in processors)]
+    return table(headings, len(headings), lines, rows)
+
+
+def own_images():
+    def means(arm, role):
+        return {
+            data: np.mean([run[role] for run in runs], 0)
+            for (data,), runs in grouped([r for r in rows if r["arm"] == arm], "data").items()
+        }
+
+    rows = read_figures("default run's scores")
+    columns = {title: means(*source) for title, source in OWN_IMAGES.items()}
+    first = {data: runs[0] for (data,), runs in grouped(rows, "data").items()}
     lines = [
-        [
-            f"`{row['command']}`",
-            row["encoder"] or "",
-            f"{row['kind']}: {row['images']:,}" if row["images"] else "",
-            f"{row['dcfast_clock']:.1f} / {row['dcfast_cpu']:.1f}",
-            against(row),
-        ]
-        for row in rows
+        [data, run["images"], run["pixels"]]
+        + ["{:.1f} / {:.1f}".format(*scores[data]) for scores in columns.values()]
+        for data, run in first.items()
     ]
-    return table(["command", "encoder", "input", "seconds", "against its peer"], 3, lines, rows)
+    errors = (sum(100 - pair for pair in scores.values()) for scores in columns.values())
+    lines.append(
+        ["the error rates, summed", "", "", *("{:.0f} / {:.0f}".format(*e) for e in errors)]
+    )
+    return table(["images", "scored", "pixels", *columns], 1, lines, rows)
 
 
 def benchmarks(name):
-    rows, lines = read_figures(name), []
+    """`name` is a table's, and then after each `; ` the start of some subjects to show."""
+    name, *starts = name.split("; ")
+    rows = [row for row in read_figures(name) if row["subject"].startswith((*starts,) or "")]
+    lines = []
     for (subject,), alike in grouped(rows, "subject").items():
         peers = [row for row in alike if row["peer"]]
         for row in (row for row in alike if not row["peer"]):
             ratios = [
                 f"{row['throughput'] / peer['throughput']:.2f}× {peer['implementation']}"
+                + (f" ({remarks})" if (remarks := _remarks(peer, but=row["note"])) else "")
                 for peer in peers
             ]
+            way = "" if row["implementation"] == "dcfast" else f": {row['implementation']}"
             speed = f"{row['throughput']:,.0f} {row['unit']}"
-            lines.append([subject, ", ".join(ratios), f"{1e3 * row['seconds']:,.3f}", speed])
-    return table(["work", "speed against each peer", "milliseconds", "a second"], 2, lines, rows)
+            cells = [subject + way, "<br>".join(ratios), _remarks(row)]
+            lines.append([*cells, f"{1e3 * row['seconds']:,.2f}", speed])
+    headings = ["work", "speed against each peer", "memory, and notes", "milliseconds", "a second"]
+    return table(headings, 3, lines, rows)
+
+
+def _remarks(row, but=""):
+    memory = row["peak_bytes"] and f"{row['peak_bytes'] / 2**20:,.0f} MiB"
+    return "; ".join(filter(None, [memory, row["note"] != but and row["note"]]))
 
 
 def with_tables(page):
     def filled(match):
-        make = {"time to accuracy": time_to_accuracy, "commands": commands}.get(match[2])
+        makers = (time_to_accuracy, commands, own_images)
+        make = {maker.__name__.replace("_", " "): maker for maker in makers}.get(match[2])
         return match[1] + (make() if make else benchmarks(match[2])) + match[3]
 
     return MARKED.sub(filled, page)
