@@ -10,12 +10,13 @@ import torch
 from dcfast.models.frozen import frozen
 from dcfast.models.timm_backbone import build_timm
 from dcfast.runtime.process import keep_freed_memory
+from dcfast_kernels.torch_products import onednn_is_faster, onednn_linear
 
 NAME, SIDE, IMAGES, TURNS = "vit_small_patch14_dinov2", 224, 8, 7
 
 
 def products_of(model):
-    """Every product of timm's pass, with no bias, into memory that is already there."""
+    """Every product of timm's pass, with no bias, by the faster library."""
     tokens, heads = model.pos_embed.shape[1], model.blocks[0].attn.num_heads
     filters = model.patch_embed.proj.weight.flatten(1)
     weights = [part.weight for part in model.modules() if isinstance(part, torch.nn.Linear)]
@@ -26,7 +27,10 @@ def products_of(model):
 
     def run():
         for weight in [filters, *weights]:
-            torch.mm(rows[weight.shape[1]], weight.T, out=outputs[len(weight)])
+            if onednn_is_faster():
+                onednn_linear(rows[weight.shape[1]], weight)
+            else:
+                torch.mm(rows[weight.shape[1]], weight.T, out=outputs[len(weight)])
         for _ in model.blocks:
             torch.bmm(torch.bmm(q, k.mT, out=scores), v, out=mixed)
 

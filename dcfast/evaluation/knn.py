@@ -12,6 +12,7 @@ from dcfast.evaluation.features import BLOCK_ROWS, Features, frozen_features
 from dcfast.evaluation.labelled import Labelled
 from dcfast.runtime.console import track
 from dcfast.runtime.world import World
+from dcfast_kernels.torch_products import product
 from dcfast_loaders import to_device
 
 NEIGHBOURS = 20
@@ -33,7 +34,7 @@ def knn_votes(
     similarities = queries.new_empty(len(queries), 0)
     labels = torch.empty(len(queries), 0, dtype=torch.int64, device=device)
     for rows, known in zip(bank.split(BLOCK_ROWS), bank_labels.split(BLOCK_ROWS), strict=True):
-        block = queries @ F.normalize(to_device(rows, device)).T
+        block = product(queries, F.normalize(to_device(rows, device)).T)
         found = _nearest(block, to_device(known, device).expand_as(block))
         similarities, labels = _nearest(
             torch.cat([similarities, found[0]], 1), torch.cat([labels, found[1]], 1)

@@ -25,6 +25,7 @@ from dcfast.evaluation.features import (
 from dcfast.evaluation.labelled import Labelled, share_of_each_class
 from dcfast.export.classifier_file import PlainHead, linear_layer
 from dcfast.models.adapter import Adapted, BothFeatures
+from dcfast.models.onednn import scores_by_class
 from dcfast.runtime.world import World
 from dcfast_loaders import Split, epoch_order, free_memory, to_device
 
@@ -110,13 +111,11 @@ class Probes(Task):
         )
         groups = []
         for weight, bias, gains in zip(*(part.split(together) for part in parts), strict=True):
-            flat = F.linear(features, weight.flatten(0, 1), bias.flatten())
-            scores = (flat.unflatten(1, bias.shape) * gains).flatten(0, 1)
-            wanted = labels[:, None].expand(-1, len(bias))
-            groups.append(
-                F.cross_entropy(scores, wanted.flatten(), reduction="none").view(wanted.shape)
-            )
-        errors = torch.cat(groups, 1).unflatten(1, self._shape[:2]).mean(2)
+            # With the rows last, a softmax over a few classes still fills the vector registers.
+            flat = scores_by_class(weight.flatten(0, 1), features)
+            scores = (flat.unflatten(0, bias.shape) + bias[..., None]) * gains[..., None]
+            groups.append(F.cross_entropy(scores, labels.expand(len(bias), -1), reduction="none"))
+        errors = torch.cat(groups).unflatten(0, self._shape[:2]).mean(1).T
         return {"error": (errors * weights[:, : self._shape[0]]).sum(1)}
 
     def losses(self, outputs: Tensors) -> Tensors:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from dcfast.models.backbone import Backbone
+from dcfast.models.onednn import FrozenLinear
 from dcfast.models.traced import CustomBackbone
 from dcfast.models.winograd import WinogradConv, is_plain_conv
 
@@ -35,6 +36,8 @@ def frozen(network: nn.Module) -> nn.Module:
                 _fold_norms(module)
         if WinogradConv.suits(module):
             WinogradConv.adopt(module)
+        if FrozenLinear.suits(module):
+            module.__class__ = FrozenLinear
     copy.is_frozen_copy = True
     return copy
 

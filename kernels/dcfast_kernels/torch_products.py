@@ -25,25 +25,35 @@ def onednn_is_faster() -> bool:
     )
 
 
+def suits_onednn(rows: Tensor, outputs: int) -> bool:
+    """Whether to give oneDNN the product of `rows` with a matrix of so many columns."""
+    return (
+        rows.numel() * outputs >= SMALLEST_FOR_ONEDNN
+        and rows.is_cpu
+        and rows.dtype == torch.float32
+        and bool(torch.backends.mkldnn.enabled)
+        and onednn_is_faster()
+    )
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """This is the operator that torch.compile calls. The public one takes twice as long."""
+    # oneDNN has a fast path only for operands with no gaps.
+    weight = weight if weight.is_contiguous() else weight.T.contiguous().T
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
 def add_product(out: Tensor, a: Tensor, b: Tensor, weight: float, overwrite: bool = False) -> None:
     b = b.to(a.dtype)
-    if not (
-        a.shape[-2] * a.shape[-1] * b.shape[-1] >= SMALLEST_FOR_ONEDNN
-        and a.is_cpu
-        and a.dtype == torch.float32
-        and torch.backends.mkldnn.enabled
-        and onednn_is_faster()
-    ):
+    # A stack is given to oneDNN a matrix at a time.
+    if not (a.is_cpu and suits_onednn(a[:1] if a.dim() == 3 else a, b.shape[-1])):
         accumulate = out.addmm_ if out.dim() == 2 else out.baddbmm_
         accumulate(a, b, alpha=weight, beta=0 if overwrite else 1)
     elif out.dim() == 3:
         for operands in zip(out, a, b, strict=True):
             add_product(*operands, weight, overwrite)
     else:
-        # oneDNN has a fast path only for operands with no gaps.
-        rows = b.T if b.T.is_contiguous() else b.contiguous().T
-        # This is the operator that torch.compile calls. The public one takes twice as long.
-        result = torch.ops.mkldnn._linear_pointwise(a, rows, None, "none", [], "")
+        result = onednn_linear(a, b.T)
         if overwrite:
             torch.mul(result, weight, out=out)
         else:

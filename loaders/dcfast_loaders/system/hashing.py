@@ -31,7 +31,7 @@ SETTLE_NS = 2 * 10**9
 # Reading and hashing both release the GIL, and a network disk needs several requests in flight.
 THREADS = 8
 IMAGES_PER_TASK = 64
-PROGRESS_SECONDS = 10
+PROGRESS_SECONDS = 5
 
 
 def content_hash(data: bytes | memoryview) -> bytes:

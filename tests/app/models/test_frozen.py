@@ -13,12 +13,14 @@ from dcfast.models.custom import as_encoder
 from dcfast.models.frozen import frozen, in_streams
 from dcfast.models.winograd import WinogradConv
 from dcfast.runs.encoder_file import load_encoder_file
+from dcfast_kernels import torch_products
 from support.evaluating import write_encoder
 
 
 @pytest.fixture(autouse=True)
 def on_avx2(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    monkeypatch.setattr(torch_products, "onednn_is_faster", lambda: False)
 
 
 @torch.no_grad()
