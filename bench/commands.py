@@ -37,6 +37,7 @@ CASES = [
     ("predict", "resnet18", PHOTOS, 1),
     *product(["embed", "predict"], ["resnet18"], [PHOTOS], [360, 3600]),
     *product(["embed", "predict"], ["resnet18"], [LARGE], [360]),
+    ("embed", "resnet18", LARGE, 3600),
     ("embed", DINO, PHOTOS, 360),
     *product(["embed", "predict"], ["small"], [TINY], [360, 3600, 36_000]),
     *product(["embed"], ["small"], [TARS, PARQUETS], [300, 3000]),
