@@ -180,7 +180,8 @@ def add_benchmarks(path):
     """The rows that `pytest bench --benchmark-json=PATH` wrote."""
     found = json.loads(path.read_text(encoding="utf-8"))
     machine = found["machine_info"]["dcfast"]
-    name = "on a CPU" if "no GPU" in machine["hardware"] else "on a GPU"
+    processor, gpu = re.fullmatch(r".*(with .*?), .*; (.*)", machine["hardware"]).groups()
+    name = processor if gpu == "no GPU" else "on a GPU"
     for row in (entry["extra_info"] for entry in found["benchmarks"]):
         if "subject" in row:
             record(name, {key: row[key] for key in ("subject", "implementation")}, row | machine)

@@ -53,9 +53,11 @@ class CheckedInt8:
         batches = image_batches(
             self._spec, train, chosen, torch.device("cpu"), workers=None, bar="calibrating"
         )
-        log.info("Scoring the graph in fp32, then calibrating it and scoring it in int8.")
+        log.info("Scoring the graph in fp32.")
         before = self._score(model)
+        log.info("Calibrating it on %d images.", len(chosen))
         small = quantised(model, (images for _, images in batches))
+        log.info("Scoring it in int8.")
         after = self._score(small)
         scores = (
             f"{'top-1' if self._classes else 'kNN'} accuracy on {len(before):,} images is "
