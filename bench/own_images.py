@@ -12,8 +12,12 @@ def figures_of(summary):
     rows = rows_by_role(summary["comparison"])
     scores = {role: [own[m]["start"] for m in MEASURES] for role, own in rows.items()}
     scores["result"] = [rows["start"][measure]["end"] for measure in MEASURES]
-    pixels = summary["encoders"]["result"]["image_size"]
-    return scores | {"images": summary["knn"]["images"], "pixels": pixels}
+    return scores | {
+        "images": summary["knn"]["images"],
+        "pixels": summary["encoders"]["result"]["image_size"],
+        "milliseconds": {role: own["milliseconds"] for role, own in summary["encoders"].items()},
+        "seconds": summary["seconds"],
+    }
 
 
 def main():

@@ -120,6 +120,21 @@ def own_images():
     return table(["images", "scored", "pixels", *columns], 1, lines, rows)
 
 
+def own_times():
+    """Of each set's first run, since the others find the teacher's features in the cache."""
+    rows = [row for row in read_figures("default run's scores") if row["arm"] == "default"]
+    lines = []
+    for (data,), runs in grouped(rows, "data").items():
+        run = min(runs, key=lambda run: run["seed"])
+        stages = run["seconds"]
+        waits = sum(stages.values()), stages["teachers"] + stages["first_adapter"]
+        each = (run["milliseconds"][role] for role in ("own_size", "teacher", "result"))
+        lines.append([data, *(f"{s / 60:.1f}" for s in waits), *(f"{ms:.0f}" for ms in each)])
+    headings = ["images", "minutes before scoring", "to the first adapter"]
+    costs = ["milliseconds an image: the start", "the teacher", "the result"]
+    return table([*headings, *costs], 1, lines, rows)
+
+
 def benchmarks(name):
     """`name` is a table's, and then after each `; ` the start of some subjects to show."""
     name, *starts = name.split("; ")
@@ -148,7 +163,7 @@ def _remarks(row, but=""):
 
 def with_tables(page):
     def filled(match):
-        makers = (time_to_accuracy, commands, own_images)
+        makers = (time_to_accuracy, commands, own_images, own_times)
         make = {maker.__name__.replace("_", " "): maker for maker in makers}.get(match[2])
         return match[1] + (make() if make else benchmarks(match[2])) + match[3]
 
