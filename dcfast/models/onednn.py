@@ -11,7 +11,9 @@ from dcfast_kernels import torch_products
 class FrozenLinear(nn.Linear):
     @staticmethod
     def suits(layer: nn.Module) -> bool:
-        return type(layer) is nn.Linear and torch_products.onednn_is_faster()
+        # A quantised weight is a subclass of Tensor, which knows only torch's own operator.
+        is_plain = type(layer) is nn.Linear and type(layer.weight) in (Tensor, nn.Parameter)
+        return is_plain and torch_products.onednn_is_faster()
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_grad_enabled() or not _suits(input, self.weight):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dcfast.models.frozen import frozen
-from dcfast.models.onednn import scores_by_class
+from dcfast.models.onednn import FrozenLinear, scores_by_class
 from dcfast.runs.encoder_file import load_encoder_file
 from dcfast_kernels import torch_products
 from support.evaluating import write_encoder
@@ -51,6 +51,16 @@ def test_gradients_autocast_and_the_user_s_switch_keep_torch_s_own_way(onednn, m
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
         fast(rows)
     onednn.assert_not_called()
+
+
+def test_a_weight_of_a_special_kind_keeps_its_layer():
+    class Special(torch.Tensor):
+        pass
+
+    layer = nn.Linear(4, 4)
+    assert FrozenLinear.suits(layer)
+    layer.weight = nn.Parameter(torch.zeros(4, 4).as_subclass(Special))
+    assert not FrozenLinear.suits(layer)
 
 
 @torch.no_grad()
