@@ -100,7 +100,7 @@ def probe(monkeypatch, tmp_path):
 
         def given_rows(network, spec, split, positions, *_, **__):
             rows = (train if "train" in Path(split.names[0]).parts else test)[0]
-            return [Features(rows[positions], torch.from_numpy(positions))]
+            yield Features(rows[positions], torch.from_numpy(positions))
 
         monkeypatch.setattr(features, "feature_batches", given_rows)
         monkeypatch.setattr(features, "feature_width", lambda *_: train[0].shape[1])

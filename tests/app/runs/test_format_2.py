@@ -24,6 +24,9 @@ from support.runs import REPOSITORY, assert_refused, dcfast, snapshot
 
 IMAGES = {"coloring": "photos", "distill": "photos", "deep": "deep"}
 TAUGHT = ["distill", "deep"]
+# The other features are the same for every image. A head's BatchNorm cancels their bias, so its
+# gradient is rounding alone. AdamW steps by that, and so differently on each kind of processor.
+LIVE_FEATURES = 5
 
 
 @pytest.fixture(autouse=True)
@@ -57,22 +60,27 @@ def assert_resumed(outcome, step):
 
 def assert_has_its_own_ending(name):
     ours, theirs = (RunFolder(Path("runs", name, run)) for run in ("stopped", "finished"))
+    columns = slice(LIVE_FEATURES if name in TAUGHT else None)
+    weights = [load_file(run.encoder) for run in (ours, theirs)]
     torch.testing.assert_close(
-        load_file(ours.encoder), load_file(theirs.encoder), rtol=1e-4, atol=1e-5
+        *(own | {"bn2.bias": own["bn2.bias"][columns]} for own in weights), rtol=1e-4, atol=1e-5
     )
     for column in ("step", "lr", "loss"):
         expected = [row[column] for row in read_metrics(theirs.metrics)]
         assert [row[column] for row in read_metrics(ours.metrics)] == pytest.approx(expected, 1e-4)
     now, then = (json.loads((run.path / "summary.json").read_text()) for run in (ours, theirs))
     assert now["knn"]["confusion"] == then["knn"]["confusion"]
-    assert_gives_its_features(ours.path, name)
+    assert_gives_its_features(ours.path, name, columns)
 
 
-def assert_gives_its_features(encoder, name):
+def assert_gives_its_features(encoder, name, columns=slice(None)):
     then = np.load(f"runs/{name}/features.npz")
     features, paths = api.embed(encoder, IMAGES[name])
     assert list(paths) == then["paths"].tolist()
-    np.testing.assert_allclose(features, then["features"], rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(
+        features[:, columns], then["features"][:, columns], rtol=1e-4, atol=1e-5
+    )
+    assert np.ptp(features[:, LIVE_FEATURES:], axis=0).max() < 1e-5
 
 
 @pytest.mark.parametrize("name", IMAGES)
