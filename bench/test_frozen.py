@@ -1,8 +1,5 @@
 """DINOv2-small's frozen pass, beside timm's own and beside its matrix products alone."""
 
-import statistics
-import time
-
 import pytest
 import timm
 import torch
@@ -11,6 +8,7 @@ from dcfast.models.frozen import frozen
 from dcfast.models.timm_backbone import build_timm
 from dcfast.runtime.process import keep_freed_memory
 from dcfast_kernels.torch_products import onednn_is_faster, onednn_linear
+from turns import in_turns
 
 NAME, SIDE, IMAGES, TURNS = "vit_small_patch14_dinov2", 224, 8, 7
 
@@ -37,16 +35,9 @@ def products_of(model):
     return run
 
 
-def seconds_of(run):
-    started = time.perf_counter()
-    run()
-    return time.perf_counter() - started
-
-
 @pytest.mark.parametrize("implementation", ["dcfast", "timm", "its products alone"])
 @torch.no_grad()
 def test_dinov2(measure, implementation):
-    """A machine's speed drifts by more than these differ, so they are also timed in turns."""
     keep_freed_memory()
     images = torch.randn(IMAGES, SIDE, SIDE, 3).permute(0, 3, 1, 2)
     ours = frozen(build_timm(NAME, SIDE, 3, small_stem=False).eval())
@@ -54,8 +45,7 @@ def test_dinov2(measure, implementation):
     ways = {"dcfast": lambda: ours(images), "timm": lambda: plain(images)}
     run, note = (ways | {"its products alone": products_of(plain)})[implementation], ""
     if implementation != "dcfast":
-        ratios = [seconds_of(ways["dcfast"]) / seconds_of(run) for _ in range(TURNS)]
-        note = f"in turns, dcfast takes {statistics.median(ratios):.2f}× its time"
+        note = in_turns(ways["dcfast"], run, TURNS)
     measure(
         run,
         subject=f"DINOv2-small's pass, {IMAGES} images of {SIDE}×{SIDE}",

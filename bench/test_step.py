@@ -6,8 +6,6 @@ passes alone, on a ready batch, compiled and captured wherever dcfast's are.
 
 import math
 import os
-import statistics
-import time
 from contextlib import ExitStack
 from itertools import count
 
@@ -35,6 +33,7 @@ from dcfast_kernels import ColoringTarget, reference
 from dcfast_loaders.system.workers import default_workers
 from peak_memory import peak_bytes
 from support.runs import endless_plan, flags
+from turns import in_turns
 
 RECIPES = ["small_cpu", "r18_cifar10", "r18_in100"]
 CORES = default_workers()
@@ -177,15 +176,6 @@ def lightly_loop(config, world, workers):
             yield
 
 
-def seconds_of(step):
-    started = time.perf_counter()
-    for _ in range(STEPS_A_TURN):
-        step()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - started
-
-
 def measure_steps(measure, config, step, implementation, **options):
     def steps():
         for _ in range(STEPS_A_ROUND):
@@ -224,12 +214,10 @@ def test_step_vit_s16(measure, device, make_config):
 
 @pytest.mark.usefixtures("all_cores")
 def test_step_floor(measure, device, config, request):
-    """A machine's speed drifts by more than the two differ, so they are also timed in turns."""
     with ExitStack() as stack:
         ours, bare = (make(config, World(device=device), stack) for make in (dcfast, floor))
-        turns = range(1 if request.config.getoption("--rehearse") else TURNS)
-        ratio = statistics.median(seconds_of(ours) / seconds_of(bare) for _ in turns)
-        note = f"in turns, dcfast takes {ratio:.2f}× its time"
+        turns = 1 if request.config.getoption("--rehearse") else TURNS
+        note = in_turns(ours, bare, turns, STEPS_A_TURN)
         measure_steps(measure, config, bare, "floor", note=note)
 
 

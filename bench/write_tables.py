@@ -162,9 +162,15 @@ def _remarks(row, but=""):
 
 
 def with_tables(page):
+    makers = {
+        "time to accuracy": time_to_accuracy,
+        "commands": commands,
+        "own images": own_images,
+        "own times": own_times,
+    }
+
     def filled(match):
-        makers = (time_to_accuracy, commands, own_images, own_times)
-        make = {maker.__name__.replace("_", " "): maker for maker in makers}.get(match[2])
+        make = makers.get(match[2])
         return match[1] + (make() if make else benchmarks(match[2])) + match[3]
 
     return MARKED.sub(filled, page)
